@@ -1,0 +1,1 @@
+"""Distributed tensors and sharded training for PyTorch, with single-device results."""

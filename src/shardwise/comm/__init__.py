@@ -1,0 +1,1 @@
+"""Device meshes, transports, and the differentiable execution of plans."""

@@ -1,0 +1,1 @@
+"""Starting ranks: spawn and the command line."""

@@ -1,0 +1,1 @@
+"""Which rank holds which elements of a tensor. Needs no torch."""

@@ -1,0 +1,1 @@
+"""Tensor, sequence, context and expert parallel styles."""

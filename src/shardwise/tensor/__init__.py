@@ -1,0 +1,1 @@
+"""DTensor: dispatch, autograd and PyTorch's other protocols."""
