@@ -1,0 +1,90 @@
+"""Where every element of one tensor lives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shardwise.layout import cut as cuts
+from shardwise.layout.cut import WHOLE, Cut
+from shardwise.layout.mesh import Axes, Coordinate, Mesh
+from shardwise.layout.runs import Runs
+
+Shape = tuple[int, ...]
+Pending = tuple[tuple[int, str], ...]
+
+
+class Layout(NamedTuple):
+    """A tensor's shape, and what each mesh axis does to it.
+
+    Each axis is in exactly one state, and the state fixes that of the gradient (see `dual`):
+
+        state        the ranks along the axis hold             its gradient is
+        replicated   the same values                           replicated
+        cut          different parts of one dim                cut alike
+        partial      terms of a reduction that is still owed   marked
+        marked       the same values, for different work       a partial sum
+    """
+
+    mesh: Mesh
+    shape: Shape
+    cuts: tuple[Cut, ...]  # one for each dim
+    partial: Pending = ()  # (axis, reduction), by axis
+    marked: Axes = ()  # ascending
+
+    @staticmethod
+    def replicated(mesh: Mesh, shape: Sequence[int]) -> Layout:
+        return Layout(mesh, tuple(shape), (WHOLE,) * len(shape))
+
+    @property
+    def is_replicated(self) -> bool:
+        return not (self.partial or self.marked or any(self.cuts))
+
+    @property
+    def partial_axes(self) -> Axes:
+        return tuple([axis for axis, _ in self.partial])
+
+    @property
+    def cut_axes(self) -> Axes:
+        return tuple([axis for cut in self.cuts for factor in cut for axis in factor.axes])
+
+    def runs(self, coordinate: Coordinate) -> tuple[Runs, ...]:
+        """For each dim, the global indices that `coordinate` holds. Its local tensor is their product."""
+        return tuple([cuts.held(cut, size, self.mesh, coordinate) for cut, size in zip(self.cuts, self.shape)])
+
+    def local_shape(self, coordinate: Coordinate | None) -> Shape:
+        """A rank outside the mesh holds a tensor of shape (0,)."""
+        if coordinate is None:
+            return (0,)
+        return tuple([cuts.local_size(cut, size, self.mesh, coordinate) for cut, size in zip(self.cuts, self.shape)])
+
+    def dual(self) -> Layout:
+        """The layout of the gradient."""
+        if not (self.partial or self.marked):
+            return self
+        return Layout(self.mesh, self.shape, self.cuts, summed_over(self.marked), self.partial_axes)
+
+    def settled(self) -> Layout:
+        """The same cuts, replicated on every other axis."""
+        return Layout(self.mesh, self.shape, self.cuts)
+
+    def with_cut(self, dim: int, cut: Cut) -> Layout:
+        return self._replace(cuts=(*self.cuts[:dim], cut, *self.cuts[dim + 1 :]))
+
+    def lifted(self, parent: Mesh, parent_axes: Sequence[Axes]) -> Layout:
+        """The same tensor on the mesh that this one was sliced from, replicated over the other axes."""
+
+        def lift(axes: Axes) -> Axes:
+            return tuple([lifted for axis in axes for lifted in parent_axes[axis]])
+
+        return Layout(
+            parent,
+            self.shape,
+            tuple(tuple(factor._replace(axes=lift(factor.axes)) for factor in cut) for cut in self.cuts),
+            tuple(sorted((lifted, op) for axis, op in self.partial for lifted in parent_axes[axis])),
+            tuple(sorted(lift(self.marked))),
+        )
+
+
+def summed_over(axes: Sequence[int]) -> Pending:
+    return tuple([(axis, "sum") for axis in sorted(axes)])

@@ -1,0 +1,139 @@
+"""The public spelling of layouts: one placement for each mesh axis."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardwise.base.errors import ShardwiseAssertionError, ShardwiseTypeError, ShardwiseValueError
+from shardwise.layout import cut as cuts
+from shardwise.layout.cut import Cut
+from shardwise.layout.layout import Layout
+from shardwise.layout.mesh import Axes, Mesh
+
+REDUCTIONS = ("sum", "avg", "max", "min", "product")
+
+
+class Placement:
+    """What one mesh axis does to a tensor."""
+
+    def is_shard(self, dim: int | None = None) -> bool:
+        return isinstance(self, Shard) and dim in (None, self.dim)
+
+    def is_replicate(self) -> bool:
+        return isinstance(self, Replicate)
+
+    def is_partial(self, reduce_op: str | None = None) -> bool:
+        return isinstance(self, Partial) and reduce_op in (None, self.reduce_op)
+
+
+@dataclass(frozen=True)
+class Replicate(Placement):
+    """Every rank along the axis holds the same values."""
+
+
+@dataclass(frozen=True)
+class Shard(Placement):
+    """The ranks along the axis hold the pieces of `torch.chunk` on `dim`, empty at the end if need be."""
+
+    dim: int
+
+    def __post_init__(self) -> None:
+        if not hasattr(self.dim, "__index__"):
+            raise ShardwiseTypeError(f"Shard takes the number of a tensor dim, such as Shard(0), not {self.dim!r}.")
+        object.__setattr__(self, "dim", operator.index(self.dim))
+
+
+@dataclass(frozen=True)
+class CustomShard(Shard):
+    """A dim that is cut otherwise than `Shard` would cut it. Pass it back to get the same cut."""
+
+    cut: Cut
+
+    def __repr__(self) -> str:
+        def show(factor: cuts.Factor) -> str:
+            pieces = [",".join(f"{a}:{b}" for a, b in piece) or "-" for piece in factor.pieces]
+            shown = " | ".join(pieces if len(pieces) <= 8 else [*pieces[:7], "..."])
+            return f"[{shown}]" if factor.axes else str(factor.size)
+
+        return f"CustomShard(dim={self.dim}, {' x '.join(map(show, self.cut))})"
+
+
+@dataclass(frozen=True)
+class Partial(Placement):
+    """The tensor is the reduction, still owed, of what the ranks along the axis hold."""
+
+    reduce_op: str = "sum"
+
+    def __post_init__(self) -> None:
+        if self.reduce_op not in REDUCTIONS:
+            raise ShardwiseValueError(f"Partial({self.reduce_op!r}) is unknown. Use one of {', '.join(REDUCTIONS)}.")
+
+    def __repr__(self) -> str:
+        return f"Partial({self.reduce_op})"
+
+
+def normalize(placements: Sequence[Placement] | None, mesh: Mesh, shape: Sequence[int]) -> tuple[Placement, ...]:
+    """Checks placements against a mesh and a tensor, and makes their dims non-negative."""
+    if placements is None:
+        return (Replicate(),) * mesh.ndim
+    if not isinstance(placements, Sequence):
+        raise ShardwiseTypeError(f"Placements are a list with one for each mesh dim. Write [{placements!r}].")
+    if len(placements) != mesh.ndim:
+        raise ShardwiseValueError(
+            f"Got {len(placements)} placements, {list(placements)}, for a mesh of {mesh.ndim} dims with shape "
+            f"{mesh.shape}. Give one placement for each mesh dim."
+        )
+    return tuple([_normalized(placement, shape) for placement in placements])
+
+
+def _normalized(placement: Placement, shape: Sequence[int]) -> Placement:
+    if not isinstance(placement, Shard | Replicate | Partial):
+        raise ShardwiseTypeError(f"{placement!r} is no placement. Use Shard(dim), Replicate() or Partial().")
+    if not isinstance(placement, Shard) or 0 <= placement.dim < len(shape):
+        return placement
+    if -len(shape) <= placement.dim < 0:
+        return Shard(placement.dim + len(shape))
+    way_out = f"Use a dim from {-len(shape)} to {len(shape) - 1}" if shape else "Use Replicate()"
+    raise ShardwiseAssertionError(
+        f"{placement} is out of range for a tensor of {len(shape)} dims with shape {tuple(shape)}. {way_out}."
+    )
+
+
+def to_layout(placements: Sequence[Placement] | None, mesh: Mesh, shape: Sequence[int]) -> Layout:
+    checked = normalize(placements, mesh, shape)
+    dims = []
+    for dim, size in enumerate(shape):
+        axes = tuple([axis for axis, placement in enumerate(checked) if placement.is_shard(dim)])
+        custom = next((p for p in checked if isinstance(p, CustomShard) and p.dim == dim), None)
+        dims.append(_fitted(custom, size, mesh, axes) if custom else cuts.chunked(size, mesh, axes))
+    partial = tuple([(axis, p.reduce_op) for axis, p in enumerate(checked) if isinstance(p, Partial)])
+    return Layout(mesh, tuple(shape), tuple(dims), partial)
+
+
+def _fitted(custom: CustomShard, size: int, mesh: Mesh, axes: Axes) -> Cut:
+    fits = (
+        math.prod(factor.size for factor in custom.cut) == size
+        and tuple(sorted(cuts.axes_of(custom.cut))) == axes
+        and all(len(factor.pieces) == mesh.size(factor.axes) for factor in custom.cut if factor.axes)
+    )
+    if not fits:
+        raise ShardwiseValueError(
+            f"{custom} was made for another tensor or mesh: it does not fit a dim of size {size} over axes {axes} "
+            f"of a mesh with shape {mesh.shape}. Use Shard({custom.dim}) for the default cut."
+        )
+    return custom.cut
+
+
+def from_layout(layout: Layout) -> tuple[Placement, ...]:
+    placements: list[Placement] = [Replicate()] * layout.mesh.ndim
+    for axis, op in layout.partial:
+        placements[axis] = Partial(op)
+    for dim, cut in enumerate(layout.cuts):
+        axes = tuple(sorted(cuts.axes_of(cut)))
+        is_default = cut == cuts.chunked(layout.shape[dim], layout.mesh, axes)
+        for axis in axes:
+            placements[axis] = Shard(dim) if is_default else CustomShard(dim, cut)
+    return tuple(placements)
