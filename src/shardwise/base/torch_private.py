@@ -15,6 +15,12 @@ _PATHS = {
     # Dispatch
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     # Process groups
+    "default_store": "torch.distributed.distributed_c10d:_get_default_store",
+    "new_process_group": "torch.distributed.distributed_c10d:_new_process_group_helper",
+    "process_group_registry": "torch.distributed.distributed_c10d:_world",
+    "rendezvous_handlers": "torch.distributed.rendezvous:_rendezvous_handlers",
+    "backend_of_group": "torch.distributed:ProcessGroup._get_backend",
+    "timeout_of_options": "torch._C._distributed_c10d:Backend.Options._timeout.fget",
 }
 
 

@@ -1,0 +1,45 @@
+"""The debugging modes, `checked()` and `strict()`."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+
+class State:
+    """Which modes are on. Per process, so that autograd's threads see them too."""
+
+    __slots__ = ("checked", "strict")
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Goes back to what the environment asks for."""
+        self.checked = os.environ.get("SHARDWISE_CHECKED", "").strip().lower() not in ("", "0", "false", "no", "off")
+        self.strict = False
+
+
+state = State()
+
+
+def checked(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Verifies that ranks agree on every collective, and that replicas are equal. Enter it on all ranks.
+
+    `SHARDWISE_CHECKED=1` turns it on for a whole job.
+    """
+    return _switched("checked", enabled)
+
+
+def strict(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Refuses plain operands among DTensors, and communication that the program did not ask for."""
+    return _switched("strict", enabled)
+
+
+@contextlib.contextmanager
+def _switched(mode: str, enabled: bool) -> Iterator[None]:
+    before = getattr(state, mode)
+    setattr(state, mode, enabled)
+    try:
+        yield
+    finally:
+        setattr(state, mode, before)

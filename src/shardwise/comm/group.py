@@ -1,0 +1,215 @@
+"""Groups of ranks, and their collectives on plain tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseValueError
+from shardwise.base.trace import Collective
+from shardwise.comm import world
+from shardwise.comm.background import caller, worker
+from shardwise.comm.transport.choice import HOST, transport_for
+from shardwise.comm.transport.elements import REDUCERS, assign, fresh_copy
+from shardwise.comm.transport.interface import Transport
+
+T = TypeVar("T")
+
+_groups: dict[tuple[tuple[int, ...], torch.device], Group] = world.cache()
+
+
+def group_of(ranks: tuple[int, ...], device: torch.device) -> Group:
+    """The group of `ranks`, in that order. Only its members ask for it, and asking does not communicate."""
+    group = _groups.get((ranks, device))
+    if group is None:
+        here = world.join(device)
+        if len(set(ranks)) != len(ranks) or here.rank not in ranks or not all(0 <= rank < here.size for rank in ranks):
+            raise ShardwiseValueError(
+                f"A group needs distinct ranks below {here.size}, among them this rank, {here.rank}. Got {ranks}."
+            )
+        group = _groups[ranks, device] = Group(ranks, here.rank, device)
+    return group
+
+
+class Group:
+    """Collectives among some ranks. None is differentiable, and none changes its inputs.
+
+    Lists hold one tensor per member, in the order of `ranks`. Tensors may have any dtype, strides and size, and are
+    matched up by their elements in row-major order. `tag` names the caller's purpose: all members must pass the same.
+    Tensors on the meta device are traced and not moved.
+    """
+
+    def __init__(self, ranks: tuple[int, ...], rank: int, device: torch.device) -> None:
+        self.ranks = ranks
+        self.index = ranks.index(rank)
+        self.size = len(ranks)
+        self.device = device
+        # Transports list ranks in ascending order, so that all orders of one set share a transport.
+        self._ascending = tuple(sorted(ranks))
+        self._positions = None if ranks == self._ascending else [ranks.index(rank) for rank in self._ascending]
+        self._data: Transport | None = None
+        self._host: Transport | None = None
+
+    def all_reduce(self, tensor: Tensor, op: str = "sum", *, tag: int = 0) -> Tensor:
+        """The reduction of the members' tensors, as a new contiguous tensor with the same bits on each."""
+        if op != "sum":
+            _check_op(op, tensor)
+        if self.size == 1:
+            return fresh_copy(tensor)
+        if worker.busy or caller.traces:
+            self._announce("all_reduce", 2 * (self.size - 1) * tensor.nbytes // self.size)
+        if tensor.is_meta:
+            return fresh_copy(tensor)
+        transport = self._data or self._connect()
+        signature = ("all_reduce", tensor.dtype, tensor.shape, op, tag, self.ranks, caller.thread)
+        return self._run(transport, signature, 0, transport.all_reduce, tensor, op)
+
+    def all_gather(self, mine: Tensor, outs: Sequence[Tensor], *, tag: int = 0) -> None:
+        """Fills `outs[i]` with member i's `mine`, which may be its `outs[i]` itself."""
+        sizes = tuple([out.numel() for out in outs])
+        if len(sizes) != self.size or mine.nbytes != outs[self.index].nbytes:
+            raise self._misfit("all_gather", [mine], outs)
+        if self.size == 1:
+            return assign(outs[0], mine)
+        if worker.busy or caller.traces:
+            self._announce("all_gather", self._bytes_of_others(outs))
+        if not mine.is_meta:
+            transport = self._data or self._connect()
+            signature = ("all_gather", mine.dtype, sizes, None, tag, self.ranks, caller.thread)
+            self._run(transport, signature, 0, transport.all_gather, mine, self._sorted(outs))
+
+    def reduce_scatter(self, pieces: Sequence[Tensor], op: str = "sum", *, tag: int = 0) -> Tensor:
+        """The reduction of the members' `pieces[index]`, as a new contiguous tensor."""
+        if len(pieces) != self.size:
+            raise self._misfit("reduce_scatter", pieces, [])
+        mine = pieces[self.index]
+        if op != "sum":
+            _check_op(op, mine)
+        if self.size == 1:
+            return fresh_copy(mine)
+        if worker.busy or caller.traces:
+            self._announce("reduce_scatter", (self.size - 1) * mine.nbytes)
+        if mine.is_meta:
+            return fresh_copy(mine)
+        transport = self._data or self._connect()
+        sizes = tuple([piece.numel() for piece in pieces])
+        signature = ("reduce_scatter", mine.dtype, sizes, op, tag, self.ranks, caller.thread)
+        return self._run(transport, signature, 0, transport.reduce_scatter, self._sorted(pieces), op)
+
+    def all_to_all(self, sends: Sequence[Tensor], receives: Sequence[Tensor], *, tag: int = 0) -> None:
+        """Fills `receives[i]` with what member i sends to this one. A member need know only its own sizes."""
+        self._all_to_all("all_to_all", sends, receives, None, tag)
+
+    def broadcast(self, tensor: Tensor, source: int, *, tag: int = 0) -> None:
+        """Overwrites `tensor` with that of the member at position `source`."""
+        rank = self._rank_at(source)
+        if self.size == 1:
+            return
+        if worker.busy or caller.traces:
+            self._announce("broadcast", 0 if source == self.index else tensor.nbytes)
+        if not tensor.is_meta:
+            transport = self._data or self._connect()
+            signature = ("broadcast", tensor.dtype, tensor.numel(), f"from rank {rank}", tag, self.ranks, caller.thread)
+            self._run(transport, signature, 0, transport.broadcast, tensor, self._ascending.index(rank))
+
+    def scatter(self, pieces: Sequence[Tensor] | None, out: Tensor, source: int, *, tag: int = 0) -> None:
+        """Fills member i's `out` with `pieces[i]` of the member at position `source`. Others' pieces are ignored."""
+        rank = self._rank_at(source)
+        nothing = [out.new_empty(0)] * self.size
+        receives = [*nothing[:source], out, *nothing[source + 1 :]]
+        self._all_to_all(
+            "scatter", pieces or [] if source == self.index else nothing, receives, f"from rank {rank}", tag
+        )
+
+    def exchange(self, data: bytes, *, tag: int = 0) -> list[bytes]:
+        """Every member's short message. It travels between hosts, so it waits for no accelerator. Not traced."""
+        return self._exchange("exchange", data, tag)
+
+    def barrier(self, *, tag: int = 0) -> None:
+        """Returns once every member's host has called it. Not traced."""
+        self._exchange("barrier", b"", tag)
+
+    @property
+    def transport(self) -> str:
+        """The name of what carries this group's tensors. All members must ask, if it has carried none yet."""
+        if self.size == 1:
+            return "none"
+        worker.drain()
+        return (self._data or self._connect()).name
+
+    def __repr__(self) -> str:
+        return f"Group({self.ranks}, {self.device})"
+
+    def _all_to_all(
+        self, kind: str, sends: Sequence[Tensor], receives: Sequence[Tensor], detail: str | None, tag: int
+    ) -> None:
+        index = self.index
+        if not len(sends) == len(receives) == self.size or sends[index].nbytes != receives[index].nbytes:
+            raise self._misfit(kind, sends, receives)
+        if self.size == 1:
+            return assign(receives[0], sends[0])
+        if worker.busy or caller.traces:
+            self._announce(kind, self._bytes_of_others(receives))
+        if not receives[index].is_meta:
+            transport = self._data or self._connect()
+            signature = (kind, None, None, detail, tag, self.ranks, caller.thread)
+            self._run(transport, signature, 0, transport.all_to_all, self._sorted(sends), self._sorted(receives))
+
+    def _exchange(self, kind: str, data: bytes, tag: int) -> list[bytes]:
+        if self.size == 1:
+            return [data]
+        if worker.busy:
+            worker.drain()
+        transport = self._host or self._connect_host()
+        signature = (kind, None, None, None, tag, self.ranks, caller.thread)
+        messages = self._run(transport, signature, 0, transport.exchange, data)
+        return messages if self._positions is None else [messages[self._ascending.index(rank)] for rank in self.ranks]
+
+    def _run(self, transport: Transport, signature: Any, balance: int, method: Any, *arguments: Any) -> Any:
+        return method(*arguments)
+
+    def _announce(self, kind: str, bytes_received: int) -> None:
+        """Takes this collective's place in program order, and in the traces."""
+        if worker.busy:
+            worker.drain()
+        for trace in caller.traces:
+            trace.collectives.append(Collective(kind, bytes_received, self.ranks))
+
+    def _connect(self) -> Transport:
+        self._data = transport_for(self._ascending, self.device)
+        return self._data
+
+    def _connect_host(self) -> Transport:
+        self._host = transport_for(self._ascending, HOST)
+        return self._host
+
+    def _sorted(self, items: Sequence[T]) -> Sequence[T]:
+        return items if self._positions is None else [items[position] for position in self._positions]
+
+    def _bytes_of_others(self, tensors: Sequence[Tensor]) -> int:
+        return sum(tensor.nbytes for tensor in tensors) - tensors[self.index].nbytes
+
+    def _rank_at(self, position: int) -> int:
+        if not 0 <= position < self.size:
+            raise ShardwiseValueError(f"The source must be a position among ranks {self.ranks}. Got {position}.")
+        return self.ranks[position]
+
+    def _misfit(self, kind: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> ShardwiseValueError:
+        def show(tensors: Sequence[Tensor]) -> str:
+            return ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors)
+
+        return ShardwiseValueError(
+            f"{kind} among ranks {self.ranks} takes lists of {self.size} tensors, and the input and output at this "
+            f"rank's position, {self.index}, must be equal in size. Got inputs ({show(inputs)}) and outputs "
+            f"({show(outputs)})."
+        )
+
+
+def _check_op(op: str, tensor: Tensor) -> None:
+    if op not in REDUCERS:
+        raise ShardwiseValueError(f"Unknown reduction {op!r}. Use one of {', '.join(REDUCERS)}.")
+    if op in ("max", "min") and tensor.is_complex():
+        raise ShardwiseRuntimeError(f"Complex numbers have no order, so a {tensor.dtype} tensor has no {op}.")

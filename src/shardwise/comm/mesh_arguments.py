@@ -1,0 +1,110 @@
+"""Reading and checking the arguments that describe a mesh."""
+
+import collections
+import math
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+import torch
+
+from shardwise.base.errors import (
+    ShardwiseError,
+    ShardwiseNotImplementedError,
+    ShardwiseTypeError,
+)
+from shardwise.layout.mesh import Mesh
+
+_RANKS_SHOWN = 64
+
+
+class MeshError(ShardwiseError, RuntimeError, ValueError):
+    """A mesh is described wrongly. PyTorch raises one built-in type or the other, depending on the entry point."""
+
+
+def parse_device(device_type: str | torch.device) -> torch.device:
+    """This rank's device. An accelerator given without an index gets that of `LOCAL_RANK`."""
+    try:
+        device = torch.device(device_type)
+    except (RuntimeError, TypeError) as error:
+        raise MeshError(f"{device_type!r} is no device type. Pass one such as 'cpu', 'cuda' or 'cuda:1'.") from error
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+    module = getattr(torch, device.type, None)
+    count = module.device_count() if module is not None and hasattr(module, "device_count") else 1
+    if count == 0:
+        raise MeshError(
+            f"This process sees no {device.type} device. Use 'cpu', or check the drivers and torch's build."
+        )
+    if device.index is not None:
+        return device
+    default_rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else os.environ.get("RANK", 0)
+    # The remainder serves launchers that show each rank only its own device.
+    return torch.device(device.type, int(os.environ.get("LOCAL_RANK", default_rank)) % count)
+
+
+def parse_shape(mesh_shape: Sequence[int]) -> tuple[int, ...]:
+    try:
+        shape = tuple(operator.index(size) for size in mesh_shape)
+    except TypeError as error:
+        raise ShardwiseTypeError(f"mesh_shape must be a tuple of ints, such as (4,). Got {mesh_shape!r}.") from error
+    if not shape or min(shape) < 1:
+        raise MeshError(f"mesh_shape must hold one or more positive sizes. Got {shape}.")
+    return shape
+
+
+def parse_ranks(mesh: Any) -> Mesh:
+    expected = "A mesh is a rectangular nested list or tensor of integer ranks, with at least one."
+    try:
+        ranks = numpy.atleast_1d(mesh.tolist() if isinstance(mesh, torch.Tensor) else mesh)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise MeshError(f"{expected} Got {mesh!r}.") from error
+    if not ranks.size or ranks.dtype.kind not in "iuf" or (ranks % 1 != 0).any():
+        raise MeshError(f"{expected} Got {mesh!r}.")
+    grid = Mesh(ranks.shape, map(int, ranks.flat))
+    if repeated := [rank for rank, count in collections.Counter(grid.ranks).items() if count > 1]:
+        raise MeshError(f"The mesh {show_ranks(grid)} has duplicate ranks: {repeated}. A rank can appear only once.")
+    return grid
+
+
+def parse_names(names: Sequence[str] | None, shape: tuple[int, ...]) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    if isinstance(names, str) or not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+        raise ShardwiseTypeError(f"mesh_dim_names must be a tuple of strings, such as ('dp',). Got {names!r}.")
+    if len(names) != len(shape) or len(set(names)) != len(names):
+        raise MeshError(f"A mesh of shape {shape} needs {len(shape)} distinct mesh_dim_names. Got {tuple(names)}.")
+    return tuple(names)
+
+
+def check_fits(shape: tuple[int, ...], world_size: int) -> None:
+    needed = math.prod(shape)
+    if needed > world_size:
+        raise MeshError(
+            f"A mesh of shape {shape} needs {needed} ranks, but the job has {world_size}. Make the mesh smaller, or "
+            f"start more ranks: `shardwise run -n {needed} script.py`, or `shardwise.spawn(fn, {needed})`."
+        )
+
+
+def check_ranks_exist(grid: Mesh, world_size: int) -> None:
+    if absent := [rank for rank in grid.ranks if not 0 <= rank < world_size]:
+        raise MeshError(
+            f"The mesh {show_ranks(grid)} holds ranks {absent[:_RANKS_SHOWN]}, but the job has {world_size} ranks, "
+            f"0 to {world_size - 1}. Use those, or start more with `shardwise run -n`."
+        )
+
+
+def refuse_backend_override(backend_override: Any) -> None:
+    if backend_override:
+        raise ShardwiseNotImplementedError(
+            f"backend_override={backend_override!r} is not supported: groups get their transport by themselves. To "
+            "choose a backend, call torch.distributed.init_process_group first, or set SHARDWISE_TRANSPORT=gloo."
+        )
+
+
+def show_ranks(grid: Mesh) -> str:
+    if len(grid.ranks) > _RANKS_SHOWN:
+        return f"<ranks {grid.ranks[0]} ... {grid.ranks[-1]} in shape {grid.shape}>"
+    return str(numpy.reshape(grid.ranks, grid.shape).tolist())

@@ -1,0 +1,60 @@
+"""torch.distributed process groups that only their members create, in any order.
+
+`new_group` cannot do that: it names a group by how many came before it, which the members do not agree on.
+"""
+
+import contextlib
+import datetime
+import hashlib
+import os
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from shardwise.base import torch_private
+from shardwise.comm import world
+
+_groups: dict[tuple[tuple[int, ...], str], dist.ProcessGroup] = world.cache()
+
+
+def process_group(ranks: tuple[int, ...], device: torch.device) -> dist.ProcessGroup:
+    """A registered group of `ranks`, in that order, for tensors on `device`. Making it waits for nobody."""
+    here = world.join(device)
+    accelerated = world.backend_for(device)
+    default = dist.group.WORLD
+    served = f"{device.type}:{accelerated}" if accelerated else "cpu:"
+    if default is not None and ranks == tuple(range(here.size)) and served in dist.get_backend_config():
+        return default
+    backend = f"cpu:gloo,{served}" if accelerated else "gloo"
+    if (ranks, backend) not in _groups:
+        _groups[ranks, backend] = _create(here, ranks, backend)
+    return _groups[ranks, backend]
+
+
+def _create(here: world.World, ranks: tuple[int, ...], backend: str) -> dist.ProcessGroup:
+    name = "shardwise-" + hashlib.sha256(repr((ranks, backend)).encode()).hexdigest()[:16]
+    timeout = datetime.timedelta(seconds=1800)
+    with _without_other_ranks():
+        group, _ = torch_private.new_process_group(
+            len(ranks), ranks.index(here.rank), list(ranks), dist.Backend(backend), here.store, name, timeout=timeout
+        )
+    torch_private.process_group_registry.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
+
+
+@contextlib.contextmanager
+def _without_other_ranks() -> Iterator[None]:
+    """Has Gloo connect on first use, and keeps NCCL from splitting the default group, which takes every rank."""
+    default = dist.group.WORLD
+    assert default is not None
+    bound, lazy = default.bound_device_id, os.environ.get("TORCH_GLOO_LAZY_INIT")
+    default.bound_device_id, os.environ["TORCH_GLOO_LAZY_INIT"] = None, "1"
+    try:
+        yield
+    finally:
+        default.bound_device_id = bound
+        if lazy is None:
+            del os.environ["TORCH_GLOO_LAZY_INIT"]
+        else:
+            os.environ["TORCH_GLOO_LAZY_INIT"] = lazy

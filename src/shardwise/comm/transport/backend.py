@@ -1,0 +1,155 @@
+"""The transports over torch.distributed: Gloo for CPUs, and NCCL and its like for accelerators.
+
+Backends differ in the dtypes and reductions that they take, and in what they do with NaN. So data travels as bytes
+and is reduced here, unless a native collective is known to give the same answer.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise.comm.transport.elements import as_bytes, assign, assign_bytes, combine, fresh_copy, is_dense
+from shardwise.comm.transport.interface import Transport
+
+_SMALL_BYTES = 32 * 1024  # up to here, latency matters more than volume
+_SHORT_MESSAGE = struct.Struct("q248s")  # a control message's length, and its start
+
+
+class BackendTransport(Transport):
+    """Collectives on a torch.distributed process group."""
+
+    summed_natively: tuple[torch.dtype, ...] = (torch.float32, torch.float64, torch.int32, torch.int64)
+
+    def __init__(self, ranks: tuple[int, ...], rank: int, group: Any, device: torch.device) -> None:
+        super().__init__(ranks, rank)
+        self.group = group
+        self.device = device
+
+    def finish(self, work: Any) -> None:
+        work.wait()
+
+    def all_reduce(self, tensor: Tensor, op: str) -> Tensor:
+        result = fresh_copy(tensor)
+        if op == "sum" and tensor.dtype in self.summed_natively:
+            self.finish(self.group.allreduce([result]))
+        elif tensor.nbytes <= _SMALL_BYTES:
+            parts = result.new_empty((self.size, result.numel())).unbind()
+            self.all_gather(result, parts)
+            combine(parts, op, out=result.view(-1))
+        else:
+            pieces = result.view(-1).tensor_split(self.size)
+            self.all_gather(self.reduce_scatter(pieces, op), pieces)
+        return result
+
+    def all_gather(self, mine: Tensor, outs: Sequence[Tensor]) -> None:
+        sizes = [out.nbytes for out in outs]
+        if max(sizes) * self.size > 2 * sum(sizes) + _SMALL_BYTES:  # padding would cost more than the data
+            assign(outs[self.index], mine)
+            for source, out in enumerate(outs):
+                if out.numel():
+                    self.broadcast(out, source)
+            return
+        rows = self._buffer(self.size, max(max(sizes), 1))
+        rows[self.index, : mine.nbytes] = as_bytes(mine)
+        self.gather_rows(rows)
+        for out, row, size in zip(outs, rows, sizes):
+            assign_bytes(out, row[:size])
+
+    def gather_rows(self, rows: Tensor) -> None:
+        """Fills each row from the rank at its position."""
+        self.finish(self.group.allgather([list(rows)], [rows[self.index]]))
+
+    def reduce_scatter(self, pieces: Sequence[Tensor], op: str) -> Tensor:
+        mine = pieces[self.index]
+        parts = list(mine.new_empty((self.size, *mine.shape)))
+        self.all_to_all(pieces, parts)
+        return combine(parts, op, out=mine.new_empty(mine.shape))
+
+    def all_to_all(self, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> None:
+        send_sizes, receive_sizes = [send.nbytes for send in sends], [receive.nbytes for receive in receives]
+        send_sizes[self.index] = receive_sizes[self.index] = 0
+        outgoing, incoming = self._buffer(sum(send_sizes)), self._buffer(sum(receive_sizes))
+        for send, part in zip(sends, outgoing.split(send_sizes)):
+            if part.numel():
+                part.copy_(as_bytes(send))
+        work = self.group.alltoall_base(incoming, outgoing, receive_sizes, send_sizes, dist.AllToAllOptions())
+        assign(receives[self.index], sends[self.index])
+        self.finish(work)
+        for receive, part in zip(receives, incoming.split(receive_sizes)):
+            if part.numel():
+                assign_bytes(receive, part)
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank = source
+        data = as_bytes(tensor)
+        self.finish(self.group.broadcast([data], options))
+        if source != self.index and not is_dense(tensor):
+            assign_bytes(tensor, data)
+
+    def exchange(self, data: bytes) -> list[bytes]:
+        starts = self._gather_messages(_SHORT_MESSAGE.pack(len(data), data), [_SHORT_MESSAGE.size] * self.size)
+        heads = [_SHORT_MESSAGE.unpack(start) for start in starts]
+        if all(size <= len(start) for size, start in heads):
+            return [start[:size] for size, start in heads]
+        return self._gather_messages(data, [size for size, _ in heads])
+
+    def _gather_messages(self, data: bytes, sizes: list[int]) -> list[bytes]:
+        messages = [bytearray(size) for size in sizes]
+        messages[self.index][:] = data
+        outs = [torch.frombuffer(message, dtype=torch.uint8) if message else self._buffer(0) for message in messages]
+        self.all_gather(outs[self.index], outs)
+        return [bytes(message) for message in messages]
+
+    def _buffer(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.uint8, device=self.device)
+
+
+class AcceleratorTransport(BackendTransport):
+    """NCCL and its like. Work is queued on the current stream, and the host does not wait for it."""
+
+    name = "accelerator"
+    summed_natively = (*BackendTransport.summed_natively, torch.float16, torch.bfloat16)
+
+    def all_gather(self, mine: Tensor, outs: Sequence[Tensor]) -> None:
+        rows = _as_rows(outs)
+        if rows is None:
+            super().all_gather(mine, outs)
+        else:
+            assign(outs[self.index], mine)
+            self.gather_rows(as_bytes(rows).view(self.size, -1))
+
+    def gather_rows(self, rows: Tensor) -> None:
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
+        gather(rows.view(-1), rows[self.index], group=self.group)
+
+    def reduce_scatter(self, pieces: Sequence[Tensor], op: str) -> Tensor:
+        mine, longest = pieces[self.index], max(piece.numel() for piece in pieces)
+        wasteful = longest * self.size > 2 * sum(piece.numel() for piece in pieces)
+        if op != "sum" or mine.dtype not in self.summed_natively or wasteful or not longest:
+            return super().reduce_scatter(pieces, op)
+        rows = _as_rows(pieces)
+        if rows is None:
+            rows = mine.new_empty((self.size, longest))
+            for row, piece in zip(rows, pieces):
+                assign(row[: piece.numel()], piece)
+        result = mine.new_empty(longest)
+        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        scatter(result, rows.view(-1), group=self.group)
+        return result.resize_(mine.shape)
+
+
+def _as_rows(tensors: Sequence[Tensor]) -> Tensor | None:
+    """The buffer whose rows are `tensors`, if they are equal, consecutive slices of one."""
+    first = tensors[0]
+    storage, length = first.untyped_storage().data_ptr(), first.numel()
+    for position, tensor in enumerate(tensors):
+        placed = tensor.data_ptr() == first.data_ptr() + position * first.nbytes
+        alike = tensor.numel() == length and tensor.dtype == first.dtype and is_dense(tensor)
+        if not (length and placed and alike and tensor.untyped_storage().data_ptr() == storage):
+            return None
+    return first.data.as_strided((len(tensors), length), (length, 1))

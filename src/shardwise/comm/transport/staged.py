@@ -1,0 +1,66 @@
+"""The transport for devices that torch.distributed has no backend for."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shardwise.comm.transport.interface import Transport
+
+
+class StagedTransport(Transport):
+    """Copies to the host, communicates there, and copies back."""
+
+    name = "staged"
+
+    def __init__(self, host: Transport) -> None:
+        super().__init__(host.ranks, host.ranks[host.index])
+        self._host = host
+        self.lock = host.lock
+        self.checks_signatures = host.checks_signatures
+
+    @property
+    def host(self) -> Transport:
+        """The host's transport, told of the current call."""
+        self._host.signature, self._host.balance = self.signature, self.balance
+        self._host.calls += 1
+        return self._host
+
+    def all_reduce(self, tensor: Tensor, op: str) -> Tensor:
+        return self.host.all_reduce(_on_host(tensor), op).to(tensor.device)
+
+    def all_gather(self, mine: Tensor, outs: Sequence[Tensor]) -> None:
+        staged = [_room_for(out) for out in outs]
+        self.host.all_gather(_on_host(mine), staged)
+        _copy_back(outs, staged)
+
+    def reduce_scatter(self, pieces: Sequence[Tensor], op: str) -> Tensor:
+        return self.host.reduce_scatter([_on_host(piece) for piece in pieces], op).to(pieces[0].device)
+
+    def all_to_all(self, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> None:
+        staged = [_room_for(receive) for receive in receives]
+        self.host.all_to_all([_on_host(send) for send in sends], staged)
+        _copy_back(receives, staged)
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        staged = _on_host(tensor) if source == self.index else _room_for(tensor)
+        self.host.broadcast(staged, source)
+        if source != self.index:
+            _copy_back([tensor], [staged])
+
+    def exchange(self, data: bytes) -> list[bytes]:
+        return self.host.exchange(data)
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu()
+
+
+def _room_for(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+
+def _copy_back(targets: Sequence[Tensor], staged: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, staged):
+        if target.numel():
+            target.detach().copy_(source)

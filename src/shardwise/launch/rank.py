@@ -1,0 +1,108 @@
+"""What runs in a rank that Shardwise has started."""
+
+import atexit
+import contextlib
+import itertools
+import os
+import pickle
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+import numpy
+import torch
+import torch.distributed as dist
+
+from shardwise.base import modes, torch_private
+
+
+@dataclass
+class Setting:
+    """What a rank takes over from the caller."""
+
+    environment: dict[str, str]
+    directory: str
+    path: list[str]
+    argv: list[str]
+
+
+@dataclass
+class Raised:
+    """An exception in a rank."""
+
+    traceback: str
+    pickled: bytes | None
+    is_consequence: bool  # of another rank's failure
+
+
+def serve(channel: Connection, rendezvous: int) -> None:
+    """Runs the caller's functions until it hangs up, or until one raises."""
+    os.set_inheritable(channel.fileno(), False)
+    os.register_at_fork(after_in_child=channel.close)
+    with contextlib.suppress(EOFError, ConnectionError):
+        _adopt(channel.recv())
+        meet_through(rendezvous)
+        while _answer(channel, channel.recv_bytes()):
+            pass
+    atexit._run_exitfuncs()
+    _flush()
+
+
+def _answer(channel: Connection, task: bytes) -> bool:
+    try:
+        fn, arguments = pickle.loads(task)
+        outcome: bytes | Raised = cloudpickle.dumps(fn(*arguments))
+    except BaseException as error:
+        outcome = _describe(error)
+    _flush()
+    channel.send(outcome)
+    return isinstance(outcome, bytes)
+
+
+def _describe(error: BaseException) -> Raised:
+    frames = error.__traceback__ and error.__traceback__.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    try:
+        pickled = cloudpickle.dumps(error)
+    except Exception:
+        pickled = None
+    return Raised(text, pickled, getattr(error, "is_consequence", False))
+
+
+def _adopt(setting: Setting) -> None:
+    """Makes a copy of the fork server look like a process that the caller has just started."""
+    os.environ.clear()
+    os.environ.update(setting.environment)
+    os.chdir(setting.directory)
+    sys.path[:], sys.argv[:] = setting.path, setting.argv
+    sys.stdout = sys.__stdout__ = open(1, "w", buffering=1, closefd=False)  # type: ignore[misc]  # noqa: SIM115
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threads = os.environ["OMP_NUM_THREADS"]
+    if threads.isdigit() and int(threads):
+        torch.set_num_threads(int(threads))
+    torch.default_generator.seed()
+    numpy.random.seed()
+    modes.state.reset()
+
+
+def meet_through(descriptor: int) -> None:
+    """Makes `init_process_group` meet the other ranks in an open file, not on a port that any user could reach."""
+    path = os.environ.get("SHARDWISE_RENDEZVOUS") or f"/proc/{os.getpid()}/fd/{descriptor}"
+    meetings = itertools.count()
+
+    def meet(url: str, timeout: Any = None, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
+        store = dist.PrefixStore(f"meeting {next(meetings)}", dist.FileStore(path, -1))
+        yield store, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+    torch_private.rendezvous_handlers["env"] = meet
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()

@@ -1,0 +1,158 @@
+"""Runs the body of a test on real ranks, which are kept between tests.
+
+    @pytest.mark.parametrize("size", [2, 7])
+    @on_ranks(3)
+    def test_x(mesh, size): ...
+
+The body runs on every rank, after `torch.manual_seed(0)`. Parameters and fixtures other than `mesh` are pickled.
+"""
+
+import ast
+import faulthandler
+import functools
+import importlib.machinery
+import importlib.util
+import inspect
+import math
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+import warnings
+
+import cloudpickle
+import pytest
+import torch
+from _pytest.assertion.rewrite import rewrite_asserts
+
+import shardwise
+from shardwise.launch.job import Job, RankError
+
+HANG_SECONDS = float(os.environ.get("SHARDWISE_TEST_TIMEOUT", 120))
+DEFAULT_NAMES = {2: ("dp", "tp")}
+POOLS_KEPT = 6
+
+_bodies = {}  # by module and name; a rank fills its own by importing the test's file
+_pools = {}  # by size and transport, least recently used first
+
+
+def on_ranks(*shape, names=None, transport=None, timeout=HANG_SECONDS):
+    """Gives the test a CPU mesh of `shape`. A 2-D mesh is named ("dp", "tp") unless `names` says otherwise.
+
+    `transport="gloo"` forces Gloo. A tuple of transports, such as ("shm", "gloo"), runs the test on each.
+    """
+
+    def decorate(body):
+        key = (body.__module__, body.__qualname__)
+        _bodies[key] = body
+        signature = inspect.signature(body)
+        mesh = (shape, names or DEFAULT_NAMES.get(len(shape))) if "mesh" in signature.parameters else None
+        parameters = [parameter for name, parameter in signature.parameters.items() if name != "mesh"]
+        several = isinstance(transport, tuple)
+        if several and "transport" not in signature.parameters:
+            parameters.append(inspect.Parameter("transport", inspect.Parameter.KEYWORD_ONLY))
+
+        @functools.wraps(body, updated=())
+        def test(*positional, **arguments):
+            __tracebackhide__ = True
+            arguments = test.__signature__.bind(*positional, **arguments).arguments
+            chosen = arguments["transport"] if several else transport
+            arguments = {name: value for name, value in arguments.items() if name in signature.parameters}
+            local = body if "<locals>" in body.__qualname__ else None
+            task = (key, sys.modules[body.__module__].__file__, mesh, cloudpickle.dumps((local, arguments)))
+            _run(math.prod(shape), chosen, timeout, task)
+
+        del test.__wrapped__
+        test.__signature__ = signature.replace(parameters=parameters)
+        test.pytestmark = list(getattr(body, "pytestmark", []))
+        return pytest.mark.parametrize("transport", transport)(test) if several else test
+
+    return decorate
+
+
+def stop_pools():
+    while _pools:
+        _pools.popitem()[1].close()
+
+
+class _Pool(Job):
+    """A job whose output goes to a file, since it outlives the capture of the test that started it."""
+
+    def __init__(self, size, transport):
+        environment = {"OMP_NUM_THREADS": "1"} | ({"SHARDWISE_TRANSPORT": transport} if transport else {})
+        super().__init__(size, environment, preload=["torch._dynamo", "pytest"])
+        self.log = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
+        self.send(_set_up_rank, self.log.name)
+        self.results(HANG_SECONDS)
+
+    def close(self):
+        super().close()
+        self.log.close()
+
+
+def _run(size, transport, timeout, task):
+    __tracebackhide__ = True
+    key = (size, transport or os.environ.get("SHARDWISE_TRANSPORT", "shm"))
+    pool = _pools.pop(key, None) or _Pool(*key)
+    failure = None
+    try:
+        pool.send(_run_body, *task)
+        skips = pool.results(timeout)
+        _pools[key] = pool
+    except RankError as error:
+        failure = str(error)
+    except TimeoutError as error:
+        pool.signal(signal.SIGUSR1)
+        time.sleep(0.5)
+        failure = f"Hang: {error} Their stacks are in the captured output."
+    finally:
+        print(pool.log.read(), end="")
+        if key not in _pools:  # the ranks may be out of step
+            pool.close()
+    if len(_pools) > POOLS_KEPT:
+        _pools.pop(next(iter(_pools))).close()
+    if failure:
+        pytest.fail(failure, pytrace=False)
+    if any(skips):
+        pytest.skip(next(filter(None, skips)))
+
+
+def _set_up_rank(log):
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    shardwise.init_device_mesh("cpu", (int(os.environ["WORLD_SIZE"]),))
+
+
+def _run_body(key, path, mesh, pickled):
+    if key[0] not in sys.modules:
+        _import_test_file(key[0], path)
+    local, arguments = pickle.loads(pickled)
+    if mesh is not None:
+        arguments["mesh"] = shardwise.init_device_mesh("cpu", mesh[0], mesh_dim_names=mesh[1])
+    torch.manual_seed(0)
+    try:
+        with warnings.catch_warnings():
+            (local or _bodies[key])(**arguments)
+    except pytest.skip.Exception as skip:
+        return skip.msg or "skipped on the ranks"
+
+
+class _AssertRewritingLoader(importlib.machinery.SourceFileLoader):
+    """Makes a failed `assert` show its operands, as it does in pytest's own process."""
+
+    def get_code(self, name):
+        source = self.get_data(self.path)
+        tree = ast.parse(source, self.path)
+        rewrite_asserts(tree, source, self.path)
+        return compile(tree, self.path, "exec", dont_inherit=True)
+
+
+def _import_test_file(name, path):
+    spec = importlib.util.spec_from_file_location(name, path, loader=_AssertRewritingLoader(name, path))
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
