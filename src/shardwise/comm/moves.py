@@ -63,9 +63,9 @@ class Move:
         return local
 
     def prepare(self) -> list[Action]:
-        """Works out this rank's part and joins its groups. The first `run` does so unasked."""
+        """Works out this rank's part. The first `run` does so unasked."""
         if self._actions is None:
-            found = actions(self.plan, self.rank, self.source_device, self.target_device)
+            found = actions(self.plan.steps, self.rank, self.source_device, self.target_device)
             if found and self.plan.source.shape != self.source.shape:
                 before, after = local_shape(self.plan.source, self.rank), local_shape(self.target, self.rank)
                 found = [lambda local: local.view(before), *found, lambda local: local.reshape(after)]

@@ -30,7 +30,7 @@ def route(step: Step, rank: int, turn: int = 0) -> Route:
         return found
 
     haves, wants = _among(all_boxes(step.source), group), _among(all_boxes(step.target), group)
-    if step.kind in ("all_reduce", "reduce_scatter"):  # every peer holds a term of every result
+    if step.reduces:  # every peer holds a term of every result
         found.sends.update({peer: within(box, haves[rank]) for peer, box in wants.items()})
         found.receives.update({peer: found.receives[rank] for peer in group if rank in wants})
         return found

@@ -33,6 +33,10 @@ class Step(NamedTuple):
     def communicates(self) -> bool:
         return self.kind not in ("slice", "pad")
 
+    @property
+    def reduces(self) -> bool:
+        return self.kind in ("all_reduce", "reduce_scatter")
+
     def group(self, rank: int) -> tuple[int, ...]:
         """The ranks that take this step together with `rank`, itself included."""
         mesh, other = self.source.mesh, self.target.mesh
@@ -46,7 +50,7 @@ class Step(NamedTuple):
         have, want = box_of(self.source, rank), box_of(self.target, rank)
         if want is None or not self.communicates:
             return 0
-        if self.kind in ("all_reduce", "reduce_scatter"):
+        if self.reduces:
             return self._received_per_result() * numel(want)
         return numel(want) - (0 if have is None else numel(overlap(have, want)))
 
@@ -55,7 +59,7 @@ class Step(NamedTuple):
         if not self.communicates:
             return 0
         target = self.target
-        if self.kind in ("all_reduce", "reduce_scatter"):
+        if self.reduces:
             return self._received_per_result() * math.prod(target.shape) / target.mesh.size(target.cut_axes)
         return sum(lacking(self.source, target)) / len(target.mesh.ranks)
 
