@@ -28,6 +28,7 @@ import torch
 from _pytest.assertion.rewrite import rewrite_asserts
 
 import shardwise
+from shardwise.comm import world
 from shardwise.launch.job import Job, RankError
 
 HANG_SECONDS = float(os.environ.get("SHARDWISE_TEST_TIMEOUT", 120))
@@ -99,8 +100,9 @@ def _run(size, transport, timeout, task):
     failure = None
     try:
         pool.send(_run_body, *task)
-        skips = pool.results(timeout)
-        _pools[key] = pool
+        skips, failures = zip(*pool.results(timeout))
+        if not any(failures):  # the test may have provoked one on purpose
+            _pools[key] = pool
     except RankError as error:
         failure = str(error)
     except TimeoutError as error:
@@ -139,7 +141,8 @@ def _run_body(key, path, mesh, pickled):
         with warnings.catch_warnings():
             (local or _bodies[key])(**arguments)
     except pytest.skip.Exception as skip:
-        return skip.msg or "skipped on the ranks"
+        return skip.msg or "skipped on the ranks", world.failure()
+    return None, world.failure()
 
 
 class _AssertRewritingLoader(importlib.machinery.SourceFileLoader):

@@ -12,8 +12,9 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
-from shardwise.base import modes, trace
+from shardwise.base import modes
 from shardwise.comm import world
+from shardwise.comm.caller import caller, user_line
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -35,21 +36,6 @@ def start(fn: Callable[[], T], device: torch.device) -> Handle[T]:
     if device.type != "cpu" and world.backend_for(device) is not None:
         return _OnStream(fn, device)
     return worker.submit(fn)
-
-
-class Caller(threading.local):
-    """On whose behalf this thread communicates. The worker stands in for the code that called `start`."""
-
-    def __init__(self) -> None:
-        thread = threading.current_thread()
-        # Autograd's threads continue the main thread's program. Python lists such foreign threads as "Dummy-N".
-        self.thread = "" if thread is threading.main_thread() or thread.name.startswith("Dummy-") else thread.name
-        self.traces = trace.active
-        self.modes = modes.state
-        self.is_worker = False
-
-
-caller = Caller()
 
 
 class _Finished(Generic[T]):
@@ -99,11 +85,11 @@ class _OnWorker(Generic[T]):
         self._future: Future[T] = Future()
         self._modes = modes.State()
         self._modes.checked = modes.state.checked
-        self._thread, self._traces = caller.thread, list(caller.traces)
+        self._thread, self._traces, self._line = caller.thread, list(caller.traces), user_line()
         self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
     def run(self) -> None:
-        caller.thread, caller.traces, caller.modes = self._thread, self._traces, self._modes
+        caller.thread, caller.traces, caller.modes, caller.line = self._thread, self._traces, self._modes, self._line
         fn, self._fn = self._fn, None
         assert fn is not None
         try:

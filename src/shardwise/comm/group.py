@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +11,10 @@ from torch import Tensor
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseValueError
 from shardwise.base.trace import Collective
 from shardwise.comm import world
-from shardwise.comm.background import caller, worker
+from shardwise.comm.background import worker
+from shardwise.comm.caller import caller
+from shardwise.comm.faults import CommunicationError, name_ranks
+from shardwise.comm.signature import Signature
 from shardwise.comm.transport.choice import HOST, transport_for
 from shardwise.comm.transport.elements import REDUCERS, assign, fresh_copy
 from shardwise.comm.transport.interface import Transport
@@ -30,7 +33,7 @@ def group_of(ranks: tuple[int, ...], device: torch.device) -> Group:
             raise ShardwiseValueError(
                 f"A group needs distinct ranks below {here.size}, among them this rank, {here.rank}. Got {ranks}."
             )
-        group = _groups[ranks, device] = Group(ranks, here.rank, device)
+        group = _groups[ranks, device] = Group(here, ranks, device)
     return group
 
 
@@ -42,11 +45,12 @@ class Group:
     Tensors on the meta device are traced and not moved.
     """
 
-    def __init__(self, ranks: tuple[int, ...], rank: int, device: torch.device) -> None:
+    def __init__(self, here: world.World, ranks: tuple[int, ...], device: torch.device) -> None:
         self.ranks = ranks
-        self.index = ranks.index(rank)
+        self.index = ranks.index(here.rank)
         self.size = len(ranks)
         self.device = device
+        self._world = here
         # Transports list ranks in ascending order, so that all orders of one set share a transport.
         self._ascending = tuple(sorted(ranks))
         self._positions = None if ranks == self._ascending else [ranks.index(rank) for rank in self._ascending]
@@ -65,12 +69,12 @@ class Group:
             return fresh_copy(tensor)
         transport = self._data or self._connect()
         signature = ("all_reduce", tensor.dtype, tensor.shape, op, tag, self.ranks, caller.thread)
-        return self._run(transport, signature, 0, transport.all_reduce, tensor, op)
+        return self._run(transport, signature, transport.all_reduce, tensor, op)
 
     def all_gather(self, mine: Tensor, outs: Sequence[Tensor], *, tag: int = 0) -> None:
         """Fills `outs[i]` with member i's `mine`, which may be its `outs[i]` itself."""
-        sizes = tuple([out.numel() for out in outs])
-        if len(sizes) != self.size or mine.nbytes != outs[self.index].nbytes:
+        sizes = tuple([out.nbytes for out in outs])
+        if len(sizes) != self.size or mine.nbytes != sizes[self.index] or mine.dtype != outs[self.index].dtype:
             raise self._misfit("all_gather", [mine], outs)
         if self.size == 1:
             return assign(outs[0], mine)
@@ -79,7 +83,7 @@ class Group:
         if not mine.is_meta:
             transport = self._data or self._connect()
             signature = ("all_gather", mine.dtype, sizes, None, tag, self.ranks, caller.thread)
-            self._run(transport, signature, 0, transport.all_gather, mine, self._sorted(outs))
+            self._run(transport, signature, transport.all_gather, mine, self._sorted(outs))
 
     def reduce_scatter(self, pieces: Sequence[Tensor], op: str = "sum", *, tag: int = 0) -> Tensor:
         """The reduction of the members' `pieces[index]`, as a new contiguous tensor."""
@@ -95,9 +99,9 @@ class Group:
         if mine.is_meta:
             return fresh_copy(mine)
         transport = self._data or self._connect()
-        sizes = tuple([piece.numel() for piece in pieces])
+        sizes = tuple([piece.nbytes for piece in pieces])
         signature = ("reduce_scatter", mine.dtype, sizes, op, tag, self.ranks, caller.thread)
-        return self._run(transport, signature, 0, transport.reduce_scatter, self._sorted(pieces), op)
+        return self._run(transport, signature, transport.reduce_scatter, self._sorted(pieces), op)
 
     def all_to_all(self, sends: Sequence[Tensor], receives: Sequence[Tensor], *, tag: int = 0) -> None:
         """Fills `receives[i]` with what member i sends to this one. A member need know only its own sizes."""
@@ -112,8 +116,16 @@ class Group:
             self._announce("broadcast", 0 if source == self.index else tensor.nbytes)
         if not tensor.is_meta:
             transport = self._data or self._connect()
-            signature = ("broadcast", tensor.dtype, tensor.numel(), f"from rank {rank}", tag, self.ranks, caller.thread)
-            self._run(transport, signature, 0, transport.broadcast, tensor, self._ascending.index(rank))
+            signature = (
+                "broadcast",
+                tensor.dtype,
+                (tensor.nbytes,),
+                f"from rank {rank}",
+                tag,
+                self.ranks,
+                caller.thread,
+            )
+            self._run(transport, signature, transport.broadcast, tensor, self._ascending.index(rank))
 
     def scatter(self, pieces: Sequence[Tensor] | None, out: Tensor, source: int, *, tag: int = 0) -> None:
         """Fills member i's `out` with `pieces[i]` of the member at position `source`. Others' pieces are ignored."""
@@ -155,8 +167,10 @@ class Group:
             self._announce(kind, self._bytes_of_others(receives))
         if not receives[index].is_meta:
             transport = self._data or self._connect()
-            signature = (kind, None, None, detail, tag, self.ranks, caller.thread)
-            self._run(transport, signature, 0, transport.all_to_all, self._sorted(sends), self._sorted(receives))
+            sent = tuple([(send.dtype, send.nbytes) for send in sends])
+            expected = tuple([(receive.dtype, receive.nbytes) for receive in receives])
+            signature = (kind, None, (index, sent, expected), detail, tag, self.ranks, caller.thread)
+            self._run(transport, signature, transport.all_to_all, self._sorted(sends), self._sorted(receives))
 
     def _exchange(self, kind: str, data: bytes, tag: int) -> list[bytes]:
         if self.size == 1:
@@ -165,11 +179,31 @@ class Group:
             worker.drain()
         transport = self._host or self._connect_host()
         signature = (kind, None, None, None, tag, self.ranks, caller.thread)
-        messages = self._run(transport, signature, 0, transport.exchange, data)
+        messages = self._run(transport, signature, transport.exchange, data)
         return messages if self._positions is None else [messages[self._ascending.index(rank)] for rank in self.ranks]
 
-    def _run(self, transport: Transport, signature: Any, balance: int, method: Any, *arguments: Any) -> Any:
-        return method(*arguments)
+    def _run(self, transport: Transport, signature: Signature, method: Callable[..., T], *arguments: Any) -> T:
+        if self._world.peers.failure is not None or not transport.lock.acquire(False):
+            raise self._refusal()
+        try:
+            transport.begin(signature, caller.modes.checked)
+            return method(*arguments)
+        except BaseException as error:
+            self._world.fail(error)
+            raise
+        finally:
+            transport.lock.release()
+
+    def _refusal(self) -> CommunicationError:
+        failure = self._world.peers.failure
+        if failure is not None:
+            return CommunicationError(f"Rank {self._world.rank} cannot communicate any more. The cause:\n{failure}")
+        error = CommunicationError(
+            f"Two threads make collectives among {name_ranks(self.ranks)} at once, so the ranks could match them up "
+            "wrongly. Make them from one thread, or from threads that take turns in the same order on every rank."
+        )
+        self._world.fail(error)
+        return error
 
     def _announce(self, kind: str, bytes_received: int) -> None:
         """Takes this collective's place in program order, and in the traces."""
@@ -179,12 +213,21 @@ class Group:
             trace.collectives.append(Collective(kind, bytes_received, self.ranks))
 
     def _connect(self) -> Transport:
-        self._data = transport_for(self._ascending, self.device)
+        self._data = self._transport_on(self.device)
         return self._data
 
     def _connect_host(self) -> Transport:
-        self._host = transport_for(self._ascending, HOST)
+        self._host = self._transport_on(HOST)
         return self._host
+
+    def _transport_on(self, device: torch.device) -> Transport:
+        if self._world.peers.failure is not None:
+            raise self._refusal()
+        try:
+            return transport_for(self._world, self._ascending, device)
+        except BaseException as error:
+            self._world.fail(error)
+            raise
 
     def _sorted(self, items: Sequence[T]) -> Sequence[T]:
         return items if self._positions is None else [items[position] for position in self._positions]
@@ -203,7 +246,7 @@ class Group:
 
         return ShardwiseValueError(
             f"{kind} among ranks {self.ranks} takes lists of {self.size} tensors, and the input and output at this "
-            f"rank's position, {self.index}, must be equal in size. Got inputs ({show(inputs)}) and outputs "
+            f"rank's position, {self.index}, must be equal in size and dtype. Got inputs ({show(inputs)}) and outputs "
             f"({show(outputs)})."
         )
 

@@ -4,16 +4,14 @@
 """
 
 import contextlib
-import datetime
 import hashlib
-import os
 from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
 
 from shardwise.base import torch_private
-from shardwise.comm import world
+from shardwise.comm import environment, world
 
 _groups: dict[tuple[tuple[int, ...], str], dist.ProcessGroup] = world.cache()
 
@@ -34,8 +32,8 @@ def process_group(ranks: tuple[int, ...], device: torch.device) -> dist.ProcessG
 
 def _create(here: world.World, ranks: tuple[int, ...], backend: str) -> dist.ProcessGroup:
     name = "shardwise-" + hashlib.sha256(repr((ranks, backend)).encode()).hexdigest()[:16]
-    timeout = datetime.timedelta(seconds=1800)
-    with _without_other_ranks():
+    timeout = environment.as_duration(here.timeout)
+    with _without_other_ranks(), environment.gloo_interface(here.size):
         group, _ = torch_private.new_process_group(
             len(ranks), ranks.index(here.rank), list(ranks), dist.Backend(backend), here.store, name, timeout=timeout
         )
@@ -48,13 +46,9 @@ def _without_other_ranks() -> Iterator[None]:
     """Has Gloo connect on first use, and keeps NCCL from splitting the default group, which takes every rank."""
     default = dist.group.WORLD
     assert default is not None
-    bound, lazy = default.bound_device_id, os.environ.get("TORCH_GLOO_LAZY_INIT")
-    default.bound_device_id, os.environ["TORCH_GLOO_LAZY_INIT"] = None, "1"
+    bound, default.bound_device_id = default.bound_device_id, None
     try:
-        yield
+        with environment.defaults(TORCH_GLOO_LAZY_INIT="1"):
+            yield
     finally:
         default.bound_device_id = bound
-        if lazy is None:
-            del os.environ["TORCH_GLOO_LAZY_INIT"]
-        else:
-            os.environ["TORCH_GLOO_LAZY_INIT"] = lazy

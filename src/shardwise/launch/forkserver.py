@@ -83,12 +83,12 @@ def serve(descriptor: int) -> NoReturn:
 def supervise(control: socket.socket) -> None:
     """Starts a job's ranks, reports their exits, and kills what is left when the caller hangs up."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    header, shared, _, _ = socket.recv_fds(control, 4, 4)  # the standard streams, and the rendezvous file
+    header, streams, _, _ = socket.recv_fds(control, 4, 3)
     ranks: dict[int, int] = {}
     try:
         for index in range(int.from_bytes(header)):
             _, (channel,), _, _ = socket.recv_fds(control, 1, 1)
-            ranks[_fork_rank(control, channel, shared)] = index
+            ranks[_fork_rank(control, channel, streams)] = index
             os.close(channel)
         _report_exits(Connection(os.dup(control.fileno())), ranks)
     finally:
@@ -96,17 +96,17 @@ def supervise(control: socket.socket) -> None:
             _end(pid)
 
 
-def _fork_rank(control: socket.socket, channel: int, shared: list[int]) -> int:
+def _fork_rank(control: socket.socket, channel: int, streams: list[int]) -> int:
     supervisor = os.getpid()
     pid = os.fork()
     if pid == 0:
         os.setpgid(0, 0)
         control.close()
         _die_with(supervisor)
-        for target, stream in enumerate(shared[:3]):
+        for target, stream in enumerate(streams):
             os.dup2(stream, target)
             os.close(stream)
-        run_and_exit(rank.serve, Connection(channel), shared[3])
+        run_and_exit(rank.serve, Connection(channel))
     with contextlib.suppress(OSError):  # both sides set the group, so that it is there whoever runs first
         os.setpgid(pid, pid)
     return pid

@@ -19,11 +19,11 @@ from typing import IO, Any
 import cloudpickle
 
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError, ShardwiseValueError
+from shardwise.comm.environment import LOOPBACK_INTERFACE
 from shardwise.launch import forkserver
 from shardwise.launch.rank import Raised, Setting
 
 GRACE_SECONDS = 1.5  # after a failure, for the other ranks to notice it and tidy up
-_EXIT_SECONDS = 10.0  # after success, for exit handlers
 
 _server = forkserver.Client()
 _jobs: weakref.WeakSet[Job] = weakref.WeakSet()
@@ -50,20 +50,30 @@ class Job:
         control, theirs = socket.socketpair()
         self._control = Connection(os.dup(control.fileno()))
         _jobs.add(self)
-        with control, theirs:
-            _server.start_supervisor(theirs, preload)
-            theirs.close()
-            self._start_ranks(control, _variables(size, self._rendezvous) | dict(environment))
+        try:
+            with control:
+                with theirs:
+                    _server.start_supervisor(theirs, preload)
+                self._start_ranks(control, _variables(size, self._rendezvous) | dict(environment))
+        except BaseException as error:
+            self._let_go()
+            if isinstance(error, (EOFError, OSError)):
+                raise ShardwiseRuntimeError(
+                    f"Could not start {size} ranks: {error!r}. See the output above."
+                ) from error
+            raise
 
     def _start_ranks(self, control: socket.socket, variables: dict[str, str]) -> None:
-        socket.send_fds(control, [self.size.to_bytes(4)], [0, 1, 2, self._rendezvous.fileno()])
+        socket.send_fds(control, [self.size.to_bytes(4)], [0, 1, 2])
         for rank in range(self.size):
             ours, theirs = Pipe()
             self._channels.append(ours)
             with theirs:
                 socket.send_fds(control, [b"r"], [theirs.fileno()])
+        variables["SHARDWISE_PIDS"] = " ".join(str(channel.recv()) for channel in self._channels)
+        for rank, channel in enumerate(self._channels):
             own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
-            ours.send(Setting(variables | own, os.getcwd(), sys.path, sys.argv))
+            channel.send(Setting(variables | own, os.getcwd(), sys.path, sys.argv))
 
     def send(self, fn: Callable[..., Any], *arguments: Any) -> None:
         """Has every rank start `fn(*arguments)`."""
@@ -74,9 +84,16 @@ class Job:
                 f"Cannot send {fn!r} to the ranks: {error}. Its arguments, and the globals that it uses, must be "
                 "picklable. Make other objects inside the function."
             ) from error
+        self._send_to_all(task)
+
+    def send_no_more(self) -> None:
+        """Has each rank exit once it has answered, so that none waits in vain for a rank that is done."""
+        self._send_to_all(b"")
+
+    def _send_to_all(self, message: bytes) -> None:
         for channel in self._channels:
             with contextlib.suppress(ConnectionError):  # `results` tells why
-                channel.send_bytes(task)
+                channel.send_bytes(message)
 
     def results(self, timeout: float | None = None) -> list[Any]:
         """Each rank's result. Raises `RankError` for the rank that failed first, or `TimeoutError`."""
@@ -116,12 +133,6 @@ class Job:
         deadline = time.monotonic() + seconds
         while self.next_exit(max(0, deadline - time.monotonic())) is not None:
             pass
-
-    def finish(self) -> None:
-        """Lets idle ranks exit by themselves."""
-        for channel in self._channels:
-            channel.close()
-        self.wait_for_exits(_EXIT_SECONDS)
 
     def close(self) -> None:
         """Kills the ranks that are left, and returns once they are gone."""
@@ -183,13 +194,14 @@ def _variables(size: int, rendezvous: IO[bytes]) -> dict[str, str]:
         port = probe.getsockname()[1]
     defaults = {
         "OMP_NUM_THREADS": str(max(1, cores // size)),
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+        "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
     }
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("TORCHELASTIC_")}
     sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size))
     place = {"GROUP_RANK": "0", "GROUP_WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    named = {"SHARDWISE_RENDEZVOUS": rendezvous.name if isinstance(rendezvous.name, str) else ""}
-    return defaults | inherited | sizes | place | named
+    path = rendezvous.name if isinstance(rendezvous.name, str) else f"/proc/{os.getpid()}/fd/{rendezvous.fileno()}"
+    return defaults | inherited | sizes | place | {"SHARDWISE_RENDEZVOUS": path}
 
 
 def _after_fork() -> None:

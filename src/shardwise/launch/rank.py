@@ -40,14 +40,15 @@ class Raised:
     is_consequence: bool  # of another rank's failure
 
 
-def serve(channel: Connection, rendezvous: int) -> None:
-    """Runs the caller's functions until it hangs up, or until one raises."""
+def serve(channel: Connection) -> None:
+    """Runs the caller's functions until it sends none or hangs up, or until one raises."""
     os.set_inheritable(channel.fileno(), False)
     os.register_at_fork(after_in_child=channel.close)
     with contextlib.suppress(EOFError, ConnectionError):
+        channel.send(os.getpid())
         _adopt(channel.recv())
-        meet_through(rendezvous)
-        while _answer(channel, channel.recv_bytes()):
+        meet_in_file()
+        while (task := channel.recv_bytes()) and _answer(channel, task):
             pass
     atexit._run_exitfuncs()
     _flush()
@@ -90,9 +91,9 @@ def _adopt(setting: Setting) -> None:
     modes.state.reset()
 
 
-def meet_through(descriptor: int) -> None:
-    """Makes `init_process_group` meet the other ranks in an open file, not on a port that any user could reach."""
-    path = os.environ.get("SHARDWISE_RENDEZVOUS") or f"/proc/{os.getpid()}/fd/{descriptor}"
+def meet_in_file() -> None:
+    """Makes `init_process_group` meet the other ranks in the job's private file, not on a port that any user could reach."""
+    path = os.environ["SHARDWISE_RENDEZVOUS"]
     meetings = itertools.count()
 
     def meet(url: str, timeout: Any = None, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:

@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 # Slow to import and safe to fork. If the caller has needed one, the ranks will too, so the fork server imports it once.
 _WORTH_PRELOADING = ("torch._dynamo",)
+_EXIT_SECONDS = 10.0  # for the ranks' exit handlers
 
 
 def spawn(fn: Callable[..., T], ranks: int, *args: Any) -> list[T]:
@@ -28,8 +29,9 @@ def spawn(fn: Callable[..., T], ranks: int, *args: Any) -> list[T]:
     with Job(ranks, preload=[module for module in _WORTH_PRELOADING if module in sys.modules]) as job:
         with _by_value_unless_importable(fn, *args):
             job.send(fn, *args)
+        job.send_no_more()
         results = job.results()
-        job.finish()
+        job.wait_for_exits(_EXIT_SECONDS)
         return results
 
 

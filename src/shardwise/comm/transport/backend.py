@@ -1,10 +1,9 @@
-"""The transports over torch.distributed: Gloo for CPUs, and NCCL and its like for accelerators.
+"""What the transports over torch.distributed have in common.
 
 Backends differ in the dtypes and reductions that they take, and in what they do with NaN. So data travels as bytes
 and is reduced here, unless a native collective is known to give the same answer.
 """
 
-import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +13,9 @@ from torch import Tensor
 
 from shardwise.comm.transport.elements import as_bytes, assign, assign_bytes, combine, fresh_copy, is_dense
 from shardwise.comm.transport.interface import Transport
+from shardwise.comm.world import World
 
 _SMALL_BYTES = 32 * 1024  # up to here, latency matters more than volume
-_SHORT_MESSAGE = struct.Struct("q248s")  # a control message's length, and its start
 
 
 class BackendTransport(Transport):
@@ -24,8 +23,8 @@ class BackendTransport(Transport):
 
     summed_natively: tuple[torch.dtype, ...] = (torch.float32, torch.float64, torch.int32, torch.int64)
 
-    def __init__(self, ranks: tuple[int, ...], rank: int, group: Any, device: torch.device) -> None:
-        super().__init__(ranks, rank)
+    def __init__(self, world: World, channel: str, ranks: tuple[int, ...], group: Any, device: torch.device) -> None:
+        super().__init__(world, channel, ranks)
         self.group = group
         self.device = device
 
@@ -91,65 +90,5 @@ class BackendTransport(Transport):
         if source != self.index and not is_dense(tensor):
             assign_bytes(tensor, data)
 
-    def exchange(self, data: bytes) -> list[bytes]:
-        starts = self._gather_messages(_SHORT_MESSAGE.pack(len(data), data), [_SHORT_MESSAGE.size] * self.size)
-        heads = [_SHORT_MESSAGE.unpack(start) for start in starts]
-        if all(size <= len(start) for size, start in heads):
-            return [start[:size] for size, start in heads]
-        return self._gather_messages(data, [size for size, _ in heads])
-
-    def _gather_messages(self, data: bytes, sizes: list[int]) -> list[bytes]:
-        messages = [bytearray(size) for size in sizes]
-        messages[self.index][:] = data
-        outs = [torch.frombuffer(message, dtype=torch.uint8) if message else self._buffer(0) for message in messages]
-        self.all_gather(outs[self.index], outs)
-        return [bytes(message) for message in messages]
-
     def _buffer(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.uint8, device=self.device)
-
-
-class AcceleratorTransport(BackendTransport):
-    """NCCL and its like. Work is queued on the current stream, and the host does not wait for it."""
-
-    name = "accelerator"
-    summed_natively = (*BackendTransport.summed_natively, torch.float16, torch.bfloat16)
-
-    def all_gather(self, mine: Tensor, outs: Sequence[Tensor]) -> None:
-        rows = _as_rows(outs)
-        if rows is None:
-            super().all_gather(mine, outs)
-        else:
-            assign(outs[self.index], mine)
-            self.gather_rows(as_bytes(rows).view(self.size, -1))
-
-    def gather_rows(self, rows: Tensor) -> None:
-        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
-        gather(rows.view(-1), rows[self.index], group=self.group)
-
-    def reduce_scatter(self, pieces: Sequence[Tensor], op: str) -> Tensor:
-        mine, longest = pieces[self.index], max(piece.numel() for piece in pieces)
-        wasteful = longest * self.size > 2 * sum(piece.numel() for piece in pieces)
-        if op != "sum" or mine.dtype not in self.summed_natively or wasteful or not longest:
-            return super().reduce_scatter(pieces, op)
-        rows = _as_rows(pieces)
-        if rows is None:
-            rows = mine.new_empty((self.size, longest))
-            for row, piece in zip(rows, pieces):
-                assign(row[: piece.numel()], piece)
-        result = mine.new_empty(longest)
-        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        scatter(result, rows.view(-1), group=self.group)
-        return result.resize_(mine.shape)
-
-
-def _as_rows(tensors: Sequence[Tensor]) -> Tensor | None:
-    """The buffer whose rows are `tensors`, if they are equal, consecutive slices of one."""
-    first = tensors[0]
-    storage, length = first.untyped_storage().data_ptr(), first.numel()
-    for position, tensor in enumerate(tensors):
-        placed = tensor.data_ptr() == first.data_ptr() + position * first.nbytes
-        alike = tensor.numel() == length and tensor.dtype == first.dtype and is_dense(tensor)
-        if not (length and placed and alike and tensor.untyped_storage().data_ptr() == storage):
-            return None
-    return first.data.as_strided((len(tensors), length), (length, 1))

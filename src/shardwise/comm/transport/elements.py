@@ -63,9 +63,9 @@ def same_elements(a: Tensor, b: Tensor) -> bool:
 
 def assign(target: Tensor, source: Tensor) -> None:
     """Copies between tensors with equally many elements, in row-major order, unseen by autograd."""
-    if not target.numel() or same_elements(target, source):
+    if not target.nbytes or same_elements(target, source):
         return
-    target, source = target.data, source.detach()
+    target, source = target.data, source.detach() if source.requires_grad else source
     if target.shape == source.shape:
         target.copy_(source)
     elif target.is_contiguous():

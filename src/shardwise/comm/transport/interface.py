@@ -6,27 +6,38 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from shardwise.comm.signature import Signature
+from shardwise.comm.signature import Signature, describe
+from shardwise.comm.watch import Watch
+from shardwise.comm.world import World
 
 
 class Transport(abc.ABC):
     """Collectives among two or more ranks. Lists are in the order of `ranks`, which is ascending.
 
-    The meaning of each method is that of `Group`'s. The group has validated the arguments, holds `lock`, and has
-    set `signature` and `balance` to describe the call.
+    The meaning of each collective is that of `Group`'s. The group has validated the arguments, holds `lock`, and has
+    called `begin`.
     """
 
     name: str
-    checks_signatures = False  # whether it compares the ranks' signatures by itself
 
-    def __init__(self, ranks: tuple[int, ...], rank: int) -> None:
+    def __init__(self, world: World, channel: str, ranks: tuple[int, ...]) -> None:
+        self.world = world
+        self.channel = channel  # names this transport to the other ranks
         self.ranks = ranks
-        self.index = ranks.index(rank)
+        self.index = ranks.index(world.rank)
         self.size = len(ranks)
         self.lock = threading.Lock()
-        self.calls = 0
         self.signature: Signature = ()
-        self.balance = 0
+        self._calls = world.peers.calls
+        self._calls.setdefault(channel, 0)
+
+    def begin(self, signature: Signature, checked: bool) -> None:
+        """Starts a call. If `checked`, ranks whose signatures differ must raise before any of them returns from it."""
+        self.signature = signature
+        self._calls[self.channel] += 1
+
+    def watch(self) -> Watch:
+        return self.world.watch(self.channel, self.ranks, describe(self.signature))
 
     @abc.abstractmethod
     def all_reduce(self, tensor: Tensor, op: str) -> Tensor: ...

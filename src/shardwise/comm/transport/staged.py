@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from shardwise.comm.signature import Signature
 from shardwise.comm.transport.interface import Transport
 
 
@@ -14,17 +15,11 @@ class StagedTransport(Transport):
     name = "staged"
 
     def __init__(self, host: Transport) -> None:
-        super().__init__(host.ranks, host.ranks[host.index])
-        self._host = host
-        self.lock = host.lock
-        self.checks_signatures = host.checks_signatures
+        super().__init__(host.world, host.channel, host.ranks)
+        self.host, self.lock = host, host.lock
 
-    @property
-    def host(self) -> Transport:
-        """The host's transport, told of the current call."""
-        self._host.signature, self._host.balance = self.signature, self.balance
-        self._host.calls += 1
-        return self._host
+    def begin(self, signature: Signature, checked: bool) -> None:
+        self.host.begin(signature, checked)
 
     def all_reduce(self, tensor: Tensor, op: str) -> Tensor:
         return self.host.all_reduce(_on_host(tensor), op).to(tensor.device)

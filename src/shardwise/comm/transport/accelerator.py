@@ -1,0 +1,83 @@
+"""The transport among accelerators."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise.comm.signature import Signature
+from shardwise.comm.transport.backend import BackendTransport
+from shardwise.comm.transport.elements import as_bytes, assign, is_dense
+from shardwise.comm.transport.interface import Transport
+from shardwise.comm.world import World
+
+
+class AcceleratorTransport(BackendTransport):
+    """NCCL and its like. Work is queued on the current stream, and the host does not wait for it."""
+
+    name = "accelerator"
+    summed_natively = (*BackendTransport.summed_natively, torch.float16, torch.bfloat16)
+
+    def __init__(
+        self,
+        world: World,
+        channel: str,
+        ranks: tuple[int, ...],
+        group: Any,
+        device: torch.device,
+        connect_host: Callable[[], Transport],
+    ) -> None:
+        super().__init__(world, channel, ranks, group, device)
+        self._connect_host = connect_host
+
+    def begin(self, signature: Signature, checked: bool) -> None:
+        super().begin(signature, checked)
+        if checked:  # the hosts meet first, which also finds dead and stuck ranks
+            host = self._connect_host()
+            with host.lock:
+                host.begin(signature, checked)
+                host.exchange(b"")
+
+    def exchange(self, data: bytes) -> list[bytes]:
+        raise NotImplementedError("Control messages travel between the hosts.")
+
+    def all_gather(self, mine: Tensor, outs: Sequence[Tensor]) -> None:
+        rows = _as_rows(outs)
+        if rows is None:
+            super().all_gather(mine, outs)
+        else:
+            assign(outs[self.index], mine)
+            self.gather_rows(as_bytes(rows).view(self.size, -1))
+
+    def gather_rows(self, rows: Tensor) -> None:
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
+        gather(rows.view(-1), rows[self.index], group=self.group)
+
+    def reduce_scatter(self, pieces: Sequence[Tensor], op: str) -> Tensor:
+        mine, longest = pieces[self.index], max(piece.numel() for piece in pieces)
+        wasteful = longest * self.size > 2 * sum(piece.numel() for piece in pieces)
+        if op != "sum" or mine.dtype not in self.summed_natively or wasteful or not longest:
+            return super().reduce_scatter(pieces, op)
+        rows = _as_rows(pieces)
+        if rows is None:
+            rows = mine.new_empty((self.size, longest))
+            for row, piece in zip(rows, pieces):
+                assign(row[: piece.numel()], piece)
+        result = mine.new_empty(longest)
+        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        scatter(result, rows.view(-1), group=self.group)
+        return result.resize_(mine.shape)
+
+
+def _as_rows(tensors: Sequence[Tensor]) -> Tensor | None:
+    """The buffer whose rows are `tensors`, if they are equal, consecutive slices of one."""
+    first = tensors[0]
+    storage, length = first.untyped_storage().data_ptr(), first.numel()
+    for position, tensor in enumerate(tensors):
+        placed = tensor.data_ptr() == first.data_ptr() + position * first.nbytes
+        alike = tensor.numel() == length and tensor.dtype == first.dtype and is_dense(tensor)
+        if not (length and placed and alike and tensor.untyped_storage().data_ptr() == storage):
+            return None
+    return first.data.as_strided((len(tensors), length), (length, 1))

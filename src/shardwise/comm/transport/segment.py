@@ -1,0 +1,132 @@
+"""A group's shared memory, and copies between it and tensors.
+
+    | a semaphore per ordered pair of ranks | a header per side and rank | a slot per side and rank |
+
+The memory is an anonymous file, handed from rank to rank. It has no name to collide or be left behind, only ranks can
+open it, and the size of /dev/shm does not limit it.
+"""
+
+import ctypes
+import math
+import mmap
+import os
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from shardwise.comm.transport import semaphore
+
+_SLOT_BYTES = 512 * 1024  # what one rank writes and another reads should still be in the cache
+_SMALLEST_CELL_BYTES = 32 * 1024
+_HEADER_BYTES = 64
+_VIEWS_KEPT = 1024
+_GIL_BYTES = 64 * 1024  # a longer copy is worth releasing the GIL for
+
+_move_briefly = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
+
+
+class Segment:
+    """Offsets are in bytes from the start. A slot can be used whole, or as one cell per rank."""
+
+    def __init__(self, descriptor: int, ranks: int) -> None:
+        self.ranks = ranks
+        self.cell_bytes = max(_SLOT_BYTES // ranks // 64 * 64, _SMALLEST_CELL_BYTES)
+        self.slot_bytes = self.cell_bytes * ranks
+        first_header = ranks * ranks * semaphore.BYTES
+        first_slot = math.ceil((first_header + 2 * ranks * _HEADER_BYTES) / mmap.PAGESIZE) * mmap.PAGESIZE
+        sides = [range(side * ranks, (side + 1) * ranks) for side in (0, 1)]
+        self.headers = [[(first_header + place * _HEADER_BYTES) // 8 for place in side] for side in sides]  # in words
+        self.slots = [[first_slot + place * self.slot_bytes for place in side] for side in sides]
+        length = first_slot + 2 * ranks * self.slot_bytes
+        os.ftruncate(descriptor, length)
+        self.memory = mmap.mmap(descriptor, length)
+        self.words = memoryview(self.memory).cast("q")
+        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        self._views: dict[tuple[int, torch.dtype, tuple[int, ...]], Tensor] = {}
+
+    @staticmethod
+    def create(ranks: int) -> int:
+        """The descriptor of a new segment. Raises OSError where the system does not allow one."""
+        descriptor = os.memfd_create("shardwise")
+        try:
+            os.fchmod(descriptor, 0o600)
+            segment = Segment(descriptor, ranks)
+            for pair in range(ranks * ranks):
+                semaphore.initialize(segment.semaphore(*divmod(pair, ranks)))
+        except BaseException:
+            os.close(descriptor)
+            raise
+        return descriptor
+
+    def semaphore(self, source: int, target: int) -> ctypes.c_void_p:
+        return ctypes.c_void_p(self._address + (target * self.ranks + source) * semaphore.BYTES)
+
+    def view(self, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+        """A tensor over the memory at `offset`. Kept, since making one costs as much as a small collective."""
+        view = self._views.get((offset, dtype, shape))
+        if view is None:
+            if len(self._views) >= _VIEWS_KEPT:
+                self._views.clear()
+            count = math.prod(shape)
+            with torch.inference_mode(False):
+                row = torch.frombuffer(self.memory, dtype=dtype, count=max(count, 1), offset=offset)
+                view = self._views[offset, dtype, shape] = row[:count].view(shape)
+        return view
+
+    def write(self, offset: int, tensor: Tensor, start: int, limit: int) -> None:
+        """Copies the tensor's bytes from `start` on, `limit` at most, to `offset`."""
+        count = tensor.nbytes - start
+        count = limit if count > limit else count
+        if count <= 0:
+            return
+        if address := address_of(tensor):
+            (_move_briefly if count < _GIL_BYTES else ctypes.memmove)(self._address + offset, address + start, count)
+        else:
+            for view, block in self._pair_up(offset, tensor.detach() if tensor.requires_grad else tensor, start, count):
+                view.copy_(block)
+
+    def read(self, offset: int, tensor: Tensor, start: int, limit: int) -> None:
+        """Fills the tensor's bytes from `start` on, `limit` at most, from `offset`."""
+        count = tensor.nbytes - start
+        count = limit if count > limit else count
+        if count <= 0:
+            return
+        if address := address_of(tensor):
+            (_move_briefly if count < _GIL_BYTES else ctypes.memmove)(address + start, self._address + offset, count)
+        else:
+            for view, block in self._pair_up(offset, tensor.data, start, count):
+                block.copy_(view)
+
+    def _pair_up(self, offset: int, tensor: Tensor, start: int, count: int) -> list[tuple[Tensor, Tensor]]:
+        if count == tensor.nbytes:
+            return [(self.view(offset, tensor.dtype, tensor.shape), tensor)]
+        pairs = []
+        for block in _blocks(tensor, start // tensor.itemsize, (start + count) // tensor.itemsize):
+            pairs.append((self.view(offset, block.dtype, block.shape), block))
+            offset += block.nbytes
+        return pairs
+
+
+def address_of(tensor: Tensor) -> int:
+    """Where the tensor's elements lie in row-major order in this process's memory, or 0 if they do not."""
+    if tensor.is_contiguous() and tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():
+        return tensor.data_ptr()
+    return 0
+
+
+def _blocks(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
+    """A few views that hold the elements `start` to `stop`, in row-major order: part of a row, rows, part of a row."""
+    row = tensor.numel() // len(tensor)
+    first, last = -(-start // row), stop // row  # the rows that are wanted whole
+    if first > last:
+        yield from _blocks(tensor[last], start % row, stop % row)
+        return
+    if start % row:
+        yield from _blocks(tensor[first - 1], start % row, row)
+    if first < last:
+        yield tensor[first:last]
+    if stop % row:
+        yield from _blocks(tensor[last], 0, stop % row)
