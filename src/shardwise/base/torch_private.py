@@ -6,7 +6,9 @@
 A name that a newer torch has moved raises an error that says so.
 """
 
+import functools
 import pkgutil
+from collections.abc import Callable
 from typing import Any
 
 from shardwise.base.errors import ShardwiseRuntimeError
@@ -14,6 +16,24 @@ from shardwise.base.errors import ShardwiseRuntimeError
 _PATHS = {
     # Dispatch
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
+    "OpOverload": "torch._ops:OpOverload",
+    "TensorBase": "torch._C:TensorBase",
+    "FunctionBase": "torch._C:_FunctionBase",
+    "DispatchKey": "torch._C:DispatchKey",
+    "DispatchKeySet": "torch._C:DispatchKeySet",
+    "EnableTorchFunction": "torch._C:_EnableTorchFunction",
+    "DisableTorchFunctionSubclass": "torch._C:DisableTorchFunctionSubclass",
+    "disabled_torch_function": "torch._C:_disabled_torch_function_impl",
+    "ForceDispatchKeyGuard": "torch._C:_ForceDispatchKeyGuard",
+    "included_keys": "torch._C:_dispatch_tls_local_include_set",
+    "excluded_keys": "torch._C:_dispatch_tls_local_exclude_set",
+    "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
+    "pop_dispatch_mode": "torch.utils._python_dispatch:_pop_mode",
+    "push_dispatch_mode": "torch.utils._python_dispatch:_push_mode",
+    "has_kernel": "torch._C:_dispatch_has_kernel_for_dispatch_key",
+    "is_alias_of": "torch._C:_is_alias_of",
+    "swap_tensor_impl": "torch._C:_swap_tensor_impl",
+    "has_compatible_shallow_copy_type": "torch:_has_compatible_shallow_copy_type",
     # Process groups
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "new_process_group": "torch.distributed.distributed_c10d:_new_process_group_helper",
@@ -37,3 +57,44 @@ def __getattr__(name: str) -> Any:
             "Install a torch that this release of Shardwise supports, or a newer Shardwise."
         ) from error
     return found
+
+
+# Private attributes of public objects
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def boxed(op: Any) -> Callable[..., Any]:
+    """The operator without its Python wrapper."""
+    return op._op
+
+
+def composite_kernel(op: Any) -> Callable[..., Any] | None:
+    """PyTorch's own definition of the operator in terms of others, if it has one."""
+    key = __getattr__("DispatchKey").CompositeImplicitAutograd
+    return functools.partial(op._op_dk, key) if __getattr__("has_kernel")(op.name(), key) else None
+
+
+def hooks_of(tensor: Any) -> tuple[Any, Any]:
+    """The dicts of a tensor's gradient hooks and post-accumulation hooks."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def context_class(function: Any) -> Any:
+    """The class of an `autograd.Function`'s `ctx`."""
+    return function._backward_cls
+
+
+def function_apply_owner() -> Any:
+    """The class on which replacing `apply` catches the most calls, even through an `apply` bound earlier."""
+    import torch
+
+    function = torch.autograd.Function
+    return function.__base__ if hasattr(function.apply, "__func__") else function
+
+
+def native_apply() -> Any:
+    """`Function.apply` as it is below our wrapper, unbound. Call it before that wrapper is installed."""
+    return next(vars(cls)["apply"] for cls in function_apply_owner().__mro__ if "apply" in vars(cls))

@@ -1,1 +1,8 @@
 """DTensor: dispatch, autograd and PyTorch's other protocols."""
+
+from shardwise.tensor import dtensor  # noqa: F401  # first: it imports the modules that implement it
+
+# isort: split
+from shardwise.tensor import functions
+
+functions.install()

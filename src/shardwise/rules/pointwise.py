@@ -1,0 +1,89 @@
+"""Elementwise operators, casts, copies, and tensors made in the likeness of another."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from shardwise.rules.form import Call, Function, Operand, Rule
+from shardwise.rules.registry import rule
+from shardwise.rules.tools import broadcast, memory_order, sums_exactly
+
+# Elementwise, though PyTorch does not tag them so.
+_UNTAGGED = """
+    __and__ __or__ __xor__ __lshift__ __rshift__ absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh clip
+    complex fill fix floor_divide greater greater_equal hardswish isclose isreal less less_equal log_sigmoid
+    masked_fill not_equal polar where.self where.Scalar where.ScalarSelf where.ScalarOther gelu _conj_physical
+"""
+
+
+@rule(torch.Tag.pointwise, *_UNTAGGED.split())
+def pointwise(call: Call, linear: Sequence[Operand] = (), operands: Sequence[Operand] = ()) -> Rule:
+    operands = operands or call.operands
+    labels, result = broadcast([x.shape for x in operands])
+    order = memory_order(operands, len(result), call.arguments.get("memory_format"))
+    return Rule(dict(zip(operands, labels)), [result], linear=linear, order=order, takes_empty=True, any_floats=True)
+
+
+@rule("add", "sub", "subtract", "rsub")
+def addition(call: Call) -> Rule:
+    """A sum of pending sums may stay pending. A scalar would be counted once for each rank."""
+    terms = call.operands
+    return pointwise(call, terms if len(terms) == 2 and all(sums_exactly(x.dtype) for x in terms) else ())
+
+
+@rule("mul", "multiply", "div", "divide", "true_divide", "neg", "negative")
+def scaling(call: Call) -> Rule:
+    x = call.self
+    by_scalar = call.operands == [x] and not call.arguments.get("rounding_mode") and sums_exactly(x.dtype)
+    return pointwise(call, [x] if by_scalar else ())
+
+
+@rule("clone", "copy_", "copy", "zero_")
+def copying(call: Call) -> Rule:
+    first = call.operands[0]
+    # A cast does not distribute over a sum; and zeros are the terms of zero in any reduction.
+    copied = pointwise(call, call.operands if all(x.dtype == first.dtype for x in call.operands) else ())
+    copied.rearranges = True
+    return copied
+
+
+def unchanged(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return x
+
+
+@rule("to", "_to_copy", "type_as")
+def conversion(call: Call) -> Rule | Function:
+    x, other = call.self, call.arguments.get("other")
+    dtype = other.dtype if other else call.arguments.get("dtype") or x.dtype
+    device = other.device if other else call.arguments.get("device") or x.device
+    same_device = device.type == x.device.type and device.index in (None, x.device.index)
+    memory_format = call.arguments.get("memory_format")
+    if dtype == x.dtype and same_device and not call.arguments.get("copy", "_to_copy" in call.op.name()):
+        if memory_format in (None, torch.preserve_format):
+            return unchanged
+        return lambda x, *args, **kwargs: x.contiguous(memory_format=memory_format)
+    converted = pointwise(call, [x] if dtype == x.dtype else (), [x])
+    converted.rearranges, converted.unread = True, [other] if other else ()
+    return converted
+
+
+@rule("empty_like", "zeros_like", "ones_like", "full_like")
+def likeness(call: Call) -> Rule:
+    made = pointwise(call)
+    made.unread = [call.self]
+    return made
+
+
+@rule("new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided")
+def new_tensor(call: Call) -> Rule:
+    """Cut like its model if it has that shape, else replicated."""
+    x = call.self
+    if tuple(call.size) != x.shape or "stride" in call.arguments:
+        return Rule({}, [()], unread=[x])
+
+    def local(x: torch.Tensor, size: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return op(x, x.shape, *args, **kwargs)
+
+    op = call.op
+    return Rule({x: x.labels()}, [x.labels()], unread=[x], kernel=lambda site: local, takes_empty=True)

@@ -1,0 +1,63 @@
+"""Finds the rule of an operator: by its name, by that of its functional form, or by its tags.
+
+A rule function takes the `Call` and answers with one of:
+- a `Rule`;
+- a function of the operator's arguments that computes it from other operators on distributed tensors;
+- None, to leave it to PyTorch's decomposition or, failing that, to gathering the operands.
+
+It is asked only if some operand is cut, partial or marked, unless it is registered with `always`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from shardwise.rules.form import Call, Function, Rule
+
+RuleFunction = Callable[[Call], Rule | Function | None]
+F = TypeVar("F", bound=RuleFunction)
+
+
+class Entry(NamedTuple):
+    function: RuleFunction
+    always: bool
+
+
+_entries: dict[str | torch.Tag, Entry] = {}
+
+
+def rule(*keys: str | torch.Tag, always: bool = False) -> Callable[[F], F]:
+    """Registers a rule function for tags and for operators, named as "sum", "max.dim" or "mylib::op"."""
+
+    def register(function: F) -> F:
+        for key in keys:
+            _entries[key if not isinstance(key, str) or "::" in key else f"aten::{key}"] = Entry(function, always)
+        find.cache_clear()
+        return function
+
+    return register
+
+
+@functools.cache
+def find(op: Any) -> Entry | None:
+    for candidate in (op, functional_form(op)):
+        if candidate is not None:
+            name = candidate.name()
+            base, _, overload = name.partition(".")
+            if entry := _entries.get(f"{base}.{overload or 'default'}") or _entries.get(base):
+                return entry
+    tags = {*op.tags, *getattr(functional_form(op), "tags", ())}
+    return next((entry for key, entry in _entries.items() if not isinstance(key, str) and key in tags), None)
+
+
+def functional_form(op: Any) -> Any | None:
+    """`add.Tensor` for `add_.Tensor`, `__and__.Tensor` for `__iand__.Tensor`; None if `op` is not in-place."""
+    name, _, overload = op.name().partition("::")[2].partition(".")
+    if name.endswith("__"):
+        functional = f"__{name[3:]}" if name.startswith("__i") else None
+    else:
+        functional = name[:-1] if name.endswith("_") else None
+    packet = getattr(getattr(torch.ops, op.namespace), functional, None) if functional else None
+    return getattr(packet, overload or "default", None)

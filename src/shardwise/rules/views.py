@@ -1,0 +1,173 @@
+"""Operators that return views. A view whose rule moves its operand stays tied to it: see `tensor.aliasing`."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from shardwise.layout import cut as cuts
+from shardwise.layout import runs
+from shardwise.layout.layout import Shape
+from shardwise.rules.form import Call, Derived, Dim, Dims, Function, Label, Operand, Rule, Site
+from shardwise.rules.registry import rule
+
+
+def _view(x: Operand, dims: Dims, result: Dims, **more: Any) -> Rule:
+    return Rule({x: dims}, [result], linear=[x], rearranges=True, takes_empty=True, **more)
+
+
+@rule(
+    "alias", "detach", "lift_fresh", "_conj", "_neg_view", "real", "imag", "view_as_real", "resolve_conj", "resolve_neg"
+)
+def same_dims(call: Call) -> Rule:
+    return _view(call.self, call.self.labels(), call.self.labels())
+
+
+@rule("view_as_complex", "view.dtype")
+def reinterpret(call: Call) -> Rule:
+    x = call.self
+    dims = x.labels() if call.viewed[0].shape == x.shape else x.labels()[:-1]
+    return Rule({x: dims}, [dims], linear=() if "dtype" in call.arguments else [x])
+
+
+@rule("permute", "transpose", "swapaxes", "swapdims", "t", "numpy_T", "mT", "movedim", "moveaxis")
+def permutation(call: Call) -> Rule:
+    # Give each dim a size that names it, and see where the operator puts them.
+    x = call.self
+    probe = torch.empty(list(range(2, x.ndim + 2)), device="meta")
+    moved = call.op(probe, *list(call.arguments.values())[1:])
+    return _view(x, x.labels(), [size - 2 for size in moved.shape])
+
+
+@rule(
+    "view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze"
+)
+def reshape(call: Call) -> Rule | None:
+    if not call.viewed:
+        return None
+    x, is_view = call.self, call.is_view
+    old, new, sizes = regroup(x.shape, tuple(call.viewed[0].shape))
+
+    def kernel(site: Site) -> Function:
+        shape = site.shape(new)
+        if is_view:
+            return lambda x, *args: x.view(shape)
+        return lambda x, *args: x.clone(memory_format=torch.contiguous_format).view(shape)
+
+    return _view(x, old, new, sizes=sizes, unread=call.operands[1:], kernel=kernel)
+
+
+def regroup(old: Shape, new: Shape) -> tuple[list[tuple[Label, ...]], list[tuple[Label, ...]], dict[Label, int]]:
+    """Both shapes as products of labels, shared as far as the sizes allow, and the labels' sizes.
+
+    (20, 12) -> (5, 48)    (a b, c) -> (a, b c)
+    (6, 4) -> (4, 6)       (a b, c) -> (a d, e), where only `a` is shared and so may be cut
+    """
+    sizes: dict[Label, int] = {}
+    labels: list[list[tuple[Label, ...]]] = [[()] * len(old), [()] * len(new)]
+    left, at = [list(old), list(new)], [0, 0]  # what remains of each dim, and the current dim of each shape
+
+    def take(size: int, *sides: int) -> None:
+        label = len(sizes)
+        sizes[label] = size
+        for side in sides:
+            labels[side][at[side]] += (label,)
+            left[side][at[side]] //= size or 1
+            at[side] += size == 0 or left[side][at[side]] == 1
+
+    while 0 not in old and at[0] < len(old) and at[1] < len(new):
+        a, b = left[0][at[0]], left[1][at[1]]
+        if a == 1 and b != 1:
+            take(1, 0, 1)  # a dropped dim may be cut, held by one rank: the next dim inherits that
+        elif b == 1 and a != 1:
+            at[1] += 1
+        elif a == b or math.gcd(a, b) > 1:
+            take(math.gcd(a, b), 0, 1)
+        else:
+            taken = [1, 1]
+            while taken[0] == 1 or taken[0] != taken[1]:
+                side = int(taken[1] < taken[0])
+                taken[side] *= left[side][at[side]]
+                take(left[side][at[side]], side)
+    while at[0] < len(old):
+        take(old[at[0]], 0)
+        if new and 0 not in old:
+            labels[1][-1] += labels[0][at[0] - 1]
+    while at[1] < len(new):
+        take(new[at[1]], 1)
+    return labels[0], labels[1], sizes
+
+
+@rule("expand", "expand_as", "broadcast_to")
+def expand(call: Call) -> Rule:
+    x, shape = call.self, call.viewed[0].shape
+    dims: list[Dim] = [dim if shape[dim] == size else None for dim, size in enumerate(x.shape, len(shape) - x.ndim)]
+    result = range(len(shape))
+
+    def kernel(site: Site) -> Function:
+        local_shape = site.shape(result)
+        return lambda x, *args, **kwargs: x.expand(local_shape)
+
+    return _view(x, dims, result, sizes=dict(enumerate(shape)), unread=call.operands[1:], kernel=kernel)
+
+
+@rule("slice")
+def slicing(call: Call) -> Rule:
+    """Along a cut dim each rank keeps what it holds of the range, so the pieces become uneven."""
+    x, dim = call.self, call.self.dim(call.dim)
+    start, stop, step = slice(call.start, call.end, call.step).indices(x.shape[dim])
+    result = x.labels()
+    result[dim] = Derived(dim, lambda cut: cuts.sliced(cut, start, stop, step))
+
+    def kernel(site: Site) -> Function | None:
+        if not site.is_cut(dim):
+            return None
+        held = site.runs(dim)
+        first = max(start, held[0][0]) if held else start
+        first += (start - first) % step
+        bounds = runs.count_below(held, first), runs.count_below(held, stop)
+        return lambda x, *args, **kwargs: torch.ops.aten.slice.Tensor(x, dim, *bounds, step)
+
+    return _view(x, x.labels(), result, kernel=kernel)
+
+
+@rule("select.int", "unbind.int")
+def selection(call: Call) -> Rule | Function:
+    x, dim = call.self, call.self.dim(call.dim)
+    if not x.is_cut(dim):
+        return _view(x, x.labels(), [label for label in x.labels() if label != dim])
+    if "index" not in call.arguments:
+        return lambda x, *args: [x.select(dim, index) for index in range(x.shape[dim])]
+    index = call.index % x.shape[dim]
+    return lambda x, *args: x.narrow(dim, index, 1).squeeze(dim)
+
+
+@rule("narrow.default", "split", "split_with_sizes", "chunk", "tensor_split.sections")
+def pieces(call: Call) -> Rule | Function:
+    x, dim = call.self, call.self.dim(call.dim)
+    if not x.is_cut(dim):
+        return _view(x, x.labels([dim]), x.labels([dim]))
+    lengths = [view.shape[dim] for view in call.viewed]
+    if "start" in call.arguments:
+        start = call.start + x.shape[dim] * (call.start < 0)
+        return lambda x, *args: _slices(x, dim, start, lengths)[0]
+    return lambda x, *args: _slices(x, dim, 0, lengths)
+
+
+def _slices(x: torch.Tensor, dim: int, start: int, lengths: Sequence[int]) -> list[torch.Tensor]:
+    bounds = itertools.accumulate(lengths, initial=start)
+    return [torch.ops.aten.slice.Tensor(x, dim, *run) for run in itertools.pairwise(bounds)]
+
+
+@rule("diagonal")
+def diagonal(call: Call) -> Rule:
+    dims = call.self.labels([call.dim1, call.dim2])
+    return _view(call.self, dims, [dim for dim in dims if dim is not None])
+
+
+@rule("unfold")
+def unfold(call: Call) -> Rule:
+    dims = call.self.labels([call.dimension])
+    return _view(call.self, dims, dims)

@@ -1,0 +1,124 @@
+"""What follows from tensors sharing memory: memos that a write outdates, and views that needed a copy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.comm.moves import Move, between
+from shardwise.layout.layout import Layout
+from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.spec import Spec
+
+Route = tuple[Move, ...]
+
+
+class Cell:
+    """Shared by a tensor and its views. PyTorch's own version counter misses `.data` and fused optimizers."""
+
+    __slots__ = ("exposed", "writes")
+
+    def __init__(self) -> None:
+        self.writes = 0
+        self.exposed = False  # the user holds a local tensor, and may write to it unseen
+
+
+def cell_of(tensor: DTensor) -> Cell:
+    if tensor._cell is None:
+        tensor._cell = Cell()
+    return tensor._cell
+
+
+def view_of(base: DTensor, local: Tensor, spec: Spec) -> DTensor:
+    """Wraps `local`, which shares memory with the local tensor of `base`."""
+    view = wrap(local, spec)
+    view._cell = base._cell or cell_of(base)
+    if base._mirror is not None:
+        view._mirror = base._mirror
+    return view
+
+
+def note_write(tensor: DTensor) -> None:
+    """To be called after every write to the local tensor."""
+    if tensor._cell is not None:
+        tensor._cell.writes += 1
+        tensor._memo = None
+        if tensor._mirror is not None:
+            tensor._mirror.write_back(tensor._local.requires_grad and torch.is_grad_enabled())
+
+
+def version_of(local: Tensor) -> int:
+    return 0 if local.is_inference() else local._version
+
+
+def _stamp(tensor: DTensor) -> tuple[int, int]:
+    return cell_of(tensor).writes, version_of(tensor._local)
+
+
+def route(source: Layout, target: Layout, rank: int, device: torch.device) -> Route:
+    """The moves that bring an operand into `target`. A reduction is a move of its own, for other uses to share."""
+    stops = [source, target]
+    if source.partial and not target.partial and set(source.partial_axes).isdisjoint(target.cut_axes):
+        stops.insert(1, source._replace(partial=()))
+    moves = [between(a, b, rank, device, device) for a, b in zip(stops, stops[1:]) if a != b]  # noqa: RUF007
+    return tuple([move for move in moves if move is not None])
+
+
+def fetch(tensor: DTensor, moves: Route) -> Tensor:
+    """The local tensor after `moves`, to be read only.
+
+    Activations remember the result, so that Q, K and V share one mark and a sum is reduced once.
+    Leaves do not: they outlive a step, and the graph of the memo would not.
+    """
+    local = tensor._local
+    tracked = local.requires_grad and torch.is_grad_enabled()
+    for move in moves:
+        worth_keeping = not tensor._local.is_leaf if tracked else move.source.partial
+        if not worth_keeping or (cell_of(tensor).exposed and move.communicates):
+            local = move(local)
+            continue
+        key, stamp = (move.target, tracked, torch.is_inference_mode_enabled()), _stamp(tensor)
+        if tensor._memo is None:
+            tensor._memo = {}
+        known: Any = tensor._memo.get(key)
+        if known is None or known[0] != stamp:
+            known = tensor._memo[key] = stamp, move(local)
+        local = known[1]
+    return local
+
+
+class Mirror:
+    """A copy of `base` in a layout that some view of it needs. The view is a true view of the copy.
+
+    The copy is read again when the view is next used after a write to the base, and is written back
+    after each write to the view. Both happen at the same point of the program on every rank.
+    """
+
+    def __init__(self, base: DTensor, source: Layout, target: Layout) -> None:
+        self.base = view_of(base, base._local, base._spec)
+        rank, device = base._spec.mesh.rank, base._spec.device
+        self._read, self._write = (between(a, b, rank, device, device) for a, b in ((source, target), (target, source)))
+        self._tracked = torch.is_grad_enabled()
+        self._seen = _stamp(base)
+        fresh = self._fresh()
+        owned = self._read is not None and not self._read.aliases and fresh.is_contiguous()
+        self.copy = fresh if owned else fresh.clone(memory_format=torch.contiguous_format)
+
+    def _fresh(self) -> Tensor:
+        return self._read(self.base._local) if self._read else self.base._local
+
+    def refresh(self) -> None:
+        if self.base._mirror is not None:
+            self.base._mirror.refresh()
+        if self._seen != _stamp(self.base):
+            self._seen = _stamp(self.base)
+            with torch.set_grad_enabled(self._tracked):
+                self.copy.copy_(self._fresh())
+
+    def write_back(self, tracked: bool) -> None:
+        with torch.set_grad_enabled(tracked):
+            self.base._local.copy_(self._write(self.copy) if self._write else self.copy)
+            note_write(self.base)
+        self._seen = _stamp(self.base)

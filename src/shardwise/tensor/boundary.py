@@ -1,0 +1,198 @@
+"""Between local tensors and distributed ones."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
+from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.comm.moves import between
+from shardwise.layout import cut as cuts
+from shardwise.layout.layout import Layout, Shape
+from shardwise.layout.placements import CustomShard, Placement, normalize, to_layout
+from shardwise.tensor import aliasing, autograd
+from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.meshes import given_or_current
+from shardwise.tensor.spec import Spec, spec_of
+
+
+def from_local(
+    local: Tensor,
+    mesh: DeviceMesh | None,
+    placements: Sequence[Placement] | None,
+    run_check: bool,
+    shape: Sequence[int] | None,
+    stride: Sequence[int] | None,
+    grad_placements: Sequence[Placement] | None,
+) -> DTensor:
+    if isinstance(local, DTensor) or not isinstance(local, Tensor):
+        raise ShardwiseTypeError(
+            f"from_local takes this rank's piece as a plain tensor, and got a {type(local).__name__}. "
+            "To change the layout of a DTensor, call its redistribute."
+        )
+    mesh = given_or_current(mesh)
+    if shape is not None:
+        layout = to_layout(placements, mesh.grid, shape)
+    else:
+        layout = _layout_of_pieces(tuple(local.shape), mesh, normalize(placements, mesh.grid, local.shape))
+    if mesh.coordinate is None:
+        local = local.flatten()[:0]
+    elif local.shape != layout.local_shape(mesh.coordinate):
+        raise ShardwiseValueError(
+            f"Rank {mesh.rank} passed a piece of shape {tuple(local.shape)}, but {list(placements or ())} gives it "
+            f"{layout.local_shape(mesh.coordinate)} of a tensor of shape {layout.shape}. Cut the pieces as "
+            "torch.chunk does, or leave out shape= and use plain Shard placements to keep ragged pieces."
+        )
+    if stride is not None and len(stride) != len(layout.shape):
+        raise ShardwiseValueError(f"stride={tuple(stride)} does not fit a tensor of shape {layout.shape}.")
+    if local.device.type not in ("meta", mesh.device.type):
+        local = local.to(mesh.device)
+    # An object of its own, so that `requires_grad_` and `.grad` of the result leave the caller's tensor alone.
+    local = local.view_as(local) if local.requires_grad and torch.is_grad_enabled() else local.detach()
+    if run_check:
+        local = _first_replica(local, mesh, layout)
+    if stride is None and layout.is_replicated and mesh.coordinate is not None:
+        stride = local.stride()
+    spec = spec_of(mesh, layout, None if stride is None else tuple(stride), local.dtype, local.device)
+    if local.requires_grad:
+        if grad_placements is not None:
+            local = _Regrade.apply(local, spec, layout.dual(), _gradient_layout(spec, grad_placements))
+        if any(op != "sum" for _, op in layout.partial):
+            local = _Term.apply(local, spec)
+    tensor = wrap(local, spec)
+    aliasing.cell_of(tensor).exposed = True
+    return tensor
+
+
+def to_local(tensor: DTensor, grad_placements: Sequence[Placement] | None) -> Tensor:
+    spec, local = tensor._spec, autograd.local_of(tensor)
+    aliasing.cell_of(tensor).exposed = True
+    if not (local.requires_grad and torch.is_grad_enabled()):
+        return local
+    averaged = spec.layout.mesh.size(axis for axis, op in spec.layout.partial if op == "avg")
+    if averaged > 1:  # undoes `_Term`, so that a round trip keeps the gradient
+        local = local.view_as(local)
+        local.register_hook(lambda gradient: gradient * averaged)
+    if grad_placements is None and not spec.layout.marked:
+        return local
+    return _Regrade.apply(local, spec, _gradient_layout(spec, grad_placements), spec.layout.dual())
+
+
+def full_tensor(tensor: DTensor, grad_placements: Sequence[Placement] | None) -> Tensor:
+    spec = tensor._spec
+    target = Layout.replicated(spec.layout.mesh, spec.shape)
+    if grad_placements is not None:
+        target = _gradient_layout(spec.with_layout(target), grad_placements).dual()
+    move = between(spec.layout, target, spec.mesh.rank, spec.device, spec.device)
+    if move is None or move.aliases:
+        aliasing.cell_of(tensor).exposed = True
+    local = autograd.local_of(tensor)
+    return move(local) if move else local
+
+
+def _gradient_layout(spec: Spec, placements: Sequence[Placement] | None) -> Layout:
+    """The layout that the user declares for the gradient of a local tensor, which has that tensor's shape."""
+    layout = spec.layout
+    if placements is None:
+        return layout.settled()
+    declared = normalize(placements, layout.mesh, layout.shape)
+    if [getattr(p, "dim", None) for p in declared] != [getattr(p, "dim", None) for p in spec.placements]:
+        raise ShardwiseValueError(
+            f"grad_placements={list(declared)} does not fit the local tensor of {list(spec.placements)}: a gradient "
+            "has its tensor's shape, so it has the same Shard placements, and Replicate() or Partial() elsewhere."
+        )
+    return layout.settled()._replace(partial=to_layout(declared, layout.mesh, layout.shape).partial)
+
+
+def _layout_of_pieces(mine: Shape, mesh: DeviceMesh, placements: tuple[Placement, ...]) -> Layout:
+    grid = mesh.grid
+    axes = [tuple(axis for axis, p in enumerate(placements) if p.is_shard(dim)) for dim in range(len(mine))]
+    custom = {p.dim: cuts.as_one_factor(p.cut).size for p in placements if isinstance(p, CustomShard)}
+    if mesh.coordinate is None or all(dim in custom for dim, cut_by in enumerate(axes) if cut_by):
+        # A rank outside the mesh hears nothing, and takes the pieces to be equal.
+        shape = [custom.get(dim, size * grid.size(axes[dim])) for dim, size in enumerate(mine)]
+        return to_layout(placements, grid, shape)
+    messages = mesh.group(tuple(range(grid.ndim))).exchange(json.dumps(mine).encode())
+    shapes = dict(zip(grid.ranks, (tuple(json.loads(message)) for message in messages)))
+    sizes: list[dict[int, int]] = [{} for _ in mine]  # of each dim's pieces, by position
+    for rank, piece in shapes.items():
+        positions = [grid.index(grid.coordinate(rank) or (), cut_by) for cut_by in axes]
+        if piece != tuple(known.setdefault(*at) for known, *at in zip(sizes, positions, piece)) or len(piece) != len(
+            mine
+        ):
+            raise ShardwiseValueError(
+                f"The pieces do not form one tensor under {list(placements)}. Their shapes, by rank, are {shapes}. "
+                "Pieces may differ only in the length of a sharded dim, and replicas must be equal in shape."
+            )
+    lengths = [[known[position] for position in sorted(known)] for known in sizes]
+    layout = to_layout(placements, grid, [sum(pieces) for pieces in lengths])
+    for dim, cut_by in enumerate(axes):
+        if cut_by and dim not in custom:
+            layout = layout.with_cut(dim, cuts.from_sizes(lengths[dim], cut_by))
+    return layout
+
+
+def _first_replica(local: Tensor, mesh: DeviceMesh, layout: Layout) -> Tensor:
+    axes = tuple(axis for axis in range(mesh.ndim) if axis not in layout.cut_axes + layout.partial_axes)
+    if not axes or mesh.coordinate is None:
+        return local
+    local = local.clone()
+    mesh.group(axes).broadcast(local.detach(), 0)
+    return local
+
+
+class _Regrade(torch.autograd.Function):
+    """The identity, with a gradient that arrives in one layout and leaves in another."""
+
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, spec: Spec, arriving: Layout, leaving: Layout) -> Tensor:
+        ctx.move = between(arriving, leaving, spec.mesh.rank, spec.device, spec.device)
+        return local.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.move(gradient) if ctx.move else gradient, None, None, None
+
+
+class _Term(torch.autograd.Function):
+    """Makes a local tensor one term of an avg, max, min or product.
+
+    Inside, every Partial has the gradient of its total, as a sum does. Here that becomes the term's.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, spec: Spec) -> Tensor:
+        ctx.spec = spec
+        if any(op not in ("sum", "avg") for _, op in spec.layout.partial):
+            ctx.save_for_backward(local)
+        return local.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        mesh, layout = ctx.spec.mesh, ctx.spec.layout
+        if not ctx.saved_tensors or mesh.coordinate is None:
+            return gradient / mesh.grid.size(axis for axis, op in layout.partial if op == "avg"), None
+        (local,), axes = ctx.saved_tensors, layout.partial_axes
+        # Stack the terms along new dims, one for each axis, and let PyTorch differentiate their reduction.
+        stacked = Layout(
+            mesh.grid,
+            (*(mesh.grid.shape[axis] for axis in axes), *layout.shape),
+            (*(cuts.chunked(mesh.grid.shape[axis], mesh.grid, (axis,)) for axis in axes), *layout.cuts),
+        )
+        gathered = stacked._replace(cuts=(cuts.WHOLE,) * len(axes) + layout.cuts, marked=axes)
+        gather: Any = between(stacked, gathered, mesh.rank, local.device, local.device)
+        differentiable = torch.is_grad_enabled()
+        with torch.enable_grad():
+            total = terms = gather(local[(None,) * len(axes)])
+            for _, op in layout.partial:
+                total = getattr(torch, _REDUCERS[op])(total, 0)
+            (gradients,) = torch.autograd.grad(total, terms, gradient, create_graph=differentiable)
+        return gradients[tuple(mesh.coordinate[axis] for axis in axes)], None
+
+
+_REDUCERS = {"sum": "sum", "avg": "mean", "max": "amax", "min": "amin", "product": "prod"}

@@ -1,0 +1,286 @@
+"""The distributed tensor: a wrapper with the global shape, around a plain local tensor that carries the graph."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from shardwise.base import torch_private
+from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError
+from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.layout.layout import Layout
+from shardwise.layout.placements import Placement
+from shardwise.tensor.spec import Spec, spec_of
+
+if TYPE_CHECKING:
+    from shardwise.tensor.aliasing import Cell, Mirror
+
+_make_wrapper = torch_private.make_wrapper_subclass
+_STRIDED = torch.strided
+
+
+def _from_spec(name: str) -> Any:
+    return property(attrgetter(f"_spec.{name}"))
+
+
+def _from_graph(name: str) -> Any:
+    return property(lambda self: getattr(autograd.bridged(self), name))
+
+
+def _from_local(name: str) -> Any:
+    return property(attrgetter(f"_local.{name}"), lambda self, value: setattr(self._local, name, value))
+
+
+def _from_whole(name: str) -> Any:
+    def method(self: DTensor, *args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad():
+            return getattr(redistribution.whole(self).detach(), name)(*args, **kwargs)
+
+    method.__doc__ = f"`Tensor.{name}` of the global value. Communicates unless the tensor is replicated."
+    return method
+
+
+class DTensor(Tensor):
+    """A tensor laid out over a mesh of ranks. Operators on it give the single-device result.
+
+    Make one with `distribute_tensor`, `DTensor.from_local`, or a factory such as `shardwise.zeros`.
+    """
+
+    _local: Tensor
+    _spec: Spec
+    _cell: Cell | None = None
+    _mirror: Mirror | None = None
+    _memo: dict[Any, Any] | None = None
+    _grad_wrapper: DTensor | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> DTensor:
+        raise ShardwiseTypeError(
+            "Make a DTensor with DTensor.from_local(local, mesh, placements) or distribute_tensor."
+        )
+
+    # Layout
+
+    device_mesh: DeviceMesh = _from_spec("mesh")
+    placements: tuple[Placement, ...] = _from_spec("placements")
+    _layout: Layout = _from_spec("layout")
+
+    @staticmethod
+    def from_local(
+        local_tensor: Tensor,
+        device_mesh: DeviceMesh | None = None,
+        placements: Sequence[Placement] | None = None,
+        *,
+        run_check: bool = False,
+        shape: Sequence[int] | None = None,
+        stride: Sequence[int] | None = None,
+        grad_placements: Sequence[Placement] | None = None,
+    ) -> DTensor:
+        """The tensor of which each rank passes its own piece. Shares memory with it, and is differentiable.
+
+        Without `shape` the ranks exchange the sizes of their pieces, which may be ragged. With `shape`
+        nothing is sent, and each piece must be the one that `placements` gives its rank. `run_check`
+        replaces replicas with the first one. `grad_placements` is the layout whose piece becomes the
+        gradient of `local_tensor`.
+        """
+        return boundary.from_local(local_tensor, device_mesh, placements, run_check, shape, stride, grad_placements)
+
+    def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        """This rank's piece. Shares memory, and is differentiable.
+
+        If the ranks go on to do different work with a replica, pass `Partial()` in `grad_placements`
+        for that mesh dim, so that their gradients are summed.
+        """
+        return boundary.to_local(self, grad_placements)
+
+    def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        """The global value as a plain tensor, on every rank. Differentiable; see `to_local`."""
+        return boundary.full_tensor(self, grad_placements)
+
+    def redistribute(
+        self,
+        device_mesh: DeviceMesh | None = None,
+        placements: Sequence[Placement] | None = None,
+        *,
+        async_op: bool = False,
+        forward_dtype: torch.dtype | None = None,
+        backward_dtype: torch.dtype | None = None,
+    ) -> DTensor:
+        """The same values in another layout, on this mesh or any other. Differentiable.
+
+        The data travels and arrives as `forward_dtype`, and the gradient travels as `backward_dtype`.
+        With `async_op` the call returns at once, and the first use of the result waits.
+        """
+        return redistribution.redistribute(self, device_mesh, placements, async_op, forward_dtype, backward_dtype)
+
+    def _relayout(self, layout: Layout) -> DTensor:
+        return redistribution.relayout(self, layout)
+
+    # Dispatch
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return dispatch.call(func, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        # Only C++ callers get here. If they record a graph on the wrapper, `autograd.bridged` finds it.
+        with torch.no_grad(), torch_private.EnableTorchFunction():
+            return dispatch.call(op, args, kwargs)
+
+    # Metadata, answered without dispatch
+
+    shape = _from_spec("shape")
+    ndim = _from_spec("ndim")
+    dtype = _from_spec("dtype")
+    device = _from_spec("device")
+    layout, is_nested, is_sparse = _from_local("layout"), _from_local("is_nested"), _from_local("is_sparse")
+    is_cpu, is_cuda, is_meta = _from_local("is_cpu"), _from_local("is_cuda"), _from_local("is_meta")
+    is_floating_point, is_complex = _from_local("is_floating_point"), _from_local("is_complex")
+    is_conj, is_neg, is_inference = _from_local("is_conj"), _from_local("is_neg"), _from_local("is_inference")
+    element_size, is_pinned, is_shared = _from_local("element_size"), _from_local("is_pinned"), _from_local("is_shared")
+    data_ptr, untyped_storage = _from_local("data_ptr"), _from_local("untyped_storage")
+    record_stream, _version, _is_view = _from_local("record_stream"), _from_local("_version"), _from_local("_is_view")
+    stride, is_contiguous = _from_spec("meta.stride"), _from_spec("meta.is_contiguous")
+    size, dim, numel = _from_spec("meta.size"), _from_spec("meta.dim"), _from_spec("shape.numel")
+
+    def __len__(self) -> int:
+        return len(self._spec.meta)
+
+    def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+        return self if self.is_contiguous(memory_format=memory_format) else self.clone(memory_format=memory_format)
+
+    def share_memory_(self) -> DTensor:
+        self._local.share_memory_()
+        return self
+
+    # Values
+
+    item, tolist = _from_whole("item"), _from_whole("tolist")
+    __bool__, __int__, __index__ = _from_whole("__bool__"), _from_whole("__int__"), _from_whole("__index__")
+    __float__, __complex__ = _from_whole("__float__"), _from_whole("__complex__")
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """The global value. Communicates unless the tensor is replicated."""
+        return redistribution.whole(self).numpy(force=force)
+
+    def __array__(self, dtype: Any = None) -> Any:
+        return redistribution.whole(self).__array__(dtype)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return (
+            f"DTensor(local_tensor={self._local!r}, shape={tuple(self.shape)}, "
+            f"device_mesh={self.device_mesh}, placements={self.placements})"
+        )
+
+    def __format__(self, format_spec: str) -> str:
+        at_hand = not self._layout.partial and self._spec.mesh.coordinate is not None and not self.is_meta
+        if self.ndim == 0 and (format_spec or at_hand):
+            return format(self.item(), format_spec)
+        return format(repr(self), format_spec)
+
+    # Autograd
+
+    grad_fn, is_leaf, output_nr = _from_graph("grad_fn"), _from_graph("is_leaf"), _from_graph("output_nr")
+    retain_grad, retains_grad = _from_graph("retain_grad"), _from_graph("retains_grad")
+    grad_dtype = _from_local("grad_dtype")
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._local.requires_grad or autograd.bridged(self).requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        autograd.set_requires_grad(self, value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> DTensor:  # type: ignore[override]
+        autograd.set_requires_grad(self, requires_grad)
+        return self
+
+    @property
+    def grad(self) -> Any:
+        local, known = self._local.grad, self._grad_wrapper
+        if known is None or known._local is not local:
+            known = self._grad_wrapper = None if local is None else wrap(local, self._spec.dual().holding(local))
+        return known
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        autograd.set_grad(self, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        autograd.set_grad(self, None)
+
+    _grad = grad
+
+    @property
+    def data(self) -> Any:
+        return aliasing.view_of(self, self._local.data, self._spec)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        rebinding.set_data(self, value)
+
+    def register_hook(self, hook: Callable[[Any], Tensor | None]) -> RemovableHandle:
+        return autograd.register_hook(self, hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Any], None]) -> RemovableHandle:
+        return self._local.register_post_accumulate_grad_hook(lambda _: hook(self))
+
+    # Copies
+
+    def _attributes(self) -> dict[str, Any]:
+        """What users and `nn.Parameter` have set on this object."""
+        return {name: value for name, value in vars(self).items() if name not in DTensor.__annotations__}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> DTensor:
+        twin = memo[id(self)] = wrap(copy.deepcopy(autograd.local_of(self), memo), self._spec)
+        aliasing.cell_of(twin).exposed = True  # its views were copied too, and do not share this cell
+        vars(twin).update(copy.deepcopy(self._attributes(), memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        spec, local = self._spec, autograd.local_of(self)
+        piece = local.detach().requires_grad_(local.requires_grad)
+        return _unpickle, (
+            piece,
+            spec.mesh,
+            spec.layout,
+            spec.strides,
+            spec.batch_axes,
+            spec.mesh.rank,
+            self._attributes(),
+        )
+
+
+def wrap(local: Tensor, spec: Spec) -> DTensor:
+    # The wrapper mirrors `requires_grad`, so that C++ autograd cannot take it for a constant unnoticed.
+    tensor = _make_wrapper(
+        DTensor, spec.shape, spec.strides, None, None, spec.dtype, _STRIDED, spec.device, False, local.requires_grad
+    )
+    tensor._local, tensor._spec = local, spec
+    return tensor
+
+
+def _unpickle(
+    local: Tensor, mesh: DeviceMesh, layout: Layout, strides: Any, batch_axes: Any, rank: int, attributes: Any
+) -> DTensor:
+    if rank != mesh.rank and not layout.is_replicated:
+        raise ShardwiseRuntimeError(
+            f"This DTensor was pickled on rank {rank} and holds that rank's piece, so rank {mesh.rank} cannot use it. "
+            "Pickle its full_tensor(), or save it with shardwise.save."
+        )
+    tensor = wrap(local, spec_of(mesh, layout, strides, local.dtype, local.device, batch_axes))
+    vars(tensor).update(attributes)
+    return tensor
+
+
+# These modules implement the methods above, and need the class.
+from shardwise.tensor import aliasing, autograd, boundary, dispatch, rebinding  # noqa: E402
+from shardwise.tensor import redistribute as redistribution  # noqa: E402

@@ -1,0 +1,135 @@
+"""Finding out which operators a function calls.
+
+The function runs on stand-ins, with autograd and autocast off. PyTorch then hands each operator to
+`__torch_dispatch__` undecomposed: `linear`, not `t` and `addmm`. There the operator runs on the real
+tensors, in the caller's own state, so that autograd and autocast apply to the local tensors.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise.base import torch_private
+from shardwise.tensor.arguments import Args, Kwargs, leaves, map_leaves
+from shardwise.tensor.dispatch_state import DispatchState
+from shardwise.tensor.dtensor import DTensor
+
+
+class NeedsWholeOperands(Exception):
+    """The function does something that stand-ins cannot follow without losing a gradient."""
+
+
+class OnlyOperator(NamedTuple):
+    """The one operator that a function turned out to be."""
+
+    op: Any
+    args: Args
+    kwargs: Kwargs
+    order: list[int]  # for each of its operands, which of the function's it is
+
+
+class Interception:
+    """One intercepted call. Leaving the `with` block ends the cycle between it and its stand-ins."""
+
+    def __enter__(self) -> Interception:
+        self._seen: list[tuple[Any, Args, Kwargs, Any, bool]] = []
+        self._state = DispatchState()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        vars(self).clear()
+
+    def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        args, kwargs = self._arguments = map_leaves(self._stand_in, (args, kwargs))
+        self._result = self._state.call_undecomposed(function, args, kwargs)
+        return map_leaves(_real, self._result, StandIn)
+
+    def only_operator(self) -> OnlyOperator | None:
+        """The operator, if the function did nothing but give each of its tensors to one and return the results."""
+        if len(self._seen) != 1:
+            return None
+        op, args, kwargs, result, grad_enabled = self._seen[0]
+        given = {id(tensor): index for index, tensor in enumerate(leaves(self._arguments))}
+        order = [given.get(id(tensor), -1) for tensor in leaves((args, kwargs))]
+        if sorted(order) != list(range(max(given.values()) + 1)) or grad_enabled != torch.is_grad_enabled():
+            return None
+        returned, made = (x if isinstance(x, list | tuple) else [x] for x in (self._result, result))
+        if isinstance(self._result, Tensor) != isinstance(result, Tensor) or len(returned) != len(made):
+            return None
+        if not all(
+            isinstance(a, StandIn) and isinstance(b, StandIn) and a.value is b.value for a, b in zip(returned, made)
+        ):
+            return None
+        return OnlyOperator(op, *map_leaves(_real, (args, kwargs), StandIn), order)
+
+    def _stand_in(self, value: Tensor) -> Tensor:
+        # Plain tensors need one too: an operator on them alone would run with autograd off.
+        if isinstance(value, DTensor) or (
+            value.layout is torch.strided and (value.is_floating_point() or value.is_complex())
+        ):
+            stand_in = _like(value)
+            stand_in.value, stand_in.interception = value, self
+            return stand_in
+        return value
+
+    def run(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        stand_ins = {id(stand_in.value): stand_in for stand_in in leaves((args, kwargs), StandIn)}
+        real_args, real_kwargs = map_leaves(_real, (args, kwargs), StandIn)
+        writes = torch_private.schema(op).is_mutable
+        if writes and _writes_behind_autograd(op, args, kwargs):
+            raise NeedsWholeOperands
+        real = self._state.call_restored(op, real_args, real_kwargs)
+        for stand_in in stand_ins.values() if writes else ():
+            if (stand_in.shape, stand_in.stride()) != (stand_in.value.shape, stand_in.value.stride()):
+                stand_in.data = _like(stand_in.value)
+        result = map_leaves(lambda x: stand_ins[id(x)] if id(x) in stand_ins else self._stand_in(x), real)
+        self._seen.append((op, args, kwargs, result, torch.is_grad_enabled()))
+        return result
+
+
+class StandIn(Tensor):
+    value: Tensor
+    interception: Interception
+    __torch_function__ = torch_private.disabled_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first = args[0] if args and type(args[0]) is StandIn else leaves((args, kwargs), StandIn)[0]
+        return first.interception.run(op, args, kwargs or {})
+
+    def tolist(self) -> Any:
+        return self.value.tolist()
+
+
+def _like(value: Tensor) -> StandIn:
+    return torch_private.make_wrapper_subclass(
+        StandIn,
+        value.shape,
+        value.stride(),
+        None,
+        None,
+        value.dtype,
+        torch.strided,
+        value.device,
+        False,
+        value.requires_grad,
+    )
+
+
+def _real(stand_in: StandIn) -> Tensor:
+    if stand_in.grad_fn is not None:  # an autograd.Function was applied to stand-ins
+        raise NeedsWholeOperands
+    return stand_in.value
+
+
+def _writes_behind_autograd(op: Any, args: Args, kwargs: Kwargs) -> bool:
+    """Whether `op` puts a gradient's source into a tensor that the function made itself, which has no stand-in."""
+    if not (torch.is_grad_enabled() and any(x.value.requires_grad for x in leaves((args, kwargs), StandIn))):
+        return False
+    schema = torch_private.schema(op)
+    given = {**{argument.name: value for argument, value in zip(schema.arguments, args)}, **kwargs}
+    targets = leaves([given.get(argument.name) for argument in schema.arguments if argument.is_write])
+    return any(not isinstance(x, StandIn) and (x.is_floating_point() or x.is_complex()) for x in targets)

@@ -1,0 +1,66 @@
+"""Operands on several meshes. One on a sub-mesh is the same as one on its parent, replicated over the other axes."""
+
+from collections.abc import Sequence
+
+from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseValueError
+from shardwise.comm.device_mesh import DeviceMesh, current_mesh
+from shardwise.layout.layout import Layout
+from shardwise.layout.mesh import Axes
+from shardwise.tensor.spec import Spec
+
+
+def given_or_current(mesh: DeviceMesh | None) -> DeviceMesh:
+    mesh = current_mesh() if mesh is None else mesh
+    if not isinstance(mesh, DeviceMesh):
+        raise ShardwiseValueError(
+            f"Expected a DeviceMesh and got {mesh!r}. Pass one from init_device_mesh, or call inside `with mesh:`."
+        )
+    return mesh
+
+
+def common_mesh(specs: Sequence[Spec], name: object) -> DeviceMesh:
+    """The mesh on which tensors of `specs` meet in the operator `name`."""
+    first = specs[0].mesh
+    if all(spec.mesh is first for spec in specs):
+        return first
+    meshes = list({id(spec.mesh): spec.mesh for spec in specs}.values())
+    for mesh in (*meshes, *(mesh.root for mesh in meshes)):
+        if all(layout_on(spec, mesh) is not None for spec in specs):
+            return mesh
+    other = next(spec for spec in specs if layout_on(spec, first.root) is None)
+    raise ShardwiseRuntimeError(
+        f"The operands of {name} live on unrelated meshes: one of shape {tuple(specs[0].shape)} on {first}, and one "
+        f"of shape {tuple(other.shape)} on {other.mesh}. Move the second first, with "
+        f"second.redistribute(first.device_mesh, {list(specs[0].placements)}), or slice both meshes from one."
+    )
+
+
+def layout_on(spec: Spec, mesh: DeviceMesh) -> Layout | None:
+    """The layout of `spec` as seen from `mesh`, or None if that takes communication."""
+    own = spec.mesh
+    if own is mesh:
+        return spec.layout
+    if own.device != mesh.device:
+        return None
+    if own.root.grid == mesh.root.grid:
+        axes = [_spanning(spanned, mesh) for spanned in own.root_axes]
+        if None not in axes:
+            return spec.layout.lifted(mesh.grid, [found for found in axes if found is not None])
+    elif not spec.ndim and spec.layout.is_replicated and all(rank in own.root.grid for rank in mesh.grid.ranks):
+        return Layout.replicated(mesh.grid, ())  # a number that every rank knows, such as a gradient norm
+    return None
+
+
+def _spanning(root_axes: Axes, mesh: DeviceMesh) -> Axes | None:
+    """The axes of `mesh` that together span exactly `root_axes`, in that order."""
+    starts = {spanned[0]: axis for axis, spanned in enumerate(mesh.root_axes)}
+    axes = tuple([starts[axis] for axis in root_axes if axis in starts])
+    return axes if tuple(root for axis in axes for root in mesh.root_axes[axis]) == root_axes else None
+
+
+def endpoints(source: Spec, target: Spec) -> tuple[Layout, Layout]:
+    """Both layouts as every rank sees them. A sliced mesh holds other ranks on each rank; its root does not."""
+    if source.mesh is target.mesh:
+        return source.layout, target.layout
+    before, after = (spec.layout.lifted(spec.mesh.root.grid, spec.mesh.root_axes) for spec in (source, target))
+    return before, after

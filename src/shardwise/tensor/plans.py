@@ -1,0 +1,200 @@
+"""A plan is how one operator runs on operands of given specs. It is made once, and run many times."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.comm.moves import between
+from shardwise.rules.form import Function, Operand
+from shardwise.rules.solver import Solution
+from shardwise.tensor import aliasing, rebinding
+from shardwise.tensor.arguments import Args, Kwargs, map_leaves, substitute
+from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.spec import Spec, dense_strides, spec_of
+
+Shortcut = Callable[[list[Any], Args, Kwargs], Any]
+
+
+class Plan:
+    """Runs `function` on the distributed tensors themselves: a decomposition into other operators."""
+
+    is_direct = False  # `function` is the operator, so any binding of it can run in its place
+    any_floats = False
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+
+    def bind(self, function: Function, leading: bool) -> Shortcut:
+        """What the cache holds. `leading`: the tensors are the first arguments."""
+        return functools.partial(self.run, function, leading)
+
+    def run(self, function: Function, leading: bool, operands: list[Any], args: Args, kwargs: Kwargs) -> Any:
+        return function(*args, **kwargs)
+
+
+class LocalPlan(Plan):
+    """Moves the operands into the solution's layouts, runs a kernel on the local tensors, and wraps the results."""
+
+    batch_axes: tuple[int, ...] = ()
+
+    def __init__(self, function: Function, mesh: DeviceMesh, operands: Sequence[Operand], solution: Solution) -> None:
+        self.function, self.mesh, self.operands, self.solution = function, mesh, operands, solution
+        self.any_floats = solution.rule.any_floats
+        self.routes = [
+            (index, aliasing.route(operand.layout, target, mesh.rank, operand.device))
+            for index, (operand, target) in enumerate(zip(operands, solution.targets))
+            if target != operand.layout
+        ]
+        self._specs: dict[int, Spec] = {}
+
+    def run(self, function: Function, leading: bool, operands: list[Any], args: Args, kwargs: Kwargs) -> Any:
+        local = [x._local if type(x) is DTensor else x for x in operands]
+        for index, moves in self.routes:
+            local[index] = fetch(operands[index], moves)
+        if leading:
+            out = function(*local, *args[len(local) :], **kwargs)
+        else:
+            out = invoke(function, local, args, kwargs)
+        spec = self._specs.get(0)
+        if (
+            type(out) is Tensor
+            and out is not local[0]
+            and spec
+            and out.dtype is spec.dtype
+            and out.shape == spec.local_shape
+        ):
+            return wrap(out, spec)
+        return self.wrap_results(out, operands, local)
+
+    def wrap_results(self, out: Any, operands: list[Any], local: list[Tensor]) -> Any:
+        """A result that is one of the local operands, as from an in-place operator, is that operand."""
+        originals = {id(piece): operand for piece, operand in zip(local, operands)}
+        indices = iter(range(1 << 30))
+
+        def wrap_result(result: Tensor) -> Tensor:
+            index = next(indices)
+            if id(result) in originals:
+                return originals[id(result)]
+            return wrap(result, self.result_spec(index, result)) if result.layout is torch.strided else result
+
+        return map_leaves(wrap_result, out)
+
+    def result_spec(self, index: int, local: Tensor) -> Spec:
+        """Rules give no dtypes, nor the sizes of whole dims: the local result has them."""
+        spec = self._specs.get(index)
+        if spec is None or local.dtype is not spec.dtype or local.shape != spec.local_shape:
+            spec = self._specs[index] = self.describe(index, local, local.device)
+            if local.shape != spec.local_shape:
+                raise ShardwiseRuntimeError(
+                    f"The rule of this operator gives result {index} the local shape {spec.local_shape} on rank "
+                    f"{self.mesh.rank}, but its kernel returned {tuple(local.shape)}. The rule is wrong: {self.solution.rule}"
+                )
+        return spec
+
+    def describe(self, index: int, local: Tensor, device: torch.device) -> Spec:
+        layout = self.solution.result_layout(index, tuple(local.shape))
+        return spec_of(
+            self.mesh, layout, self.strides(index, layout.shape, local), local.dtype, device, self.batch_axes
+        )
+
+    def strides(self, index: int, shape: tuple[int, ...], local: Tensor) -> tuple[int, ...]:
+        order = self.solution.rule.order
+        if order is None and not self.solution.choice:
+            return local.stride()  # the local result has the global shape
+        return dense_strides(shape, order if order and len(order) == len(shape) else None)
+
+
+class ViewPlan(LocalPlan):
+    """The results share memory with the first operand, or else with a mirror of it."""
+
+    viewed: Sequence[Tensor] = ()  # on the meta device; empty if that cannot tell
+
+    def run(self, function: Function, leading: bool, operands: list[Any], args: Args, kwargs: Kwargs) -> Any:
+        base, mirror = operands[0], None
+        local = [x._local if type(x) is DTensor else x for x in operands]
+        for index, moves in self.routes:
+            if index == 0 and type(base) is DTensor:
+                mirror = aliasing.Mirror(base, self.operands[0].layout, self.solution.targets[0])
+                local[0] = mirror.copy
+            else:
+                local[index] = fetch(operands[index], moves)
+        try:
+            out = function(*local, *args[len(local) :], **kwargs) if leading else invoke(function, local, args, kwargs)
+        except RuntimeError:
+            if not self.viewed or type(base) is not DTensor or local[0].is_contiguous():
+                raise
+            # The global strides allow this view, and the local ones do not.
+            mirror = aliasing.Mirror(base, base._layout, base._layout)
+            out = invoke(function, [mirror.copy, *local[1:]], args, kwargs)
+        if isinstance(out, Tensor):
+            return self._view(0, out, base, mirror)
+        return type(out)([self._view(index, view, base, mirror) for index, view in enumerate(out)])
+
+    def _view(self, index: int, local: Tensor, base: Tensor, mirror: aliasing.Mirror | None) -> DTensor:
+        spec = self.result_spec(index, local)
+        if type(base) is not DTensor:
+            return wrap(local, spec)
+        view = aliasing.view_of(base, local, spec)
+        if mirror is not None:
+            view._mirror = mirror
+        return view
+
+    def strides(self, index: int, shape: tuple[int, ...], local: Tensor) -> tuple[int, ...]:
+        return self.viewed[index].stride() if self.viewed else local.stride()
+
+
+class WritePlan(LocalPlan):
+    """Some operands are written. One that had to move is computed in the new layout, and copied back."""
+
+    written: Sequence[int] = ()
+
+    def run(self, function: Function, leading: bool, operands: list[Any], args: Args, kwargs: Kwargs) -> Any:
+        own = [x._local if type(x) is DTensor else x for x in operands]
+        local = own.copy()
+        for index, moves in self.routes:
+            if index in self.written:
+                local[index] = functools.reduce(lambda piece, move: move(piece), moves, own[index]).clone()
+            else:
+                local[index] = fetch(operands[index], moves)
+        out = function(*local, *args[len(local) :], **kwargs) if leading else invoke(function, local, args, kwargs)
+        for index in self.written:
+            target = operands[index]
+            if local[index] is not own[index]:
+                self._copy_back(index, local[index], own[index])
+            if type(target) is DTensor:
+                if own[index].shape != target._spec.local_shape:
+                    self._resized(target)
+                aliasing.note_write(target)
+        return operands[0] if out is local[0] else self.wrap_results(out, operands, local)
+
+    def _copy_back(self, index: int, result: Tensor, own: Tensor) -> None:
+        operand = self.operands[index]
+        back: Any = between(
+            self.solution.targets[index], operand.layout, self.mesh.rank, operand.device, operand.device
+        )
+        own.copy_(back(result))
+
+    def _resized(self, target: DTensor) -> None:
+        spec, local = target._spec, target._local
+        layout = spec.layout.replicated(spec.layout.mesh, local.shape)
+        rebinding.rebind(target, local, spec_of(spec.mesh, layout, local.stride(), local.dtype, local.device))
+
+
+def fetch(operand: Tensor, moves: aliasing.Route) -> Tensor:
+    if type(operand) is DTensor:
+        return aliasing.fetch(operand, moves)
+    for move in moves:
+        operand = move(operand)
+    return operand
+
+
+def invoke(function: Function, local: list[Tensor], args: Args, kwargs: Kwargs) -> Any:
+    args, kwargs = substitute((args, kwargs), local)
+    return function(*args, **kwargs)

@@ -1,0 +1,126 @@
+"""Giving an existing tensor object other contents, so that ties, optimizers and hooks follow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.base import torch_private
+from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError
+from shardwise.tensor import aliasing, autograd, redistribute
+from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.overrides import override
+from shardwise.tensor.spec import Spec, spec_of
+
+
+def rebind(tensor: DTensor, local: Tensor, spec: Spec) -> None:
+    """Makes `tensor` the wrapper of `local`."""
+    torch_private.swap_tensor_impl(tensor, wrap(local, spec))
+    tensor._local, tensor._spec, tensor._memo, tensor._grad_wrapper = local, spec, None, None
+
+
+def become(tensor: DTensor, value: DTensor) -> None:
+    """Makes `tensor` an alias of `value`. A leaf that requires a gradient stays that leaf."""
+    local = value._local
+    if tensor._local.is_leaf and tensor._local.requires_grad and local.grad_fn is None:
+        local = _with_data(tensor._local, local)
+    rebind(tensor, local, value._spec)
+    tensor._cell, tensor._mirror = aliasing.cell_of(value), value._mirror
+
+
+def set_data(tensor: DTensor, value: Tensor) -> None:
+    """`tensor.data = value`. A value of the same shape takes the tensor's layout, as in any other write."""
+    if not isinstance(value, Tensor):
+        raise ShardwiseTypeError(f"A tensor's data has to be a tensor, not a {type(value).__name__}.")
+    old, value = tensor._spec, value.detach()
+    if not isinstance(value, DTensor):
+        value = as_replicated(value, old)
+    if value.shape == old.shape and (value._spec.mesh is not old.mesh or value._layout != old.layout):
+        spec = spec_of(old.mesh, old.layout, None, value.dtype, value.device)
+        value = wrap(redistribute.conform(value, spec).clone(memory_format=torch.contiguous_format), spec)
+    new = value._spec
+    spec = spec_of(new.mesh, new.layout, new.strides, new.dtype, new.device, old.batch_axes)
+    rebind(tensor, _with_data(tensor._local, autograd.local_of(value)), spec)
+    tensor._cell, tensor._mirror = aliasing.cell_of(value), None
+
+
+def as_replicated(plain: Tensor, neighbour: Spec) -> DTensor:
+    """A plain tensor as a DTensor on the mesh of `neighbour`."""
+    layout = neighbour.layout.replicated(neighbour.layout.mesh, plain.shape)
+    spec = spec_of(neighbour.mesh, layout, plain.stride(), plain.dtype, plain.device)
+    return wrap(redistribute.piece_of_plain(plain, neighbour.mesh), spec)
+
+
+def _with_data(local: Tensor, data: Tensor) -> Tensor:
+    if torch_private.has_compatible_shallow_copy_type(local, data):
+        local.data = data
+        return local
+    successor = data.detach().requires_grad_(local.requires_grad)  # as from meta to a real device
+    _carry_hooks(torch_private.hooks_of(local), successor)
+    return successor
+
+
+@override(torch_private.has_compatible_shallow_copy_type)
+def _can_set_data(tensor: Tensor, value: Tensor) -> bool:
+    """`Module.to` and `to_empty` ask this. Yes makes them assign `.data`, which keeps the parameter."""
+    return isinstance(tensor, DTensor)
+
+
+def adopt(parameter: Tensor, value: DTensor) -> None:
+    """Turns a parameter or buffer into `value`, in place. Its attributes, hooks and gradient come along."""
+    gradient, requires_grad = parameter.grad, parameter.requires_grad
+    if isinstance(parameter, DTensor):
+        hooks, local = torch_private.hooks_of(parameter._local), autograd.local_of(value).detach()
+        if hooks[0] and parameter._layout != value._layout:
+            raise ShardwiseRuntimeError(
+                f"Cannot lay out a parameter of shape {tuple(parameter.shape)} anew: it has gradient hooks that expect "
+                f"{parameter.placements}. Register them after the last call that shards it."
+            )
+        _carry_hooks(hooks, local.requires_grad_(requires_grad))
+        rebind(parameter, local, value._spec)
+        parameter._cell = parameter._mirror = None
+    else:
+        hooks, successor = torch_private.hooks_of(parameter), wrap(autograd.local_of(value).detach(), value._spec)
+        successor = nn.Parameter(successor, requires_grad) if isinstance(parameter, nn.Parameter) else successor  # type: ignore[assignment]
+        vars(successor).update({**vars(parameter), **vars(successor)})
+        try:
+            torch.utils.swap_tensors(parameter, successor.requires_grad_(requires_grad))
+        except RuntimeError as error:
+            raise ShardwiseRuntimeError(
+                f"Cannot shard a parameter of shape {tuple(parameter.shape)} in place while a graph, a view or a weak "
+                "reference holds it. Shard the model before running it, or delete its earlier outputs first."
+            ) from error
+        _carry_hooks(hooks, parameter)
+    if gradient is not None:
+        parameter.grad = gradient
+        parameter.grad = parameter.grad.clone()  # a slice would keep the whole gradient alive
+
+
+def _carry_hooks(hooks: tuple[Any, Any], tensor: Tensor) -> None:
+    """Runs the hooks from their own dicts, so that the handles to them still work."""
+    on_gradient, after_accumulation = hooks
+    if not tensor.requires_grad:
+        return
+
+    def run_all(table: dict[int, Callable[[Any], Any]], value: Any) -> Any:
+        for hook in list(table.values()):
+            replaced = hook(value)
+            value = value if replaced is None else replaced
+        return value
+
+    def after(accumulated: Tensor) -> None:
+        run_all(after_accumulation, accumulated)
+
+    if on_gradient:
+        tensor.register_hook(lambda gradient: run_all(on_gradient, gradient))
+    if after_accumulation:
+        tensor.register_post_accumulate_grad_hook(after)
+
+
+@override(Tensor.detach_, torch.detach_)
+def _detach_in_place(tensor: DTensor) -> DTensor:
+    rebind(tensor, autograd.local_of(tensor).detach(), tensor._spec)
+    return tensor

@@ -1,0 +1,98 @@
+"""Everything that all ranks know about a distributed tensor. Interned, so that it makes a cheap cache key."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.layout import placements
+from shardwise.layout.layout import Layout, Shape
+from shardwise.layout.mesh import Axes
+
+_LIMIT = 1 << 14
+_interned: dict[tuple[Any, ...], Spec] = {}
+
+
+class Spec:
+    """Compared by identity. Get one from `spec_of`.
+
+    The strides are those of the single-device tensor. They decide, alike on every rank, whether an
+    operator returns a view or a copy; the local tensor has strides of its own.
+
+    `batch_axes` are the axes of the root mesh along which each rank runs a batch of its own. They are set on
+    `fully_shard`'s parameters and on what is computed from them: see `data_parallel`.
+    """
+
+    def __init__(
+        self,
+        mesh: DeviceMesh,
+        layout: Layout,
+        strides: Shape,
+        dtype: torch.dtype,
+        device: torch.device,
+        batch_axes: Axes,
+    ):
+        self.mesh, self.layout, self.strides, self.dtype, self.device = mesh, layout, strides, dtype, device
+        self.batch_axes = batch_axes
+        self.shape = torch.Size(layout.shape)
+        self.ndim = len(layout.shape)
+
+    @functools.cached_property
+    def placements(self) -> tuple[placements.Placement, ...]:
+        return placements.from_layout(self.layout)
+
+    @functools.cached_property
+    def local_shape(self) -> Shape:
+        return self.layout.local_shape(self.mesh.coordinate)
+
+    @functools.cached_property
+    def meta(self) -> torch.Tensor:
+        """The single-device tensor without its data."""
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+
+    def dual(self) -> Spec:
+        """The spec of the gradient."""
+        return self.with_layout(self.layout.dual())
+
+    def with_layout(self, layout: Layout) -> Spec:
+        """The spec of a contiguous copy in `layout`."""
+        return spec_of(self.mesh, layout, None, self.dtype, self.device, self.batch_axes)
+
+    def holding(self, local: torch.Tensor) -> Spec:
+        """This spec with the dtype and device of `local`."""
+        if local.dtype is self.dtype and local.device == self.device:
+            return self
+        return spec_of(self.mesh, self.layout, self.strides, local.dtype, local.device, self.batch_axes)
+
+
+def spec_of(
+    mesh: DeviceMesh,
+    layout: Layout,
+    strides: Shape | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    batch_axes: Axes = (),
+) -> Spec:
+    """`strides=None` means contiguous."""
+    if strides is None:
+        strides = dense_strides(layout.shape)
+    key = (id(mesh), layout, strides, dtype, device, batch_axes)
+    spec = _interned.get(key)
+    if spec is None:
+        if len(_interned) >= _LIMIT:
+            _interned.clear()  # two equal specs cost a cache miss, nothing more
+        spec = _interned[key] = Spec(mesh, layout, strides, dtype, device, batch_axes)
+    return spec
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Shape:
+    """Strides without gaps, with the dims in `order` from outermost to innermost."""
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order or range(len(shape))):
+        strides[dim] = step
+        step *= shape[dim] or 1
+    return tuple(strides)
