@@ -10,6 +10,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from shardwise.comm.transport.staged import StagedTransport
+
 NAME = "second"
 aten = torch.ops.aten
 
@@ -43,6 +45,13 @@ def _empty(size, dtype=None, **_):
     return _empty_strided(size, torch.empty(size, device="meta").stride(), dtype)
 
 
+def _adopt(host):
+    """A result that was computed on the device's behalf."""
+    result = _empty(host.shape, host.dtype)
+    on_host(result).copy_(host)
+    return result
+
+
 def _copy(target, source, non_blocking=False):
     if target.device.type != source.device.type and target.numel():
         copies.append(("in" if target.device.type == NAME else "out", target.nbytes))
@@ -63,16 +72,26 @@ def _compute(op, *args, **kwargs):
 
     def wrap(host):
         if id(host) not in originals:
-            result = _empty_strided(host.shape, host.stride(), host.dtype)
-            on_host(result).copy_(host)
-            return result
+            return _adopt(host)
         original = originals[id(host)]
         if original.shape != host.shape:  # an `out=` that the kernel resized
-            original.data = _view(aten.as_strided.default, wrap(host.clone()), host.shape, host.stride(), 0)
+            original.data = _adopt(host)
         return original
 
     args, kwargs = tree_map_only(torch.Tensor, unwrap, (args, kwargs))
     return tree_map_only(torch.Tensor, wrap, op(*args, **kwargs))
+
+
+def _link(method):
+    """A collective from device to device, as NCCL makes it: nothing crosses the bus."""
+
+    def linked(transport, *args):
+        if any(leaf.device.type != NAME for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)):
+            raise RuntimeError(f"{method} on {NAME} got a tensor of another device")
+        result = getattr(transport.host, method)(*tree_map_only(torch.Tensor, on_host, args))
+        return tree_map_only(torch.Tensor, _adopt, result)
+
+    return linked
 
 
 @functools.cache
@@ -86,4 +105,6 @@ def install():
     for op in (aten.as_strided.default, aten.view.default, aten._reshape_alias.default):
         kernels.impl(op, functools.partial(_view, op), "PrivateUse1")
     fallback.fallback(_compute, "PrivateUse1")
+    for method in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"):
+        setattr(StagedTransport, method, _link(method))
     return kernels, fallback

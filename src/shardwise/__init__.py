@@ -9,6 +9,7 @@ from shardwise.layout.placements import Partial, Placement, Replicate, Shard
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.factories import empty, full, ones, rand, randn, zeros
 from shardwise.tensor.placing import distribute_module, distribute_tensor
+from shardwise.tensor.transfer import transfer
 
 __all__ = [
     "DTensor",
@@ -30,5 +31,6 @@ __all__ = [
     "spawn",
     "strict",
     "trace",
+    "transfer",
     "zeros",
 ]

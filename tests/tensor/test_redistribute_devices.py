@@ -57,7 +57,7 @@ def count_what_crosses_the_bus():
             if (direction, after) == ("in", R):  # gathered in place, with no staging copy
                 assert [size for size in second_device.allocations if size] == [result.to_local().nbytes]
 
-    with pytest.raises(RuntimeError, match="operands on"):
+    with pytest.raises(RuntimeError, match=r"two devices|operands on"):
         torch.maximum(whole.to(accelerator.device), whole)
 
 

@@ -7,11 +7,13 @@ the duals, taken backwards. So one autograd node serves all of them, to any orde
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwise.comm import background
 from shardwise.comm.execute import Action, actions, local_shape
 from shardwise.layout.layout import Layout
 from shardwise.plan.planner import plan
@@ -56,6 +58,24 @@ class Move:
             return _Redistribute.apply(local, self, dtype, backward_dtype)
         return self.run(local if dtype is None else local.to(dtype))
 
+    def start(
+        self, local: Tensor, dtype: torch.dtype | None = None, backward_dtype: torch.dtype | None = None
+    ) -> Callable[[], Tensor]:
+        """Like a call, but returns at once, with a function that waits for the result."""
+        snapshot = local.detach().to(dtype or local.dtype, copy=True)  # the caller may write to `local` meanwhile
+        device = self.target_device if self.source_device.type == "cpu" else self.source_device
+        handle = background.start(lambda: self.run(snapshot), device)
+        if not (local.requires_grad and torch.is_grad_enabled()):
+            return handle.wait
+        # The node is made now, since its place in the graph fixes the order of the collectives in backward.
+        result = _Promise.apply(local, self, dtype, backward_dtype)
+
+        def wait() -> Tensor:
+            result.data = handle.wait()
+            return result
+
+        return wait
+
     def run(self, local: Tensor) -> Tensor:
         """The move itself, unseen by autograd."""
         for action in self.prepare() if self._actions is None else self._actions:
@@ -97,3 +117,15 @@ class _Redistribute(torch.autograd.Function):
         if gradient.dtype != ctx.backward_dtype:
             gradient = gradient.to(ctx.backward_dtype)  # the engine casts the result to the input's dtype
         return ctx.move.transpose(gradient), None, None, None
+
+
+class _Promise(_Redistribute):
+    """The same node, with a result that has no data yet."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, local: Tensor, move: Move, dtype: torch.dtype | None, backward_dtype: torch.dtype | None
+    ) -> Tensor:
+        ctx.move, ctx.backward_dtype = move, backward_dtype or local.dtype
+        shape = local_shape(move.target, move.rank)
+        return local.new_empty_strided(shape, [0] * len(shape), dtype=dtype, device=move.target_device)

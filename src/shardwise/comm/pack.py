@@ -18,6 +18,7 @@ from shardwise.comm.execute import AllToAll, actions, local_shape
 from shardwise.comm.group import group_of
 from shardwise.comm.moves import Move
 from shardwise.comm.regions import Region
+from shardwise.plan.steps import Step
 
 BATCH_BYTES = 16 * 2**20
 _ALONE_FROM = 1 / 16  # of a batch. From there on the two copies of packing cost more than a collective's latency.
@@ -38,8 +39,7 @@ def copy_all(copies: Iterable[Copy], batch_bytes: int = BATCH_BYTES) -> None:
     for copy in copies:
         move = copy.move
         key = (move.source.mesh, move.target.mesh, move.source_device.type, move.target_device.type)
-        batch = batches.setdefault(key, _Batch(batch_bytes))
-        batch.add(copy)
+        batches.setdefault(key, _Batch(batch_bytes)).add(copy)
     for batch in batches.values():
         batch.flush()
 
@@ -63,20 +63,23 @@ class _Batch:
     def add(self, copy: Copy) -> None:
         move, local, target = copy
         plan, rank, here = move.plan, move.rank, move.source_device
-        if not plan.steps or plan.steps[-1].kind not in ("all_gather", "all_to_all"):
-            target.copy_(move.run(local))
-            return
-        *reductions, step = plan.steps
-        local = local.view(local_shape(plan.source, rank))
-        for action in actions(reductions, rank, here, here):
+        local, target = local.view(local_shape(plan.source, rank)), target.view(local_shape(plan.target, rank))
+        exchanges = bool(plan.steps) and plan.steps[-1].kind in ("all_gather", "all_to_all")
+        for action in actions(plan.steps[:-1] if exchanges else plan.steps, rank, here, here):
             local = action(local)
-        self._count += 1
-        exchange = _exchange(move, self._count % len(move.source.mesh.ranks))
-        parcel = _Parcel(exchange, local, target.view(exchange.shape))
+        if exchanges:
+            self._count += 1
+            exchange = _exchange(move, self._count % len(move.source.mesh.ranks))
+            self._post(_Parcel(exchange, local, target), plan.steps[-1])
+        else:
+            target.copy_(local)
+
+    def _post(self, parcel: _Parcel, step: Step) -> None:
+        exchange, local, target = parcel
         replicas = len(step.target.mesh.ranks) // step.target.mesh.size(step.target.cut_axes)
         size = math.prod(step.target.shape) * replicas * target.itemsize  # no rank sends or receives more
         if size >= self._capacity * _ALONE_FROM:
-            exchange(local.to(target.dtype), parcel.target)
+            exchange(local.to(target.dtype), target)
             return
         if self._bytes + size > self._capacity:
             self.flush()

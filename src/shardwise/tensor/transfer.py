@@ -93,7 +93,7 @@ def _holdings(state: State | None, side: str, rank: int) -> dict[str, Holding]:
 
 
 def _gathered(statement: Any, group: Group) -> tuple[list[tuple[int, ...]], list[Any]]:
-    """The distinct statements, and who makes each. Most ranks say the same, and only the first of them spells it out."""
+    """The distinct statements, and who makes each. Of the ranks that agree, only the first spells it out."""
     message = pickle.dumps(statement)
     digest = hashlib.sha256(message).digest()
     positions: dict[bytes, list[int]] = {}
