@@ -41,4 +41,4 @@ def substitute(value: Any, replacements: Iterable[Any], kind: Any = Tensor) -> A
 
 def leads(args: Args, count: int) -> bool:
     """Whether a call's `count` tensors are simply its first arguments."""
-    return len(args) >= count and all([isinstance(arg, Tensor) for arg in args[:count]])
+    return len(args) >= count and all(isinstance(arg, Tensor) for arg in args[:count])

@@ -13,7 +13,7 @@ from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.base.modes import state
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.layout.layout import Layout
-from shardwise.layout.placements import from_layout
+from shardwise.layout.placements import Replicate, from_layout
 from shardwise.tensor.arguments import Args, Kwargs
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.plans import LocalPlan, Plan, Shortcut, ViewPlan, WritePlan
@@ -58,8 +58,8 @@ def refuse_plain_operands(op: Any, operands: list[Tensor]) -> None:
         if not isinstance(operand, DTensor) and operand.ndim:
             mesh = next(x for x in operands if isinstance(x, DTensor)).device_mesh
             raise ShardwiseRuntimeError(
-                f"strict(): operand {index} of {name_of(op)} is a {describe(operand)} among DTensors. If it is the same "
-                f"on every rank, say so: DTensor.from_local(tensor, mesh, [{', '.join(['Replicate()'] * mesh.ndim)}])."
+                f"strict(): operand {index} of {name_of(op)} is a {describe(operand)} among DTensors. If it is the "
+                f"same on every rank, say so: DTensor.from_local(tensor, mesh, {[Replicate()] * mesh.ndim})."
             )
 
 

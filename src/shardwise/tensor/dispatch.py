@@ -77,7 +77,7 @@ def call(func: Any, args: Args, kwargs: Kwargs | None) -> Any:
             entry = plan.bind(plan.function, leads(args, len(operands))), plan
             _remember(key, floats, entry, plan.any_floats)
         if state.checked or state.strict:
-            return audit.run(func, *entry, operands, args, kwargs)
+            return audit.run(func, entry[0], entry[1], operands, args, kwargs)
         return entry[0](operands, args, kwargs)
     except Exception as error:
         if type(error) not in _OUR_TYPES:

@@ -172,7 +172,7 @@ class DTensor(Tensor):
     def __array__(self, dtype: Any = None) -> Any:
         return redistribution.whole(self).__array__(dtype)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return (
             f"DTensor(local_tensor={self._local!r}, shape={tuple(self.shape)}, "
             f"device_mesh={self.device_mesh}, placements={self.placements})"
@@ -198,7 +198,7 @@ class DTensor(Tensor):
     def requires_grad(self, value: bool) -> None:
         autograd.set_requires_grad(self, value)
 
-    def requires_grad_(self, requires_grad: bool = True) -> DTensor:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> DTensor:
         autograd.set_requires_grad(self, requires_grad)
         return self
 

@@ -96,9 +96,7 @@ def _on_locals(cls: Any) -> Any:
             )
         return *map(_local_gradient, leaving, inputs, ctx.needs_input_grad), None
 
-    twin = type(Function)(
-        cls.__name__, (Function,), {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    )
+    twin = type(cls.__name__, (Function,), {"forward": staticmethod(forward), "backward": staticmethod(backward)})
     context, base = torch_private.context_class(twin), torch_private.FunctionBase
     context.needs_input_grad = property(lambda ctx: base.needs_input_grad.__get__(ctx)[:-1])
     context.saved_tensors = property(

@@ -48,8 +48,8 @@ def distribute_tensor(
         )
     if not tensor.is_leaf:
         raise ShardwiseRuntimeError(
-            f"distribute_tensor makes a leaf, so no gradient would reach the {type(tensor.grad_fn).__name__} behind this "
-            "tensor. Pass tensor.detach(), or keep the graph with DTensor.from_local(tensor, mesh).redistribute(...)."
+            f"distribute_tensor makes a leaf, so no gradient would reach the {type(tensor.grad_fn).__name__} behind "
+            "this tensor. Pass tensor.detach(), or keep the graph: DTensor.from_local(tensor, mesh).redistribute(...)."
         )
     return place(tensor, mesh, layout, src_data_rank).requires_grad_(tensor.requires_grad)
 

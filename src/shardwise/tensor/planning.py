@@ -61,11 +61,11 @@ def _plan(op: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Plan:
     facts, specs = _facts(op), [x._spec for x in tensors if isinstance(x, DTensor)]
     if op is aten.copy_.default and len(specs) == 2 and _apart(*specs):
         return Plan(_copy_between_meshes)
-    if any([spec.batch_axes for spec in specs]) and (per_rank := data_parallel.per_rank_form(op, args, kwargs)):
+    if any(spec.batch_axes for spec in specs) and (per_rank := data_parallel.per_rank_form(op, args, kwargs)):
         return Plan(per_rank)
     mesh = common_mesh(specs, op)
     operands = [_operand(x, mesh) for x in tensors]
-    replicated = all([operand.layout.is_replicated for operand in operands])
+    replicated = all(operand.layout.is_replicated for operand in operands)
     if facts.rebinds and (rebinder := _rebinder(op, replicated)):
         return Plan(rebinder)
     given, keywords = substitute((args, kwargs), operands)

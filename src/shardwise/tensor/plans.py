@@ -58,10 +58,7 @@ class LocalPlan(Plan):
         local = [x._local if type(x) is DTensor else x for x in operands]
         for index, moves in self.routes:
             local[index] = fetch(operands[index], moves)
-        if leading:
-            out = function(*local, *args[len(local) :], **kwargs)
-        else:
-            out = invoke(function, local, args, kwargs)
+        out = function(*local, *args[len(local) :], **kwargs) if leading else invoke(function, local, args, kwargs)
         spec = self._specs.get(0)
         if (
             type(out) is Tensor
@@ -94,7 +91,7 @@ class LocalPlan(Plan):
             if local.shape != spec.local_shape:
                 raise ShardwiseRuntimeError(
                     f"The rule of this operator gives result {index} the local shape {spec.local_shape} on rank "
-                    f"{self.mesh.rank}, but its kernel returned {tuple(local.shape)}. The rule is wrong: {self.solution.rule}"
+                    f"{self.mesh.rank}, but its kernel returned {tuple(local.shape)}. Mend the rule."
                 )
         return spec
 

@@ -12,6 +12,7 @@ from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.layout import placements
 from shardwise.layout.layout import Layout, Shape
 from shardwise.layout.mesh import Axes
+from shardwise.tensor.dispatch_state import without_modes
 
 _LIMIT = 1 << 14
 _interned: dict[tuple[Any, ...], Spec] = {}
@@ -52,7 +53,7 @@ class Spec:
     @functools.cached_property
     def meta(self) -> torch.Tensor:
         """The single-device tensor without its data."""
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+        return without_modes(torch.empty_strided, self.shape, self.strides, dtype=self.dtype, device="meta")
 
     def dual(self) -> Spec:
         """The spec of the gradient."""

@@ -1,0 +1,1 @@
+"""Shardwise beside PyTorch's own distributed tensors. Run `python -m benchmarks`."""
