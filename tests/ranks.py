@@ -22,13 +22,13 @@ import tempfile
 import time
 import warnings
 
-import cloudpickle
 import pytest
 import torch
 from _pytest.assertion.rewrite import rewrite_asserts
 
 import shardwise
 from shardwise.comm import world
+from shardwise.launch import pickling
 from shardwise.launch.job import Job, RankError
 
 HANG_SECONDS = float(os.environ.get("SHARDWISE_TEST_TIMEOUT", 120))
@@ -62,7 +62,7 @@ def on_ranks(*shape, names=None, transport=None, timeout=HANG_SECONDS):
             chosen = arguments["transport"] if several else transport
             arguments = {name: value for name, value in arguments.items() if name in signature.parameters}
             local = body if "<locals>" in body.__qualname__ else None
-            task = (key, sys.modules[body.__module__].__file__, mesh, cloudpickle.dumps((local, arguments)))
+            task = (key, sys.modules[body.__module__].__file__, mesh, pickling.dumps((local, arguments)))
             _run(math.prod(shape), chosen, timeout, task)
 
         del test.__wrapped__
@@ -71,6 +71,18 @@ def on_ranks(*shape, names=None, transport=None, timeout=HANG_SECONDS):
         return pytest.mark.parametrize("transport", transport)(test) if several else test
 
     return decorate
+
+
+def on_new_ranks(fn, size, *arguments, heard=None, **environment):
+    """What `fn(*arguments)` returns on each of the ranks `heard`, in a job of its own in which others may die."""
+    with Job(size, {"OMP_NUM_THREADS": "1", **environment}, preload=["pytest"]) as job:
+        job.send(fn, *arguments)
+        job.send_no_more()
+        outcomes = [job.outcome(rank, HANG_SECONDS) for rank in heard or range(size)]
+    for outcome in outcomes:
+        if not isinstance(outcome, bytes):
+            pytest.fail(outcome.traceback if outcome else "A rank died.", pytrace=False)
+    return [pickle.loads(outcome) for outcome in outcomes]
 
 
 def stop_pools():

@@ -71,8 +71,8 @@ def in_thread(fn: Callable[[], T]) -> Future[T]:
 class Peers:
     """The ranks of the job, as seen from `rank`. Without a store there is nobody to talk to."""
 
-    def __init__(self, rank: int, store: dist.Store | None) -> None:
-        self.rank = rank
+    def __init__(self, rank: int, size: int, store: dist.Store | None) -> None:
+        self.rank, self.size = rank, size
         self.store = store
         self.cards: dict[int, Card] = {}
         self.neighbours: set[int] = set()  # the other ranks of this host, as far as their cards have been read
@@ -83,6 +83,7 @@ class Peers:
         self._segments: dict[str, int | None] = {}
         self._delivery = threading.Condition()
         self._store_call: Future[Any] | None = None
+        self._store_seconds = _STORE_SECONDS
         self._beacon = None
         if store is not None and beacon.AVAILABLE:
             with contextlib.suppress(OSError):
@@ -93,19 +94,21 @@ class Peers:
 
     def use_store(self, fn: Callable[[dist.Store], T]) -> T | None:
         """The result, or None if the store is gone or does not answer: its host may be dead, stopped or cut off."""
-        store, previous = self.store, self._store_call
-        if store is None:
+        store = self.store
+        if store is None or (self._store_call is not None and not self._store_call.done()):
             return None
+        self._store_call = call = in_thread(lambda: fn(store))
         try:
-            if previous is not None:
-                previous.result(_STORE_SECONDS)
-            self._store_call = call = in_thread(lambda: fn(store))
-            return call.result(_STORE_SECONDS)
+            return call.result(self._store_seconds)
         except TimeoutError:
-            return None
+            self._store_seconds *= 2  # if it answers after all, it was only busy
         except RuntimeError:
             self.store = None
-            return None
+        return None
+
+    @property
+    def has_distant_ranks(self) -> bool:
+        return len(self.neighbours) + 1 < self.size
 
     def read_cards(self, ranks: Iterable[int]) -> bool:
         """Reads the cards of `ranks`, if all are there."""
@@ -161,7 +164,7 @@ class Peers:
         if self.failure is None:
             self.failure = failure[:4000]
             self.leave_last_words()
-            if len(self.neighbours) + 1 < len(self.cards):
+            if self.has_distant_ranks:
                 self.use_store(lambda store: store.compare_set("failure", "", json.dumps([self.rank, self.failure])))
 
     def leave_last_words(self) -> None:

@@ -12,7 +12,7 @@ from shardwise.comm.faults import DisagreementError, name_ranks
 
 Signature = tuple[Any, ...]  # the fields of `Call`, as a plain tuple, since every collective builds one
 
-_MODULUS = 2**61 - 1
+BALANCE_MODULUS = 2**61 - 1
 
 
 class Call(NamedTuple):
@@ -29,7 +29,7 @@ class Call(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def seal(signature: Signature) -> tuple[int, int]:
-    """A digest, which must be equal on all ranks, and a balance, which must sum to zero over them.
+    """A digest, which must be equal on all ranks, and a balance, which must sum to zero over them, modulo a prime.
 
     The balance serves all-to-all, where a rank knows only its own sizes. The sender of each message adds a hash of it
     and the receiver subtracts one, so every rank can tell from one number per peer whether all pairs agree.
@@ -40,11 +40,7 @@ def seal(signature: Signature) -> tuple[int, int]:
     me, sends, receives = call.size
     sent = sum(_hash((me, peer, message)) for peer, message in enumerate(sends) if message[1])
     received = sum(_hash((peer, me, message)) for peer, message in enumerate(receives) if message[1])
-    return _hash(call._replace(size=None)), (sent - received) % _MODULUS
-
-
-def is_balanced(total: int) -> bool:
-    return total % _MODULUS == 0
+    return _hash(call._replace(size=None)), (sent - received) % BALANCE_MODULUS
 
 
 def _hash(value: object) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import TypeVar
 
+from shardwise.comm import environment
 from shardwise.comm.caller import caller
 from shardwise.comm.faults import (
     CollectiveTimeoutError,
@@ -23,6 +24,7 @@ T = TypeVar("T")
 FIRST_LOOK_SECONDS = 0.2
 _LATER_LOOK_SECONDS = 1.0
 _EXPLANATION_SECONDS = 1.5
+_RANKS_SEARCHED = 128  # for a deadlock; in a larger job, asking all would swamp the store
 
 
 class Watch:
@@ -100,7 +102,7 @@ class Watch:
             return CommunicationError(f"Another thread failed while {self._doing()}:\n{self._peers.failure}")
         if fault := self._find_lost_rank(self._others if missing is None else missing, certain=missing is not None):
             return fault
-        if not self._published and not self._peers.neighbours.issuperset(self._peers.cards.keys() - {self._peers.rank}):
+        if not self._published and self._peers.has_distant_ranks:
             self._published = True
             self._peers.publish_status()
         if self._elapsed() >= self._next_search:
@@ -116,7 +118,8 @@ class Watch:
         """A rank that has ended or failed. `certain` says that none of the suspects has done its part."""
         peers, ended, failures = self._peers, [], []
         for rank in suspects:
-            peers.read_cards([rank])
+            if abs(rank - peers.rank) < environment.local_size(peers.size):  # it may turn out to be a neighbour
+                peers.read_cards([rank])
             has_ended = peers.has_ended(rank)
             status = peers.status_of(rank) if rank in peers.neighbours else None
             if status is not None and status.failure is not None:
@@ -145,9 +148,9 @@ class Watch:
             path = paths.popleft()
             wait = path[-1][1]
             for rank in wait.ranks:
-                if rank not in statuses:
+                if rank not in statuses and len(statuses) < _RANKS_SEARCHED:
                     statuses[rank] = self._peers.status_of(rank)
-                status = statuses[rank]
+                status = statuses.get(rank)
                 if status is None or rank in seen or self._has_arrived(status, wait):
                     continue
                 if rank == me:

@@ -28,7 +28,7 @@ class World:
     def __init__(self, rank: int, size: int, store: dist.Store | None, default_timeout: float) -> None:
         self.rank, self.size = rank, size
         self.store = dist.HashStore() if store is None else store
-        self.peers = Peers(rank, store if size > 1 else None)
+        self.peers = Peers(rank, size, store if size > 1 else None)
         self.default_group: weakref.ref[Any] | None = None
         self._default_timeout = default_timeout
 

@@ -16,11 +16,9 @@ from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import IO, Any
 
-import cloudpickle
-
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError, ShardwiseValueError
 from shardwise.comm.environment import LOOPBACK_INTERFACE
-from shardwise.launch import forkserver
+from shardwise.launch import forkserver, pickling
 from shardwise.launch.rank import Raised, Setting
 
 GRACE_SECONDS = 1.5  # after a failure, for the other ranks to notice it and tidy up
@@ -65,7 +63,7 @@ class Job:
 
     def _start_ranks(self, control: socket.socket, variables: dict[str, str]) -> None:
         socket.send_fds(control, [self.size.to_bytes(4)], [0, 1, 2])
-        for rank in range(self.size):
+        for _ in range(self.size):
             ours, theirs = Pipe()
             self._channels.append(ours)
             with theirs:
@@ -78,7 +76,7 @@ class Job:
     def send(self, fn: Callable[..., Any], *arguments: Any) -> None:
         """Has every rank start `fn(*arguments)`."""
         try:
-            task = cloudpickle.dumps((fn, arguments))
+            task = pickling.dumps((fn, arguments))
         except Exception as error:
             raise ShardwiseTypeError(
                 f"Cannot send {fn!r} to the ranks: {error}. Its arguments, and the globals that it uses, must be "
@@ -105,7 +103,7 @@ class Job:
             if not ready:
                 break
             for rank in [rank for rank, channel in enumerate(self._channels) if channel in ready]:
-                outcomes[rank] = self._receive(rank)
+                outcomes[rank] = self.outcome(rank)
                 if not isinstance(outcomes[rank], bytes):
                     deadline = deadline if failed else time.monotonic() + GRACE_SECONDS
                     failed.append(rank)
@@ -115,6 +113,15 @@ class Job:
         if waiting:
             raise TimeoutError(f"Ranks {sorted(set(range(self.size)) - set(outcomes))} took over {timeout} s.")
         return [pickle.loads(outcome) for _, outcome in sorted(outcomes.items()) if isinstance(outcome, bytes)]
+
+    def outcome(self, rank: int, timeout: float | None = None) -> bytes | Raised | None:
+        """One rank's pickled result or its exception, or None if it died."""
+        if not self._channels[rank].poll(timeout):
+            raise TimeoutError(f"Rank {rank} took over {timeout} s.")
+        try:
+            return self._channels[rank].recv()
+        except (EOFError, OSError):
+            return None
 
     def next_exit(self, timeout: float | None = None) -> int | None:
         """The next rank to end, whose code is then in `exit_codes`. None if none is left, or at the timeout."""
@@ -153,12 +160,6 @@ class Job:
     def _let_go(self) -> None:
         for connection in (self._control, *self._channels):
             connection.close()
-
-    def _receive(self, rank: int) -> bytes | Raised | None:
-        try:
-            return self._channels[rank].recv()
-        except (EOFError, OSError):
-            return None
 
     def _error(self, rank: int, outcome: bytes | Raised | None) -> RankError:
         if isinstance(outcome, Raised):

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-import cloudpickle
 import numpy
 import torch
 import torch.distributed as dist
 
 from shardwise.base import modes, torch_private
+from shardwise.launch import pickling
 
 
 @dataclass
@@ -57,7 +57,7 @@ def serve(channel: Connection) -> None:
 def _answer(channel: Connection, task: bytes) -> bool:
     try:
         fn, arguments = pickle.loads(task)
-        outcome: bytes | Raised = cloudpickle.dumps(fn(*arguments))
+        outcome: bytes | Raised = pickling.dumps(fn(*arguments))
     except BaseException as error:
         outcome = _describe(error)
     _flush()
@@ -69,7 +69,7 @@ def _describe(error: BaseException) -> Raised:
     frames = error.__traceback__ and error.__traceback__.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames))
     try:
-        pickled = cloudpickle.dumps(error)
+        pickled = pickling.dumps(error)
     except Exception:
         pickled = None
     return Raised(text, pickled, getattr(error, "is_consequence", False))
@@ -92,7 +92,7 @@ def _adopt(setting: Setting) -> None:
 
 
 def meet_in_file() -> None:
-    """Makes `init_process_group` meet the other ranks in the job's private file, not on a port that any user could reach."""
+    """Makes `init_process_group` meet the other ranks in the job's private file, not on a port open to all."""
     path = os.environ["SHARDWISE_RENDEZVOUS"]
     meetings = itertools.count()
 

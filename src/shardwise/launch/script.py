@@ -12,7 +12,7 @@ from shardwise.launch.job import GRACE_SECONDS, Job, describe_exit
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _STOP_SECONDS = 10.0  # for a rank that handles a signal, as by saving a checkpoint
-_START = "import sys; del sys.path[:1]; from shardwise.launch.script import run_as_main; run_as_main()"
+_START = "from shardwise.launch.script import run_as_main; run_as_main()"
 
 
 class _Signalled(Exception):
@@ -69,7 +69,7 @@ def _signals_raise() -> Iterator[None]:
 
 def _become_interpreter(command: list[str]) -> None:
     """A script gets a Python of its own, as under torchrun, so that it starts and ends like any other."""
-    os.execv(sys.executable, [sys.executable, "-u", "-c", _START, *command])
+    os.execv(sys.executable, [sys.executable, "-u", "-P", "-c", _START, *command])
 
 
 def run_as_main() -> None:

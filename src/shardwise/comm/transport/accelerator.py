@@ -18,7 +18,6 @@ class AcceleratorTransport(BackendTransport):
     """NCCL and its like. Work is queued on the current stream, and the host does not wait for it."""
 
     name = "accelerator"
-    summed_natively = (*BackendTransport.summed_natively, torch.float16, torch.bfloat16)
 
     def __init__(
         self,
@@ -40,6 +39,9 @@ class AcceleratorTransport(BackendTransport):
                 host.begin(signature, checked)
                 host.exchange(b"")
 
+    def sums_natively(self, tensor: Tensor) -> bool:
+        return super().sums_natively(tensor) or tensor.dtype in (torch.float16, torch.bfloat16)
+
     def exchange(self, data: bytes) -> list[bytes]:
         raise NotImplementedError("Control messages travel between the hosts.")
 
@@ -58,7 +60,7 @@ class AcceleratorTransport(BackendTransport):
     def reduce_scatter(self, pieces: Sequence[Tensor], op: str) -> Tensor:
         mine, longest = pieces[self.index], max(piece.numel() for piece in pieces)
         wasteful = longest * self.size > 2 * sum(piece.numel() for piece in pieces)
-        if op != "sum" or mine.dtype not in self.summed_natively or wasteful or not longest:
+        if op != "sum" or not self.sums_natively(mine) or wasteful or not longest:
             return super().reduce_scatter(pieces, op)
         rows = _as_rows(pieces)
         if rows is None:

@@ -15,13 +15,11 @@ from shardwise.comm.transport.elements import as_bytes, assign, assign_bytes, co
 from shardwise.comm.transport.interface import Transport
 from shardwise.comm.world import World
 
-_SMALL_BYTES = 32 * 1024  # up to here, latency matters more than volume
+SMALL_BYTES = 32 * 1024  # up to here, latency matters more than volume
 
 
 class BackendTransport(Transport):
     """Collectives on a torch.distributed process group."""
-
-    summed_natively: tuple[torch.dtype, ...] = (torch.float32, torch.float64, torch.int32, torch.int64)
 
     def __init__(self, world: World, channel: str, ranks: tuple[int, ...], group: Any, device: torch.device) -> None:
         super().__init__(world, channel, ranks)
@@ -31,11 +29,14 @@ class BackendTransport(Transport):
     def finish(self, work: Any) -> None:
         work.wait()
 
+    def sums_natively(self, tensor: Tensor) -> bool:
+        return tensor.dtype in (torch.float32, torch.float64, torch.int32, torch.int64)
+
     def all_reduce(self, tensor: Tensor, op: str) -> Tensor:
         result = fresh_copy(tensor)
-        if op == "sum" and tensor.dtype in self.summed_natively:
+        if op == "sum" and self.sums_natively(tensor):
             self.finish(self.group.allreduce([result]))
-        elif tensor.nbytes <= _SMALL_BYTES:
+        elif tensor.nbytes <= SMALL_BYTES:
             parts = result.new_empty((self.size, result.numel())).unbind()
             self.all_gather(result, parts)
             combine(parts, op, out=result.view(-1))
@@ -46,7 +47,7 @@ class BackendTransport(Transport):
 
     def all_gather(self, mine: Tensor, outs: Sequence[Tensor]) -> None:
         sizes = [out.nbytes for out in outs]
-        if max(sizes) * self.size > 2 * sum(sizes) + _SMALL_BYTES:  # padding would cost more than the data
+        if max(sizes) * self.size > 2 * sum(sizes) + SMALL_BYTES:  # padding would cost more than the data
             assign(outs[self.index], mine)
             for source, out in enumerate(outs):
                 if out.numel():

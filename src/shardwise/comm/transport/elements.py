@@ -1,5 +1,6 @@
 """Copying and reducing elements, the same way on every transport."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 
 import torch
@@ -24,6 +25,13 @@ _COMPUTED_AS = {
     torch.float8_e5m2fnuz: torch.float32,
 }
 _SIGN_BIT = -(2**63)
+
+# A plain copy costs a third of `copy_`. A brief one keeps the GIL, which a busy thread would be slow to give back.
+BRIEF_BYTES = 64 * 1024
+move = ctypes.memmove
+move_briefly = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(move, ctypes.c_void_p).value or 0
+)
 
 
 def combine(parts: Sequence[Tensor], op: str, out: Tensor | None = None) -> Tensor:
@@ -63,13 +71,16 @@ def same_elements(a: Tensor, b: Tensor) -> bool:
 
 def assign(target: Tensor, source: Tensor) -> None:
     """Copies between tensors with equally many elements, in row-major order, unseen by autograd."""
-    if not target.nbytes or same_elements(target, source):
+    size, address = target.nbytes, address_of(target)
+    if address and size < BRIEF_BYTES and size == source.nbytes and (origin := address_of(source)):
+        return move_briefly(address, origin, size)
+    if not size or same_elements(target, source):
         return
     target, source = target.data, source.detach() if source.requires_grad else source
     if target.shape == source.shape:
         target.copy_(source)
-    elif target.is_contiguous():
-        target.view(source.shape).copy_(source)
+    elif address or target.is_contiguous():
+        target.view_as(source).copy_(source)
     else:
         target.copy_(source.reshape(target.shape))
 
@@ -77,6 +88,13 @@ def assign(target: Tensor, source: Tensor) -> None:
 def is_dense(tensor: Tensor) -> bool:
     """Whether the tensor's memory is its elements, in row-major order."""
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def address_of(tensor: Tensor) -> int:
+    """Where the elements of a dense CPU tensor lie. 0 for any other."""
+    if tensor.is_contiguous() and tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():
+        return tensor.data_ptr()
+    return 0
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

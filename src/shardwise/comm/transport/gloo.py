@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from shardwise.comm import environment
-from shardwise.comm.signature import Signature, describe, disagreement, is_balanced, seal
-from shardwise.comm.transport.backend import BackendTransport
+from shardwise.comm.signature import BALANCE_MODULUS, Signature, describe, disagreement, seal
+from shardwise.comm.transport.backend import SMALL_BYTES, BackendTransport
 from shardwise.comm.watch import FIRST_LOOK_SECONDS, Watch
 from shardwise.comm.world import World
 
@@ -40,8 +41,20 @@ class GlooTransport(BackendTransport):
         super().begin(signature, checked)
         if checked:
             digests, balances = zip(*map(_SEAL.unpack, self.exchange(_SEAL.pack(*seal(signature)))))
-            if len(set(digests)) > 1 or not is_balanced(sum(balances)):
+            if len(set(digests)) > 1 or sum(balances) % BALANCE_MODULUS:
                 raise disagreement(self.ranks, self.exchange(describe(signature).encode(errors="replace")))
+
+    # Gloo's rings take a step per rank. For little data, one step straight to every peer is quicker.
+
+    def sums_natively(self, tensor: Tensor) -> bool:
+        return tensor.nbytes > SMALL_BYTES and super().sums_natively(tensor)
+
+    def gather_rows(self, rows: Tensor) -> None:
+        mine = rows[self.index]
+        if mine.nbytes > SMALL_BYTES:
+            super().gather_rows(rows)
+        else:
+            self.finish(self.group.alltoall_base(rows, mine.repeat(self.size, 1), [], [], dist.AllToAllOptions()))
 
     def exchange(self, data: bytes) -> list[bytes]:
         starts = self._gather_messages(_SHORT_MESSAGE.pack(len(data), data), [_SHORT_MESSAGE.size] * self.size)

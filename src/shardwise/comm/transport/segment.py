@@ -7,6 +7,7 @@ open it, and the size of /dev/shm does not limit it.
 """
 
 import ctypes
+import functools
 import math
 import mmap
 import os
@@ -16,16 +17,12 @@ import torch
 from torch import Tensor
 
 from shardwise.comm.transport import semaphore
+from shardwise.comm.transport.elements import BRIEF_BYTES, address_of, move, move_briefly
 
-_SLOT_BYTES = 512 * 1024  # what one rank writes and another reads should still be in the cache
+_SLOT_BYTES = 1024 * 1024  # what one rank writes and another reads should still be in the cache
 _SMALLEST_CELL_BYTES = 32 * 1024
 _HEADER_BYTES = 64
 _VIEWS_KEPT = 1024
-_GIL_BYTES = 64 * 1024  # a longer copy is worth releasing the GIL for
-
-_move_briefly = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
-    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
-)
 
 
 class Segment:
@@ -39,13 +36,14 @@ class Segment:
         first_slot = math.ceil((first_header + 2 * ranks * _HEADER_BYTES) / mmap.PAGESIZE) * mmap.PAGESIZE
         sides = [range(side * ranks, (side + 1) * ranks) for side in (0, 1)]
         self.headers = [[(first_header + place * _HEADER_BYTES) // 8 for place in side] for side in sides]  # in words
-        self.slots = [[first_slot + place * self.slot_bytes for place in side] for side in sides]
+        self.slots = [tuple(first_slot + place * self.slot_bytes for place in side) for side in sides]
         length = first_slot + 2 * ranks * self.slot_bytes
         os.ftruncate(descriptor, length)
         self.memory = mmap.mmap(descriptor, length)
         self.words = memoryview(self.memory).cast("q")
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
-        self._views: dict[tuple[int, torch.dtype, tuple[int, ...]], Tensor] = {}
+        # Making a view costs as much as a small collective.
+        self.views = functools.lru_cache(_VIEWS_KEPT)(self._views)
 
     @staticmethod
     def create(ranks: int) -> int:
@@ -64,17 +62,12 @@ class Segment:
     def semaphore(self, source: int, target: int) -> ctypes.c_void_p:
         return ctypes.c_void_p(self._address + (target * self.ranks + source) * semaphore.BYTES)
 
-    def view(self, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-        """A tensor over the memory at `offset`. Kept, since making one costs as much as a small collective."""
-        view = self._views.get((offset, dtype, shape))
-        if view is None:
-            if len(self._views) >= _VIEWS_KEPT:
-                self._views.clear()
-            count = math.prod(shape)
-            with torch.inference_mode(False):
-                row = torch.frombuffer(self.memory, dtype=dtype, count=max(count, 1), offset=offset)
-                view = self._views[offset, dtype, shape] = row[:count].view(shape)
-        return view
+    def _views(self, offsets: tuple[int, ...], dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[Tensor, ...]:
+        """A tensor over the memory at each offset."""
+        count = math.prod(shape)
+        with torch.inference_mode(False):
+            rows = [torch.frombuffer(self.memory, dtype=dtype, count=count or 1, offset=offset) for offset in offsets]
+            return tuple(row[:count].view(shape) for row in rows)
 
     def write(self, offset: int, tensor: Tensor, start: int, limit: int) -> None:
         """Copies the tensor's bytes from `start` on, `limit` at most, to `offset`."""
@@ -83,7 +76,7 @@ class Segment:
         if count <= 0:
             return
         if address := address_of(tensor):
-            (_move_briefly if count < _GIL_BYTES else ctypes.memmove)(self._address + offset, address + start, count)
+            (move_briefly if count < BRIEF_BYTES else move)(self._address + offset, address + start, count)
         else:
             for view, block in self._pair_up(offset, tensor.detach() if tensor.requires_grad else tensor, start, count):
                 view.copy_(block)
@@ -95,26 +88,19 @@ class Segment:
         if count <= 0:
             return
         if address := address_of(tensor):
-            (_move_briefly if count < _GIL_BYTES else ctypes.memmove)(address + start, self._address + offset, count)
+            (move_briefly if count < BRIEF_BYTES else move)(address + start, self._address + offset, count)
         else:
             for view, block in self._pair_up(offset, tensor.data, start, count):
                 block.copy_(view)
 
     def _pair_up(self, offset: int, tensor: Tensor, start: int, count: int) -> list[tuple[Tensor, Tensor]]:
         if count == tensor.nbytes:
-            return [(self.view(offset, tensor.dtype, tensor.shape), tensor)]
+            return [(self.views((offset,), tensor.dtype, tensor.shape)[0], tensor)]
         pairs = []
         for block in _blocks(tensor, start // tensor.itemsize, (start + count) // tensor.itemsize):
-            pairs.append((self.view(offset, block.dtype, block.shape), block))
+            pairs.append((self.views((offset,), block.dtype, block.shape)[0], block))
             offset += block.nbytes
         return pairs
-
-
-def address_of(tensor: Tensor) -> int:
-    """Where the tensor's elements lie in row-major order in this process's memory, or 0 if they do not."""
-    if tensor.is_contiguous() and tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():
-        return tensor.data_ptr()
-    return 0
 
 
 def _blocks(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:

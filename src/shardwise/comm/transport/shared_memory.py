@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from shardwise.comm.caller import caller
-from shardwise.comm.signature import describe, disagreement, is_balanced, seal
+from shardwise.comm.signature import BALANCE_MODULUS, describe, disagreement, seal
 from shardwise.comm.transport import semaphore
-from shardwise.comm.transport.elements import assign, combine, same_elements
+from shardwise.comm.transport.elements import address_of, assign, combine, same_elements
 from shardwise.comm.transport.interface import Transport
-from shardwise.comm.transport.segment import Segment, address_of
+from shardwise.comm.transport.segment import Segment
 from shardwise.comm.transport.semaphore import post, try_wait
 from shardwise.comm.watch import FIRST_LOOK_SECONDS
 from shardwise.comm.world import World
@@ -35,7 +35,9 @@ class SharedMemoryTransport(Transport):
         self._segment = segment
         self._may_spin = may_spin
         self._side = 0  # of the round to come
+        self._longest = 0  # the greatest length in the headers of this call
         self._others = [(self.index + step) % self.size for step in range(1, self.size)]
+        self._cells = [tuple(slot + self.index * segment.cell_bytes for slot in side) for side in segment.slots]
         self._outgoing = [segment.semaphore(self.index, other) for other in self._others]
         self._incoming = [segment.semaphore(other, self.index) for other in self._others]
 
@@ -45,8 +47,8 @@ class SharedMemoryTransport(Transport):
         if size <= (segment.slot_bytes if in_pairs else _SMALL_BYTES):
             slots, shape = segment.slots[self._side], tensor.shape
             segment.write(slots[self.index], tensor, 0, size)
-            self._open()
-            return combine([segment.view(slot, dtype, shape) for slot in slots], op)
+            self._meet(True)
+            return combine(segment.views(slots, dtype, shape), op)
         result = torch.empty(tensor.shape, dtype=dtype, device="cpu")
         reduce_chunk = self._reduce_whole_chunk if in_pairs else self._reduce_share_of_chunk
         for position, chunk in enumerate(result.view(-1).split(segment.slot_bytes // dtype.itemsize)):
@@ -56,20 +58,20 @@ class SharedMemoryTransport(Transport):
     def _reduce_whole_chunk(self, tensor: Tensor, start: int, out: Tensor, op: str) -> None:
         segment, slots = self._segment, self._segment.slots[self._side]
         segment.write(slots[self.index], tensor, start, segment.slot_bytes)
-        self._round(start)
-        combine([segment.view(slot, out.dtype, out.shape) for slot in slots], op, out)
+        self._meet(start == 0)
+        combine(segment.views(slots, out.dtype, out.shape), op, out)
 
     def _reduce_share_of_chunk(self, tensor: Tensor, start: int, out: Tensor, op: str) -> None:
         """Each rank reduces one share in a first round, and all collect the shares in a second."""
         segment, slots = self._segment, self._segment.slots[self._side]
         share = -(-out.nbytes // (64 * self.size)) * 64
         segment.write(slots[self.index], tensor, start, segment.slot_bytes)
-        self._round(start)
+        self._meet(start == 0)
         shape = (max(0, min(share, out.nbytes - self.index * share)) // out.itemsize,)
-        parts = [segment.view(slot + self.index * share, out.dtype, shape) for slot in slots]
+        parts = segment.views(tuple([slot + self.index * share for slot in slots]), out.dtype, shape)
         slots = segment.slots[self._side]
-        combine(parts, op, segment.view(slots[self.index], out.dtype, shape))
-        self._meet()
+        combine(parts, op, segment.views(slots, out.dtype, shape)[self.index])
+        self._meet(False)
         for position, slot in enumerate(slots):
             segment.read(slot, out, position * share, share)
 
@@ -79,7 +81,7 @@ class SharedMemoryTransport(Transport):
         for start in range(0, max([out.nbytes for out in outs]) or 1, step):
             slots = segment.slots[self._side]
             segment.write(slots[self.index], mine, start, step)
-            self._round(start)
+            self._meet(start == 0)
             for source in sources:
                 segment.read(slots[source], outs[source], start, step)
 
@@ -89,7 +91,7 @@ class SharedMemoryTransport(Transport):
         own = (mine.detach() if mine.requires_grad else mine) if address_of(mine) else None  # else through its cell
         targets = range(self.size) if own is None else self._others
         if longest <= step:
-            parts = [segment.view(cell, dtype, mine.shape) for cell in self._deal(pieces, targets, 0)]
+            parts = list(segment.views(self._deal(pieces, targets, 0), dtype, mine.shape))
             if own is not None:
                 parts[self.index] = own
             return combine(parts, op)
@@ -98,29 +100,31 @@ class SharedMemoryTransport(Transport):
         for start in range(0, longest, step):
             span = slice(start // dtype.itemsize, (start + step) // dtype.itemsize)
             out = flat[span]
-            parts = [segment.view(cell, dtype, out.shape) for cell in self._deal(pieces, targets, start)]
+            parts = list(segment.views(self._deal(pieces, targets, start), dtype, out.shape))
             if own is not None:
                 parts[self.index] = own[span]
             combine(parts, op, out)
         return result
 
     def all_to_all(self, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> None:
-        segment, step, side = self._segment, self._segment.cell_bytes, self._side
-        cells = self._deal(sends, self._others, 0, max([sends[other].nbytes for other in self._others]))
-        for start in range(0, max(self._lengths(side)) or 1, step):
-            if start:
-                cells = self._deal(sends, self._others, start)
+        segment, step, start = self._segment, self._segment.cell_bytes, 0
+        while start == 0 or start < self._longest:
+            cells = self._deal(sends, self._others, start)
             for source in self._others:
                 segment.read(cells[source], receives[source], start, step)
+            start += step
         assign(receives[self.index], sends[self.index])
 
-    def _deal(self, pieces: Sequence[Tensor], targets: Sequence[int], start: int, length: int = 0) -> list[int]:
-        """A round that gives each target a chunk of its piece. Returns the cells with each rank's chunk for this one."""
-        segment, step, slots = self._segment, self._segment.cell_bytes, self._segment.slots[self._side]
+    def _deal(self, pieces: Sequence[Tensor], targets: Sequence[int], start: int) -> tuple[int, ...]:
+        """A round that gives each target a chunk of its piece. Returns the cells that hold the chunks for this rank."""
+        segment, step, side, longest = self._segment, self._segment.cell_bytes, self._side, 0
         for target in targets:
-            segment.write(slots[self.index] + target * step, pieces[target], start, step)
-        self._round(start, length)
-        return [slot + self.index * step for slot in slots]
+            piece = pieces[target]
+            segment.write(segment.slots[side][self.index] + target * step, piece, start, step)
+            if piece.nbytes > longest:
+                longest = piece.nbytes
+        self._meet(start == 0, longest)
+        return self._cells[side]
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         segment, step = self._segment, self._segment.slot_bytes
@@ -128,60 +132,58 @@ class SharedMemoryTransport(Transport):
             slot = segment.slots[self._side][source]
             if source == self.index:
                 segment.write(slot, tensor, start, step)
-            self._round(start)
+            self._meet(start == 0)
             if source != self.index:
                 segment.read(slot, tensor, start, step)
 
     def exchange(self, data: bytes, compare: bool = True) -> list[bytes]:
-        memory, step, side = self._segment.memory, self._segment.slot_bytes, self._side
+        segment, step = self._segment, self._segment.slot_bytes
+        memory, headers = segment.memory, segment.headers[self._side]
         slots = self._write_bytes(data[:step])
-        self._open(len(data), compare)
-        lengths = self._lengths(side)
+        self._meet(True, len(data), compare)
+        lengths = [segment.words[header + _LENGTH] for header in headers]
         messages = [memory[slot : slot + min(length, step)] for slot, length in zip(slots, lengths)]
-        for start in range(step, max(lengths), step):
+        for start in range(step, self._longest, step):
             slots = self._write_bytes(data[start : start + step])
-            self._meet()
+            self._meet(False)
             for source, slot in enumerate(slots):
                 messages[source] += memory[slot : slot + max(0, min(lengths[source] - start, step))]
         return messages
 
-    def _write_bytes(self, data: bytes) -> list[int]:
+    def _write_bytes(self, data: bytes) -> tuple[int, ...]:
         slots = self._segment.slots[self._side]
         self._segment.memory[slots[self.index] : slots[self.index] + len(data)] = data
         return slots
 
-    def _round(self, start: int, length: int = 0) -> None:
-        if start:
-            self._meet()
-        else:
-            self._open(length)
+    def _meet(self, is_first: bool, length: int = 0, compare: bool = True) -> None:
+        """Ends a round's writing, and returns when all ranks have.
 
-    def _open(self, length: int = 0, compare: bool = True) -> None:
-        """The first round of a call. All ranks read all headers, so if one finds a difference, all do."""
+        The first round of a call carries headers. All ranks read all of them, so if one finds a difference, all do.
+        """
         words, headers = self._segment.words, self._segment.headers[self._side]
-        digest, balance = seal(self.signature)
-        mine = headers[self.index]
-        words[mine + _DIGEST], words[mine + _BALANCE], words[mine + _LENGTH] = digest, balance, length
-        self._meet()
-        total, differs = 0, False
-        for header in headers:
-            total += words[header + _BALANCE]
-            differs |= words[header + _DIGEST] != digest
-        if compare and (differs or (total and not is_balanced(total))):
-            description = describe(self.signature).encode(errors="replace")
-            raise disagreement(self.ranks, self.exchange(description, compare=False))
-
-    def _lengths(self, side: int) -> list[int]:
-        words = self._segment.words
-        return [words[header + _LENGTH] for header in self._segment.headers[side]]
-
-    def _meet(self) -> None:
+        if is_first:
+            digest, balance = seal(self.signature)
+            mine = headers[self.index]
+            words[mine + _DIGEST], words[mine + _BALANCE], words[mine + _LENGTH] = digest, balance, length
         self._side ^= 1
         for outgoing in self._outgoing:
             post(outgoing)
         for incoming in self._incoming:
             if try_wait(incoming):
                 self._wait(incoming)
+        if is_first:
+            agreed = True
+            for other in self._others:
+                header = headers[other]
+                balance += words[header + _BALANCE]
+                if words[header + _DIGEST] != digest:
+                    agreed = False
+                if words[header + _LENGTH] > length:
+                    length = words[header + _LENGTH]
+            self._longest = length
+            if compare and (not agreed or balance % BALANCE_MODULUS):
+                description = describe(self.signature).encode(errors="replace")
+                raise disagreement(self.ranks, self.exchange(description, compare=False))
 
     def _wait(self, incoming: ctypes.c_void_p) -> None:
         if self._may_spin and not caller.is_worker and semaphore.spin(incoming):  # the worker's core is computing

@@ -1,0 +1,53 @@
+"""Pickling of what travels between the caller and its ranks."""
+
+import contextlib
+import importlib.machinery
+import io
+import marshal
+import sys
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        # cloudpickle drops the file name of code, which tracebacks need. Both ends run the same Python.
+        if isinstance(obj, CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
+def dumps(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
+    return buffer.getvalue()
+
+
+@contextlib.contextmanager
+def by_value_unless_importable(*objects: Any) -> Iterator[None]:
+    """cloudpickle sends a function of any loaded module by name, even if the module was loaded from a bare path."""
+    names = {str(getattr(getattr(item, "func", item), "__module__", None)) for item in objects}
+    names -= cloudpickle.list_registry_pickle_by_value() | {"__main__"}
+    modules = [sys.modules[name] for name in names if name in sys.modules and not _is_importable(name)]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _is_importable(name: str) -> bool:
+    package, _, rest = name.partition(".")
+    finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+    spec = next(filter(None, (finder.find_spec(package, None) for finder in finders)), None)
+    if spec is not None and rest and spec.origin is None:  # a namespace package is any folder, so look inside
+        return (
+            importlib.machinery.PathFinder.find_spec(rest.partition(".")[0], spec.submodule_search_locations)
+            is not None
+        )
+    return spec is not None

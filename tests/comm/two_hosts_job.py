@@ -1,0 +1,52 @@
+"""One rank of test_two_hosts.py."""
+
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import time
+
+import torch
+
+import shardwise
+
+
+def main():
+    mesh = shardwise.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    groups = {"dp": mesh.group((0,)), "tp": mesh.group((1,)), "all": mesh.group((0, 1))}
+    report = {
+        "transports": {name: group.transport for name, group in groups.items()},
+        "sums": {name: group.all_reduce(torch.tensor(mesh.rank)).item() for name, group in groups.items()},
+    }
+    groups["all"].barrier()
+    report["cut"] = error_after_cutting_the_link(mesh.rank, groups)
+    pathlib.Path(sys.argv[1], f"{mesh.rank}.json").write_text(json.dumps(report))
+    os.write(1, b"done\n")
+    os._exit(0)
+
+
+def error_after_cutting_the_link(rank, groups):
+    """The ranks keep in step through files, which the two hosts share."""
+    folder = pathlib.Path(sys.argv[1])
+    (folder / f"{rank}.ready").touch()
+    if rank == 0:
+        wait_for(lambda: len(list(folder.glob("*.ready"))) == 4)
+        subprocess.run(["ip", "link", "set", "wire", "down"], check=True)
+        (folder / "cut").touch()
+    wait_for((folder / "cut").exists)
+    groups["tp"].barrier()
+    os.environ["SHARDWISE_TIMEOUT"] = "2"
+    try:
+        groups["dp"].barrier()
+    except shardwise.ShardwiseError as error:
+        return str(error)
+
+
+def wait_for(condition):
+    while not condition():
+        time.sleep(0.01)
+
+
+if __name__ == "__main__":
+    main()

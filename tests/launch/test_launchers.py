@@ -1,0 +1,105 @@
+"""Whole programs, under `shardwise run`, `spawn` and torchrun."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from shardwise.launch.cli import main
+
+PREAMBLE = """
+import os, pathlib, signal, sys, time, torch, shardwise
+def start():
+    mesh = shardwise.init_device_mesh("cpu", (2,))
+    return mesh.rank, mesh.group((0,))
+"""
+FOREVER = """
+def work():
+    rank, group = start()
+    group.barrier()
+    os.write(1, b"ready\\n")
+    while True:
+        group.all_reduce(torch.ones(1000))
+        time.sleep(0.01)
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(body):
+        (tmp_path / "script.py").write_text(PREAMBLE + body)
+        return str(tmp_path / "script.py")
+
+    return write
+
+
+def test_run_gives_each_rank_the_script_and_its_arguments(script, tmp_path, capfd):
+    (tmp_path / "beside.py").write_text("VALUE = 3")
+    body = """
+import beside
+torch.distributed.init_process_group("gloo")
+rank, group = start()
+os.write(1, f"{__name__} {sys.argv[1:]} {group.all_reduce(torch.tensor(beside.VALUE))}\\n".encode())
+"""
+    assert main(["run", "-n", "2", script(body), "-n", "a b"]) == 0
+    assert capfd.readouterr().out == "__main__ ['-n', 'a b'] 6\n" * 2
+
+
+def test_run_stops_the_others_when_a_rank_fails(script, capfd):
+    assert main(["run", "-n", "2", script("sys.exit(3) if start()[0] else time.sleep(600)")]) == 3
+    assert "rank 1 of 2 exited with code 3" in capfd.readouterr().err
+
+
+def test_run_names_a_missing_script(capsys):
+    assert main(["run", "-n", "2", "absent.py"]) == 2
+    assert "no script 'absent.py'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("launcher", "number"), [("run", signal.SIGKILL), ("spawn", signal.SIGKILL), ("spawn", signal.SIGINT)]
+)
+def test_nothing_outlives_the_launcher(script, tmp_path, launcher, number):
+    if launcher == "run":
+        command = [sys.executable, "-m", "shardwise", "run", "-n", "2", script(FOREVER + "work()")]
+    else:  # with no `if __name__ == "__main__"`
+        interruptible = "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        command = [sys.executable, script(FOREVER + interruptible + "shardwise.spawn(work, 2)")]
+    (temporary := tmp_path / "temporary").mkdir()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"TMPDIR": str(temporary)}) as process:
+        try:
+            assert [process.stdout.readline(), process.stdout.readline()] == [b"ready\n"] * 2
+            family = psutil.Process(process.pid).children(recursive=True)
+            mapped = {region.path for member in family for region in member.memory_maps()}
+        finally:
+            process.send_signal(number)
+    deadline = time.monotonic() + 30
+    while any(map(is_running, family)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert len(family) >= 2 and not any(map(is_running, family))
+    assert not any(temporary.iterdir()) and not [path for path in mapped if path.startswith("/dev/shm")]
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_torchrun_restarts_a_job_whose_rank_was_killed(script):
+    body = """
+rank, group = start()
+group.barrier()
+if rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    os.kill(os.getpid(), signal.SIGKILL)
+os.write(1, f"{group.all_reduce(torch.tensor(1))} {group.transport}\\n".encode())
+"""
+    options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
+    command = [sys.executable, "-m", "torch.distributed.run", *options, script(body)]
+    environment = os.environ | {"SHARDWISE_TRANSPORT": "shm"}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment)
+    assert (done.returncode, done.stdout) == (0, "2 shm\n" * 2), done.stderr
