@@ -3,6 +3,11 @@
 from shardwise.tensor import dtensor  # noqa: F401  # first: it imports the modules that implement it
 
 # isort: split
-from shardwise.tensor import functions
+from shardwise.tensor import (
+    dispatch,
+    functions,
+    lists,  # noqa: F401
+)
 
+dispatch.install()
 functions.install()

@@ -31,12 +31,12 @@ def cell_of(tensor: DTensor) -> Cell:
     return tensor._cell
 
 
-def view_of(base: DTensor, local: Tensor, spec: Spec) -> DTensor:
-    """Wraps `local`, which shares memory with the local tensor of `base`."""
+def view_of(base: DTensor, local: Tensor, spec: Spec, mirror: Mirror | None = None) -> DTensor:
+    """Wraps `local`, which shares memory with the local tensor of `base`, or with the copy in `mirror`."""
     view = wrap(local, spec)
     view._cell = base._cell or cell_of(base)
-    if base._mirror is not None:
-        view._mirror = base._mirror
+    if mirror or base._mirror:
+        view._mirror = mirror or base._mirror
     return view
 
 

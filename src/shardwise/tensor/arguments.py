@@ -8,17 +8,19 @@ from torch import Tensor
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
+_ATOMS = {int, float, bool, str, type(None)}  # skipped at once: `isinstance` is slow to say no
+
 
 def map_leaves(function: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> Any:
     """`value` with `function` applied to each instance of `kind`, through lists, tuples and dicts."""
+    container = type(value)
+    if container is tuple or container is list:
+        return container([item if type(item) in _ATOMS else map_leaves(function, item, kind) for item in value])
+    if container is dict:
+        return {name: map_leaves(function, item, kind) for name, item in value.items()} if value else {}
     if isinstance(value, kind):
         return function(value)
-    container = type(value)
-    if container is list or container is tuple:
-        return container([map_leaves(function, item, kind) for item in value])
-    if container is dict:
-        return {name: map_leaves(function, item, kind) for name, item in value.items()}
-    if isinstance(value, tuple) and any(isinstance(item, kind | list | tuple) for item in value):
+    if isinstance(value, tuple) and leaves(value, kind):
         return rebuild(container, [map_leaves(function, item, kind) for item in value])
     return value
 
@@ -30,8 +32,19 @@ def rebuild(container: Any, items: list[Any]) -> Any:
 
 def leaves(value: Any, kind: Any = Tensor) -> list[Any]:
     found: list[Any] = []
-    map_leaves(found.append, value, kind)
+    _collect((value,), kind, found)
     return found
+
+
+def _collect(items: Iterable[Any], kind: Any, found: list[Any]) -> None:
+    for item in items:
+        container = type(item)
+        if container is list or isinstance(item, tuple):
+            _collect(item, kind, found)
+        elif container is dict:
+            _collect(item.values(), kind, found)
+        elif container not in _ATOMS and isinstance(item, kind):
+            found.append(item)
 
 
 def substitute(value: Any, replacements: Iterable[Any], kind: Any = Tensor) -> Any:

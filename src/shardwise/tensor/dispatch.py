@@ -8,7 +8,8 @@
 
 from __future__ import annotations
 
-import types
+import functools
+from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -27,7 +28,12 @@ _LIMIT = 1 << 13
 _BY_VALUE = object()  # in the cache: look again, with the values of the float arguments
 _UNCACHEABLE = object()  # in a key
 _OWN_KEY = {str, type(None), type(...), torch.dtype, torch.device, torch.memory_format, torch.layout}
-_BUILTIN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+_BUILTIN = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
+# These call us directly, since PyTorch takes a microsecond to find `__torch_function__`.
+_HOT_METHODS = """
+    __add__ __sub__ __mul__ __truediv__ __neg__ __matmul__ __getitem__ add_ mul_ pow sum mean to float
+    view reshape transpose permute unsqueeze expand
+"""
 
 _OUR_TYPES: dict[type, type[errors.ShardwiseError]] = {
     RuntimeError: errors.ShardwiseRuntimeError,
@@ -42,7 +48,21 @@ _cache: dict[tuple[Any, ...], Any] = {}
 _is_grad_enabled = torch.is_grad_enabled
 
 
-def call(func: Any, args: Args, kwargs: Kwargs | None) -> Any:
+def install() -> None:
+    DTensor.__torch_function__ = staticmethod(call)  # type: ignore[assignment]
+    for name in _HOT_METHODS.split():
+        setattr(DTensor, name, _method(getattr(Tensor, name)))
+
+
+def _method(func: Any) -> Any:
+    @functools.wraps(func)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return call(func, (), args, kwargs)
+
+    return method
+
+
+def call(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
     if func in OVERRIDES:
         return OVERRIDES[func](*args, **(kwargs or {}))
     grad_enabled = _is_grad_enabled()

@@ -121,17 +121,13 @@ class DTensor(Tensor):
     def _relayout(self, layout: Layout) -> DTensor:
         return redistribution.relayout(self, layout)
 
-    # Dispatch
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return dispatch.call(func, args, kwargs)
+    # Dispatch. `dispatch.install` adds `__torch_function__`.
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         # Only C++ callers get here. If they record a graph on the wrapper, `autograd.bridged` finds it.
         with torch.no_grad(), torch_private.EnableTorchFunction():
-            return dispatch.call(op, args, kwargs)
+            return dispatch.call(op, types, args, kwargs)
 
     # Metadata, answered without dispatch
 
@@ -146,8 +142,16 @@ class DTensor(Tensor):
     element_size, is_pinned, is_shared = _from_local("element_size"), _from_local("is_pinned"), _from_local("is_shared")
     data_ptr, untyped_storage = _from_local("data_ptr"), _from_local("untyped_storage")
     record_stream, _version, _is_view = _from_local("record_stream"), _from_local("_version"), _from_local("_is_view")
-    stride, is_contiguous = _from_spec("meta.stride"), _from_spec("meta.is_contiguous")
-    size, dim, numel = _from_spec("meta.size"), _from_spec("meta.dim"), _from_spec("shape.numel")
+    is_contiguous, numel = _from_spec("meta.is_contiguous"), _from_spec("shape.numel")
+
+    def dim(self) -> int:
+        return self._spec.ndim
+
+    def size(self, dim: Any = None) -> Any:
+        return self._spec.shape if dim is None else self._spec.meta.size(dim)
+
+    def stride(self, dim: Any = None) -> Any:
+        return self._spec.strides if dim is None else self._spec.meta.stride(dim)
 
     def __len__(self) -> int:
         return len(self._spec.meta)

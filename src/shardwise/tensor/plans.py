@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.spec import Spec, dense_strides, spec_of
 
 Shortcut = Callable[[list[Any], Args, Kwargs], Any]
+_STRIDED = torch.strided
 
 
 class Plan:
@@ -55,31 +57,26 @@ class LocalPlan(Plan):
         self._specs: dict[int, Spec] = {}
 
     def run(self, function: Function, leading: bool, operands: list[Any], args: Args, kwargs: Kwargs) -> Any:
-        local = [x._local if type(x) is DTensor else x for x in operands]
+        local = []
+        for x in operands:  # a comprehension would cost a call
+            local.append(x._local if type(x) is DTensor else x)
         for index, moves in self.routes:
             local[index] = fetch(operands[index], moves)
         out = function(*local, *args[len(local) :], **kwargs) if leading else invoke(function, local, args, kwargs)
-        spec = self._specs.get(0)
-        if (
-            type(out) is Tensor
-            and out is not local[0]
-            and spec
-            and out.dtype is spec.dtype
-            and out.shape == spec.local_shape
-        ):
-            return wrap(out, spec)
+        if type(out) is Tensor and out is not local[0] and out.layout is _STRIDED:
+            return wrap(out, self.result_spec(0, out))
         return self.wrap_results(out, operands, local)
 
     def wrap_results(self, out: Any, operands: list[Any], local: list[Tensor]) -> Any:
         """A result that is one of the local operands, as from an in-place operator, is that operand."""
         originals = {id(piece): operand for piece, operand in zip(local, operands)}
-        indices = iter(range(1 << 30))
+        indices = itertools.count()
 
         def wrap_result(result: Tensor) -> Tensor:
             index = next(indices)
             if id(result) in originals:
                 return originals[id(result)]
-            return wrap(result, self.result_spec(index, result)) if result.layout is torch.strided else result
+            return wrap(result, self.result_spec(index, result)) if result.layout is _STRIDED else result
 
         return map_leaves(wrap_result, out)
 
@@ -114,8 +111,9 @@ class ViewPlan(LocalPlan):
     viewed: Sequence[Tensor] = ()  # on the meta device; empty if that cannot tell
 
     def run(self, function: Function, leading: bool, operands: list[Any], args: Args, kwargs: Kwargs) -> Any:
-        base, mirror = operands[0], None
-        local = [x._local if type(x) is DTensor else x for x in operands]
+        base, mirror, local = operands[0], None, []
+        for x in operands:
+            local.append(x._local if type(x) is DTensor else x)
         for index, moves in self.routes:
             if index == 0 and type(base) is DTensor:
                 mirror = aliasing.Mirror(base, self.operands[0].layout, self.solution.targets[0])
@@ -130,18 +128,12 @@ class ViewPlan(LocalPlan):
             # The global strides allow this view, and the local ones do not.
             mirror = aliasing.Mirror(base, base._layout, base._layout)
             out = invoke(function, [mirror.copy, *local[1:]], args, kwargs)
-        if isinstance(out, Tensor):
-            return self._view(0, out, base, mirror)
-        return type(out)([self._view(index, view, base, mirror) for index, view in enumerate(out)])
-
-    def _view(self, index: int, local: Tensor, base: Tensor, mirror: aliasing.Mirror | None) -> DTensor:
-        spec = self.result_spec(index, local)
+        if type(out) is Tensor and type(base) is DTensor:
+            return aliasing.view_of(base, out, self.result_spec(0, out), mirror)
+        indices = itertools.count()
         if type(base) is not DTensor:
-            return wrap(local, spec)
-        view = aliasing.view_of(base, local, spec)
-        if mirror is not None:
-            view._mirror = mirror
-        return view
+            return map_leaves(lambda view: wrap(view, self.result_spec(next(indices), view)), out)
+        return map_leaves(lambda view: aliasing.view_of(base, view, self.result_spec(next(indices), view), mirror), out)
 
     def strides(self, index: int, shape: tuple[int, ...], local: Tensor) -> tuple[int, ...]:
         return self.viewed[index].stride() if self.viewed else local.stride()

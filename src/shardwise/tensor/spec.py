@@ -41,14 +41,11 @@ class Spec:
         self.batch_axes = batch_axes
         self.shape = torch.Size(layout.shape)
         self.ndim = len(layout.shape)
+        self.local_shape = layout.local_shape(mesh.coordinate)
 
     @functools.cached_property
     def placements(self) -> tuple[placements.Placement, ...]:
         return placements.from_layout(self.layout)
-
-    @functools.cached_property
-    def local_shape(self) -> Shape:
-        return self.layout.local_shape(self.mesh.coordinate)
 
     @functools.cached_property
     def meta(self) -> torch.Tensor:
