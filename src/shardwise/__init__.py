@@ -6,17 +6,27 @@ from shardwise.base.trace import trace
 from shardwise.comm.device_mesh import DeviceMesh, init_device_mesh
 from shardwise.launch.spawn import spawn
 from shardwise.layout.placements import Partial, Placement, Replicate, Shard
+from shardwise.parallel.apply import loss_parallel, parallelize_module
+from shardwise.parallel.prepare import PrepareModuleInput, PrepareModuleInputOutput, PrepareModuleOutput
+from shardwise.parallel.styles import ColwiseParallel, ParallelStyle, RowwiseParallel, SequenceParallel
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.factories import empty, full, ones, rand, randn, zeros
 from shardwise.tensor.placing import distribute_module, distribute_tensor
 from shardwise.tensor.transfer import transfer
 
 __all__ = [
+    "ColwiseParallel",
     "DTensor",
     "DeviceMesh",
+    "ParallelStyle",
     "Partial",
     "Placement",
+    "PrepareModuleInput",
+    "PrepareModuleInputOutput",
+    "PrepareModuleOutput",
     "Replicate",
+    "RowwiseParallel",
+    "SequenceParallel",
     "Shard",
     "ShardwiseError",
     "checked",
@@ -25,7 +35,9 @@ __all__ = [
     "empty",
     "full",
     "init_device_mesh",
+    "loss_parallel",
     "ones",
+    "parallelize_module",
     "rand",
     "randn",
     "spawn",

@@ -34,6 +34,9 @@ _PATHS = {
     "is_alias_of": "torch._C:_is_alias_of",
     "swap_tensor_impl": "torch._C:_swap_tensor_impl",
     "has_compatible_shallow_copy_type": "torch:_has_compatible_shallow_copy_type",
+    # Optimizers
+    "optimizer_foreach_types": "torch.optim.optimizer:_foreach_supported_types",
+    "utility_foreach_types": "torch.utils._foreach_utils:_foreach_supported_types",
     # Process groups
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "new_process_group": "torch.distributed.distributed_c10d:_new_process_group_helper",
@@ -80,6 +83,11 @@ def composite_kernel(op: Any) -> Callable[..., Any] | None:
 def hooks_of(tensor: Any) -> tuple[Any, Any]:
     """The dicts of a tensor's gradient hooks and post-accumulation hooks."""
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def parameters_of(module: Any) -> dict[str, Any]:
+    """The dict in which a module keeps its own parameters."""
+    return module._parameters
 
 
 def context_class(function: Any) -> Any:

@@ -1,0 +1,140 @@
+"""Laying out an activation along one line of ranks.
+
+The activation may live on a larger mesh, with its batch cut over other axes. Those axes are left as they are.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.comm.moves import Move, between
+from shardwise.layout import cut as cuts
+from shardwise.layout import runs
+from shardwise.layout.cut import Cut, Factor
+from shardwise.layout.layout import Layout
+from shardwise.layout.mesh import Axes, Mesh
+from shardwise.layout.placements import Partial, Placement, Replicate, Shard, normalize
+from shardwise.tensor import aliasing, autograd, rebinding
+from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.meshes import common_mesh, layout_on
+from shardwise.tensor.spec import Spec, spec_of
+
+REPLICATE = Replicate()
+
+_marks = WeakIdKeyDictionary()  # of plain activations: their version, and their marked alias
+
+
+def distributed(x: Tensor, line: DeviceMesh, placement: Placement = REPLICATE) -> DTensor:
+    """A plain `x` is this rank's piece under `placement`."""
+    if isinstance(x, DTensor):
+        return x
+    if placement == REPLICATE:
+        return rebinding.as_replicated(x, _scalar_on(line, id(line)))
+    return DTensor.from_local(x, line, [placement])
+
+
+def arranged(x: DTensor, line: DeviceMesh, placement: Placement, *, marked: bool = False) -> DTensor:
+    """`x` with `placement` along `line`. If it is cut on the right dim already, it keeps that cut.
+
+    `marked` says that the ranks will do different work with a gathered `x`, so that its backward is a reduce-scatter.
+    """
+    target, move = _resolve(x._spec, line, id(line), placement, marked)
+    if move is None:
+        return x
+    local = move(autograd.local_of(x))
+    # A slice would keep the whole tensor alive, and a write to it would reach one replica only.
+    return wrap(local.clone() if move.aliases else local, target)
+
+
+def for_split_work(x: Tensor, line: DeviceMesh) -> Tensor:
+    """`x` whole along `line` and marked, to be read only. All readers share one gather, and one sum in backward."""
+    if isinstance(x, DTensor):
+        target, _ = _resolve(x._spec, line, id(line), REPLICATE, x.is_floating_point())
+        return on_mesh(x, target.mesh)._relayout(target.layout)
+    if x.is_leaf or not torch.is_grad_enabled():
+        return x
+    version, marked = _marks.get(x, (None, x))
+    if version != aliasing.version_of(x):
+        marked = for_split_work(distributed(x, line), line)
+        _marks[x] = aliasing.version_of(x), marked
+    return marked
+
+
+def handed_out(x: DTensor, use_local: bool | None) -> Tensor:
+    """With None, only a replicated tensor becomes plain: a plain tensor counts as replicated wherever it goes."""
+    if use_local or (use_local is None and x._layout.is_replicated):
+        return x.to_local()
+    return x
+
+
+def on_mesh(x: DTensor, mesh: DeviceMesh) -> DTensor:
+    """The same tensor, seen from a mesh that contains its own."""
+    spec = x._spec
+    return x if spec.mesh is mesh else aliasing.view_of(x, autograd.local_of(x), lifted(spec, mesh))
+
+
+def lifted(spec: Spec, mesh: DeviceMesh) -> Spec:
+    layout = layout_on(spec, mesh) or spec.layout
+    return spec_of(mesh, layout, spec.strides, spec.dtype, spec.device, spec.batch_axes)
+
+
+def meeting(spec: Spec, part: DeviceMesh) -> tuple[Spec, Axes]:
+    """`spec` on a mesh that contains `part` too, and the axes of that mesh which `part` spans."""
+    cut_by_all = Layout(part.grid, (0,), (cuts.chunked(0, part.grid, tuple(range(part.ndim))),))
+    probe = spec_of(part, cut_by_all, None, spec.dtype, spec.device)
+    mesh = common_mesh([spec, probe], "a parallel style")
+    return lifted(spec, mesh), lifted(probe, mesh).layout.cut_axes
+
+
+@functools.lru_cache(64)
+def _scalar_on(mesh: DeviceMesh, _: int) -> Spec:
+    return spec_of(mesh, Layout.replicated(mesh.grid, ()), None, torch.float32, mesh.device)
+
+
+@functools.lru_cache(4096)
+def _resolve(spec: Spec, line: DeviceMesh, _: int, placement: Placement, marked: bool) -> tuple[Spec, Move | None]:
+    spec, axes = meeting(spec, line)
+    (placement,) = normalize([placement], line.grid, spec.shape)
+    layout = _placed(spec.layout, axes, placement, marked)
+    return spec.with_layout(layout), between(spec.layout, layout, line.rank, spec.device, spec.device)
+
+
+def _placed(layout: Layout, axes: Axes, placement: Placement, marked: bool) -> Layout:
+    if isinstance(placement, Shard) and set(axes) <= set(cuts.axes_of(layout.cuts[placement.dim])):
+        return layout
+    whole = Layout(
+        layout.mesh,
+        layout.shape,
+        tuple(_without(cut, axes, layout.mesh) for cut in layout.cuts),
+        tuple(entry for entry in layout.partial if entry[0] not in axes),
+        tuple(axis for axis in layout.marked if axis not in axes),
+    )
+    if isinstance(placement, Shard):
+        dim = placement.dim
+        return whole.with_cut(dim, cuts.subdivided(whole.cuts[dim], layout.shape[dim], layout.mesh, axes))
+    if isinstance(placement, Partial):
+        return whole._replace(partial=tuple(sorted([*whole.partial, *((axis, placement.reduce_op) for axis in axes)])))
+    return whole._replace(marked=tuple(sorted(whole.marked + axes))) if marked else whole
+
+
+def _without(cut: Cut, axes: Axes, mesh: Mesh) -> Cut:
+    """The cut after a gather along `axes`."""
+    if set(axes).isdisjoint(cuts.axes_of(cut)):
+        return cut
+
+    def gathered(factor: Factor) -> Factor:
+        kept = tuple(axis for axis in factor.axes if axis not in axes)
+        if not kept:
+            return Factor(factor.size)
+        pieces: dict[int, set[runs.Run]] = defaultdict(set)
+        for coordinate in filter(None, map(mesh.coordinate, mesh.ranks)):
+            pieces[mesh.index(coordinate, kept)].update(factor.piece(mesh, coordinate))
+        return Factor(factor.size, kept, tuple(runs.coalesce(sorted(pieces[index])) for index in sorted(pieces)))
+
+    return cuts.join(((gathered(factor),), factor.size) for factor in cut)

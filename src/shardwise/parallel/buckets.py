@@ -1,0 +1,129 @@
+"""One all-reduce for the gradients of many replicated parameters.
+
+A replicated parameter that meets a cut activation gets one term of its gradient on each rank. Left alone, each use
+pays an all-reduce. Here the module's forward sees marked aliases instead, which all come from one autograd node.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.base import torch_private
+from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.comm.moves import Move, between
+from shardwise.layout.layout import Layout, summed_over
+from shardwise.parallel.activations import meeting
+from shardwise.tensor import aliasing
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.spec import Spec
+
+Slot = tuple[nn.Module, str]
+
+BUCKET_BYTES = 16 * 2**20
+
+
+def slots_of(modules: Iterable[nn.Module]) -> list[Slot]:
+    return [(owner, name) for owner in modules for name, _ in owner.named_parameters(recurse=False)]
+
+
+def sum_gradients_together(root: nn.Module, slots: Sequence[Slot], line: DeviceMesh) -> None:
+    """Buckets the parameters in `slots`, which are replicated along `line`, for each forward of `root`.
+
+    One that FSDP has not gathered by then joins a bucket of its block, the module above its owner.
+    """
+    parents = {child: parent for parent in root.modules() for child in parent.children()}
+    blocks: dict[nn.Module, list[Slot]] = defaultdict(list)
+    for slot in slots:
+        blocks[parents.get(slot[0], root)].append(slot)
+    for module, members in (blocks | {root: list(slots)}).items():
+        if len(members) > 1:
+            Bucket(module, members, line, whole_only=True)
+
+
+class Bucket:
+    """Hooks on `module` that mark the parameters in `slots` along all axes of `mesh`, while its forward runs."""
+
+    def __init__(self, module: nn.Module, slots: Sequence[Slot], mesh: DeviceMesh, whole_only: bool = False) -> None:
+        self.slots, self.mesh, self.whole_only = slots, mesh, whole_only
+        self._lent: list[list[tuple[dict[str, Any], str, DTensor]]] = []  # for each forward in progress
+        module.register_forward_pre_hook(self._lend)
+        module.register_forward_hook(self._restore, prepend=True, always_call=True)
+
+    def _lend(self, module: nn.Module, args: Any) -> None:
+        lent: list[tuple[dict[str, Any], str, DTensor]] = []
+        self._lent.append(lent)
+        if not torch.is_grad_enabled():
+            return
+        for owner, name in self.slots:
+            table = torch_private.parameters_of(owner)
+            if self._takes(table.get(name)):
+                lent.append((table, name, table[name]))
+        aliases = _marked_aliases(list({id(parameter): parameter for *_, parameter in lent}.values()), self.mesh)
+        for table, name, parameter in lent:
+            table[name] = aliases[id(parameter)]
+
+    def _restore(self, module: nn.Module, args: Any, output: Any) -> None:
+        for table, name, parameter in self._lent.pop() if self._lent else ():
+            table[name] = parameter
+
+    def _takes(self, parameter: Any) -> bool:
+        if not isinstance(parameter, DTensor) or not parameter.requires_grad:
+            return False
+        if self.whole_only and any(parameter._layout.cuts):
+            return False
+        return _marked(parameter._spec, self.mesh, id(self.mesh)) is not None
+
+
+@functools.lru_cache(4096)
+def _marked(spec: Spec, mesh: DeviceMesh, _: int) -> tuple[Spec, tuple[int, ...]] | None:
+    """`spec` marked along those axes of `mesh` on which it is replicated, and these axes; None if there are none."""
+    spec, axes = meeting(spec, mesh)
+    layout = spec.layout
+    axes = tuple(sorted(set(axes).difference(layout.cut_axes, layout.partial_axes, layout.marked)))
+    return (spec.with_layout(layout._replace(marked=tuple(sorted(layout.marked + axes)))), axes) if axes else None
+
+
+def _marked_aliases(parameters: list[DTensor], mesh: DeviceMesh) -> dict[int, DTensor]:
+    """By the parameter's id. Buckets are filled by global sizes, so that all ranks fill them alike."""
+    buckets: dict[tuple[Any, ...], list[tuple[DTensor, Spec]]] = defaultdict(list)
+    filled = 0
+    for parameter in parameters:
+        spec, axes = _marked(parameter._spec, mesh, id(mesh))  # type: ignore[misc]
+        filled += spec.shape.numel() * spec.dtype.itemsize
+        buckets[spec.mesh, axes, spec.dtype, spec.device, filled // BUCKET_BYTES].append((parameter, spec))
+    aliases = {}
+    for (on, axes, _, device, _), members in buckets.items():
+        pieces = _MarkTogether.apply((on, axes, device), *(parameter._local for parameter, _ in members))
+        for (parameter, spec), piece in zip(members, pieces):
+            aliases[id(parameter)] = aliasing.view_of(parameter, piece, spec)
+    return aliases
+
+
+def _summation(size: int, mesh: DeviceMesh, axes: tuple[int, ...], device: torch.device) -> Move:
+    total = Layout.replicated(mesh.grid, (size,))
+    return between(total._replace(partial=summed_over(axes)), total, mesh.rank, device, device)  # type: ignore[return-value]
+
+
+class _MarkTogether(torch.autograd.Function):
+    """The identity. Backward sums the gradients over the ranks in one flat message."""
+
+    @staticmethod
+    def forward(ctx: Any, where: tuple[Any, ...], *pieces: Tensor) -> tuple[Tensor, ...]:
+        ctx.where = where
+        ctx.set_materialize_grads(False)  # an unused parameter keeps grad=None
+        return tuple([piece.detach() for piece in pieces])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        terms = [gradient for gradient in gradients if gradient is not None]
+        if not terms or ctx.where[0].coordinate is None:
+            return None, *gradients
+        flat = torch.cat([term.reshape(-1) for term in terms])
+        totals = iter(_summation(len(flat), *ctx.where)(flat).split([term.numel() for term in terms]))
+        return None, *(None if gradient is None else next(totals).view(gradient.shape) for gradient in gradients)

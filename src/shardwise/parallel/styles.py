@@ -1,0 +1,222 @@
+"""The styles that cut a layer: by columns, by rows, or along the sequence."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardwise.base.errors import ShardwiseNotImplementedError, ShardwiseTypeError, ShardwiseValueError
+from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.layout import cut as cuts
+from shardwise.layout.cut import Cut
+from shardwise.layout.placements import CustomShard, Placement, Shard
+from shardwise.parallel import weights
+from shardwise.parallel.activations import REPLICATE, arranged, distributed, for_split_work, handed_out
+from shardwise.tensor.arguments import map_leaves
+from shardwise.tensor.dtensor import DTensor
+
+
+class ParallelStyle(ABC):
+    """How `parallelize_module` lays out one module. A style of your own implements `_apply`."""
+
+    src_data_rank: int | None = 0
+
+    @abstractmethod
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        """Changes `module` in place, and returns it."""
+
+    def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:  # noqa: B027
+        """Raises if `_apply` would. A plan is checked whole before any module changes."""
+
+
+def check_placement(name: str, value: Any) -> None:
+    if not isinstance(value, Placement | None):
+        raise ShardwiseTypeError(f"{name} takes a placement, such as Shard(1) or Replicate(), and got {value!r}.")
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+@dataclass(kw_only=True, eq=False)
+class _MatrixStyle(ParallelStyle):
+    input_layouts: Placement | None = None
+    output_layouts: Placement | None = None
+    use_local_output: bool | None = None
+    heads: int | None = None
+    packed: int | Sequence[int] = 1
+
+    def __post_init__(self) -> None:
+        check_placement("input_layouts", self.input_layouts)
+        check_placement("output_layouts", self.output_layouts)
+        if self.heads is not None and not _is_count(self.heads):
+            raise ShardwiseValueError(f"heads must be a positive integer, and is {self.heads!r}.")
+        if not all(map(_is_count, self.packed if isinstance(self.packed, Sequence) else [self.packed])):
+            raise ShardwiseValueError(f"packed must be a number of equal parts or their sizes, and is {self.packed!r}.")
+
+    @abstractmethod
+    def _dim(self, output_dim: int) -> int:
+        """The dim of the weight to cut."""
+
+    def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:
+        self._cut(module, device_mesh)
+        weights.check_mesh(module, device_mesh)
+
+    def _cut(self, module: Any, line: DeviceMesh) -> tuple[int, Cut]:
+        output_dim = weights.output_dim(module)
+        if output_dim is None or not isinstance(module.weight, nn.Parameter):
+            inner = [name for name, child in module.named_modules() if name and weights.output_dim(child) is not None]
+            raise ShardwiseNotImplementedError(
+                f"{type(self).__name__} cuts the weight parameter of a Linear, an Embedding or Hugging Face's Conv1D, "
+                f"and got a {type(module).__name__}. "
+                + (f"Name the layers inside it, such as {inner[:4]}, or use" if inner else "Leave it out, or use")
+                + " shardwise.parallelize."
+            )
+        dim = self._dim(output_dim)
+        return dim, weights.feature_cut(module.weight.shape[dim], line, self.heads, self.packed)
+
+    def _cut_parameters(self, module: Any, line: DeviceMesh) -> Cut:
+        dim, cut = self._cut(module, line)
+        weights.lay_out(module.weight, line, self.src_data_rank, dim, cut)
+        if getattr(module, "bias", None) is not None and dim == weights.output_dim(module):
+            weights.lay_out(module.bias, line, self.src_data_rank, 0, cut)
+        for parameter in module.parameters():
+            weights.lay_out(parameter, line, self.src_data_rank)
+        return cut
+
+
+class ColwiseParallel(_MatrixStyle):
+    """Cuts the output features of a `Linear`, an `Embedding` or Hugging Face's `Conv1D`.
+
+    Args:
+        input_layouts: What a plain input is this rank's piece of. By default it is the whole input.
+        output_layouts: The layout of the output. By default its last dim stays cut.
+        use_local_output: Whether to return the local tensor. By default only a replicated output is returned so.
+        heads: Cut only between this many equal heads. With grouped queries, give the number of key heads everywhere.
+        packed: The output is several projections side by side, each of which is cut on its own: their number if
+            they are equal, else their sizes. The weight keeps its order.
+    """
+
+    def _dim(self, output_dim: int) -> int:
+        return output_dim
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        self._cut_parameters(module, device_mesh)
+        gather_input(module, device_mesh, self.input_layouts or REPLICATE)
+        arrange_output(module, device_mesh, self.output_layouts or Shard(-1), self.use_local_output)
+        return module
+
+
+class RowwiseParallel(_MatrixStyle):
+    """Cuts the input features of a `Linear` or a `Conv1D`, or the rows of an `Embedding`, and sums the output.
+
+    Args:
+        input_layouts: What a plain input is this rank's piece of. By default the features are cut as the weight is,
+            and an embedding's indices are whole.
+        output_layouts: The layout of the output, by default replicated. `Shard(1)` starts sequence parallelism.
+        use_local_output: Whether to return the local tensor. By default only a replicated output is returned so.
+        heads, packed: As in the `ColwiseParallel` that feeds this layer.
+    """
+
+    def _dim(self, output_dim: int) -> int:
+        return 1 - output_dim
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        cut = self._cut_parameters(module, device_mesh)
+        if isinstance(module, nn.Embedding):
+            gather_input(module, device_mesh, self.input_layouts or REPLICATE)
+        else:
+            given = self.input_layouts or Shard(-1)
+            module.register_forward_pre_hook(functools.partial(_cut_features, device_mesh, given, cut))
+        arrange_output(module, device_mesh, self.output_layouts or REPLICATE, self.use_local_output)
+        return module
+
+
+@dataclass(kw_only=True, eq=False)
+class SequenceParallel(ParallelStyle):
+    """Runs a norm or a dropout on an input that is cut along the sequence. Its parameters are replicated.
+
+    A plain input is this rank's piece of the sequence. The pieces may differ in length.
+    """
+
+    sequence_dim: int = 1
+    use_local_output: bool = False
+
+    def __post_init__(self) -> None:
+        Shard(self.sequence_dim)
+
+    def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:
+        weights.check_mesh(module, device_mesh)
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        for parameter in module.parameters():
+            weights.lay_out(parameter, device_mesh, self.src_data_rank)
+        module.register_forward_pre_hook(functools.partial(_cut_sequence, device_mesh, Shard(self.sequence_dim)))
+        if self.use_local_output:
+            module.register_forward_hook(_to_local)
+        return module
+
+
+# Hooks are partials of plain functions, so that a parallelized model can be copied and pickled.
+
+
+def gather_input(module: nn.Module, line: DeviceMesh, given: Placement = REPLICATE) -> None:
+    module.register_forward_pre_hook(functools.partial(_gather, line, given))
+
+
+def arrange_output(module: nn.Module, line: DeviceMesh, placement: Placement, use_local: bool | None = None) -> None:
+    module.register_forward_hook(functools.partial(_arrange, line, placement, use_local))
+
+
+def _gather(line: DeviceMesh, given: Placement, module: nn.Module, args: tuple[Any, ...]) -> Any:
+    if not args:
+        return None
+    return for_split_work(args[0] if given == REPLICATE else distributed(args[0], line, given), line), *args[1:]
+
+
+def _arrange(line: DeviceMesh, placement: Placement, use_local: bool | None, module: Any, args: Any, out: Any) -> Any:
+    return handed_out(arranged(distributed(out, line), line, placement), use_local)
+
+
+def _cut_features(line: DeviceMesh, given: Placement, cut: Cut, module: nn.Module, args: tuple[Any, ...]) -> Any:
+    if not args:
+        return None
+    x = args[0]
+    if not isinstance(x, DTensor):
+        is_piece = given.is_shard(-1) or given.is_shard(x.ndim - 1)
+        x = _from_features(x, line, cut) if is_piece else distributed(x, line, given)
+    if x._layout.cuts[-1] or x._layout.is_replicated:
+        return x, *args[1:]  # the weight's cut decides
+    return arranged(x, line, Shard(-1)), *args[1:]
+
+
+def _from_features(x: Tensor, line: DeviceMesh, cut: Cut) -> DTensor:
+    """The input of which `x` holds this rank's features. The weight says how many those are, so nothing is sent."""
+    size = cut[0].size
+    widths = [cuts.local_size(cut, size, line.grid, (index,)) for index in range(line.size())]
+    if x.shape[-1] == size and size not in widths:
+        return distributed(x, line)
+    if line.coordinate and x.shape[-1] != widths[line.coordinate[0]]:
+        raise ShardwiseValueError(
+            f"A RowwiseParallel layer holds {widths} of its {size} input features on its ranks, but rank {line.rank} "
+            f"passed a plain tensor of shape {tuple(x.shape)}. Give it the same heads= and packed= as the layer before "
+            "it, or pass it a DTensor."
+        )
+    return DTensor.from_local(x, line, [CustomShard(x.ndim - 1, cut)], shape=(*x.shape[:-1], size))
+
+
+def _cut_sequence(line: DeviceMesh, along: Shard, module: nn.Module, args: tuple[Any, ...]) -> Any:
+    if not args or not isinstance(args[0], Tensor):
+        raise ShardwiseValueError(
+            f"This {type(module).__name__} is SequenceParallel, so its first positional argument must be a tensor."
+        )
+    return arranged(distributed(args[0], line, along), line, along), *args[1:]
+
+
+def _to_local(module: nn.Module, args: Any, output: Any) -> Any:
+    return map_leaves(DTensor.to_local, output, DTensor)

@@ -1,0 +1,77 @@
+"""Cutting the parameters of a layer over one line of ranks."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.base.errors import ShardwiseValueError
+from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.layout import runs
+from shardwise.layout.cut import WHOLE, Cut, Factor, chunked
+from shardwise.layout.layout import Layout
+from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.placing import place
+from shardwise.tensor.rebinding import adopt
+
+
+def output_dim(module: nn.Module) -> int | None:
+    """The dim of `module.weight` that makes the output's features, or None for a kind of layer that we do not know."""
+    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())  # a Linear, transposed
+    if isinstance(module, nn.Linear):
+        return 0
+    return 1 if isinstance(module, (nn.Embedding, conv1d)) else None
+
+
+def feature_cut(size: int, line: DeviceMesh, heads: int | None, packed: int | Sequence[int]) -> Cut:
+    """Each packed part cut on its own, between heads. Q, K and V of 2 heads each, on two ranks:
+
+    feature   q0 q1 k0 k1 v0 v1
+    rank       0  1  0  1  0  1
+    """
+    parts = [size // packed] * packed if isinstance(packed, int) else list(packed)
+    if sum(parts) != size:
+        raise ShardwiseValueError(f"packed={packed} does not divide the layer's {size} features.")
+    if heads and any(part % heads for part in parts):
+        raise ShardwiseValueError(f"heads={heads} does not divide the layer's features, which are {parts}.")
+    pieces: list[list[runs.Run]] = [[] for _ in range(line.size())]
+    for start, part in zip(itertools.accumulate(parts, initial=0), parts):
+        width = part // heads if heads else 1
+        shares = even_shares(heads, len(pieces)) if heads else chunked(part, line.grid, (0,))[0].pieces
+        for piece, share in zip(pieces, shares):
+            piece += [(start + first * width, start + last * width) for first, last in share]
+    return (Factor(size, (0,), tuple(map(runs.coalesce, pieces))),)
+
+
+def even_shares(count: int, ranks: int) -> list[runs.Runs]:
+    """Consecutive shares that differ by at most one. `torch.chunk` would give 4 heads to 3 ranks as 2, 2, 0."""
+    each, extra = divmod(count, ranks)
+    bounds = [rank * each + min(rank, extra) for rank in range(ranks + 1)]
+    return list(itertools.starmap(runs.span, itertools.pairwise(bounds)))
+
+
+def check_mesh(module: nn.Module, line: DeviceMesh) -> None:
+    for name, parameter in module.named_parameters():
+        if isinstance(parameter, DTensor) and parameter.device_mesh != line:
+            raise ShardwiseValueError(
+                f"The {name} of this {type(module).__name__} is already on {parameter.device_mesh}, so it cannot be "
+                f"laid out on {line}. Call parallelize_module first, and fully_shard after it."
+            )
+
+
+def lay_out(parameter: Tensor, line: DeviceMesh, src_data_rank: int | None, dim: int = 0, cut: Cut = WHOLE) -> None:
+    """Cuts `dim` of a parameter, in place. A tied one that is cut already stays so: any layout is correct."""
+    layout = Layout.replicated(line.grid, parameter.shape)
+    layout = layout.with_cut(dim, cut) if cut else layout
+    if not isinstance(parameter, DTensor):
+        adopt(parameter, place(parameter, line, layout, src_data_rank))
+    elif cut and parameter._layout.is_replicated:
+        with torch.no_grad():
+            piece = parameter._relayout(layout)
+            value = wrap(piece._local.clone(memory_format=torch.contiguous_format), piece._spec)
+        del piece
+        adopt(parameter, value)
