@@ -99,10 +99,15 @@ def soak(seed, size, collectives):
                 group_of(ranks, CPU).exchange(bytes(2**20))
     for count in range(collectives):
         if count == collectives // 5:
-            memory, descriptors = process.memory_info().rss, process.num_fds()
+            memory, descriptors = process.memory_info().rss, count_descriptors(process)
         program.step()
     group_of(program.groups[-1], CPU).barrier()
-    return process.memory_info().rss - memory, process.num_fds() - descriptors
+    return process.memory_info().rss - memory, count_descriptors(process) - descriptors
+
+
+def count_descriptors(process):
+    """The least of several counts, since a waiting rank may just be asking this one how it is doing."""
+    return min(time.sleep(0.01) or process.num_fds() for _ in range(5))
 
 
 def run_until_killed(seed, size, victim, moment):

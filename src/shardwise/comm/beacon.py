@@ -12,12 +12,14 @@ import socket
 import struct
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 AVAILABLE = sys.platform == "linux"
 
 _ANSWER_SECONDS = 0.2
+_SILENCE_SECONDS = 30.0  # a peer that was stopped just after connecting must not hold the thread for good
 _LONGEST_MESSAGE = 200_000
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
@@ -47,13 +49,21 @@ class Beacon:
 
     def _serve(self) -> None:
         while self._listener.fileno() >= 0:
-            with contextlib.suppress(OSError, ValueError), self._listener.accept()[0] as connection:
-                _check_user(connection)
-                connection.settimeout(None)
-                data, descriptors, _, _ = socket.recv_fds(connection, _LONGEST_MESSAGE, 1)
-                answer = self._handler(json.loads(data), descriptors) if data else None
-                if answer is not None:
-                    connection.send(json.dumps(answer).encode(), socket.MSG_NOSIGNAL)
+            try:
+                connection, _ = self._listener.accept()
+            except OSError:  # closed, or out of file descriptors
+                time.sleep(_ANSWER_SECONDS)
+                continue
+            with connection, contextlib.suppress(OSError, ValueError):
+                self._handle(connection)
+
+    def _handle(self, connection: socket.socket) -> None:
+        _check_user(connection)
+        connection.settimeout(_SILENCE_SECONDS)
+        data, descriptors, _, _ = socket.recv_fds(connection, _LONGEST_MESSAGE, 1)
+        answer = self._handler(json.loads(data), descriptors) if data else None
+        if answer is not None:
+            connection.send(json.dumps(answer).encode(), socket.MSG_NOSIGNAL)
 
 
 def is_listening(address: str) -> bool:

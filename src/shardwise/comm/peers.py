@@ -88,8 +88,8 @@ class Peers:
         if store is not None and beacon.AVAILABLE:
             with contextlib.suppress(OSError):
                 self._beacon = beacon.Beacon(self._answer)
-        shares_memory = environment.allows_shared_memory()
-        self.cards[rank] = card = Card(self._beacon and self._beacon.address, _host(), shares_memory, _cores())
+        address = self._beacon.address if self._beacon else None
+        self.cards[rank] = card = Card(address, _host(), environment.allows_shared_memory(), _cores())
         self.use_store(lambda store: store.set(f"card/{rank}", json.dumps(card)))
 
     def use_store(self, fn: Callable[[dist.Store], T]) -> T | None:

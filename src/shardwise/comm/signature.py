@@ -27,7 +27,7 @@ class Call(NamedTuple):
     thread: str
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def seal(signature: Signature) -> tuple[int, int]:
     """A digest, which must be equal on all ranks, and a balance, which must sum to zero over them, modulo a prime.
 

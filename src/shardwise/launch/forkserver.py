@@ -123,7 +123,7 @@ def _report_exits(control: Connection, ranks: dict[int, int]) -> None:
             if pid in ranks:
                 _signal_group(pid, signal.SIGKILL)  # such as DataLoader workers
                 control.send((ranks.pop(pid), os.waitstatus_to_exitcode(status)))
-            elif wakeups in select.select([control, wakeups], [], [])[0]:
+            elif wakeups in select.select([control.fileno(), wakeups], [], [])[0]:
                 os.read(wakeups, 4096)
             else:
                 requested = control.recv()

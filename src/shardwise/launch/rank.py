@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -50,6 +51,8 @@ def serve(channel: Connection) -> None:
         meet_in_file()
         while (task := channel.recv_bytes()) and _answer(channel, task):
             pass
+    # What Python does at a normal exit, and a fork skips.
+    threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     _flush()
 

@@ -29,7 +29,7 @@ class GlooTransport(BackendTransport):
         # Gloo would hold the store while it waits for a late rank, so first wait for all to come.
         keys = [f"{channel}/came/{rank}" for rank in ranks]
         mine = keys[ranks.index(world.rank)]
-        watch.poll(lambda: world.peers.use_store(lambda store: store.set(mine, "") or True))
+        watch.poll(lambda: world.peers.use_store(lambda store: store.add(mine, 1)))
         watch.poll(lambda: world.peers.use_store(lambda store: store.check(keys)))
         store = dist.PrefixStore(channel, world.store)
         never = environment.LONGEST_TIMEOUT  # the watch keeps time

@@ -22,7 +22,7 @@ from shardwise.comm.transport.elements import BRIEF_BYTES, address_of, move, mov
 _SLOT_BYTES = 1024 * 1024  # what one rank writes and another reads should still be in the cache
 _SMALLEST_CELL_BYTES = 32 * 1024
 _HEADER_BYTES = 64
-_VIEWS_KEPT = 1024
+_VIEWS_KEPT = 256
 
 
 class Segment:

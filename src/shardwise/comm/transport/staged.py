@@ -58,4 +58,4 @@ def _room_for(tensor: Tensor) -> Tensor:
 def _copy_back(targets: Sequence[Tensor], staged: Sequence[Tensor]) -> None:
     for target, source in zip(targets, staged):
         if target.numel():
-            target.detach().copy_(source)
+            target.data.copy_(source)
