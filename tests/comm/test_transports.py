@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise import ShardwiseError, checked, init_device_mesh
 from shardwise.comm import world
@@ -118,6 +119,25 @@ def test_more_than_two_to_the_31_bytes(mesh):
     tensor = torch.empty(length, dtype=torch.int64) if mesh.rank else torch.arange(length)
     mesh.group((0,)).broadcast(tensor, 0)
     assert torch.equal(tensor[::4099], torch.arange(0, length, 4099)) and tensor[-1] == length - 1
+
+
+@on_ranks(2, transport="shm")
+def test_cached_views_do_not_depend_on_the_callers_modes(mesh):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            runs[-1].append(func)
+            return func(*args, **kwargs or {})
+
+    group, x, runs = mesh.group((0,)), torch.ones(7, 11).T, []
+    for _ in range(2):  # once for each side of the slots
+        with torch.inference_mode():
+            group.all_reduce(x[1:])
+    assert group.all_reduce(x[1:]).sum() == 140
+    for _ in range(3):
+        runs.append([])
+        with Recorder():
+            group.all_reduce(x)
+    assert runs[0] == runs[2] != []
 
 
 def test_blocks_cover_any_range_of_a_strided_tensor():

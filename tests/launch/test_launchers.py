@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -103,3 +104,27 @@ os.write(1, f"{group.all_reduce(torch.tensor(1))} {group.transport}\\n".encode()
     environment = os.environ | {"SHARDWISE_TRANSPORT": "shm"}
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment)
     assert (done.returncode, done.stdout) == (0, "2 shm\n" * 2), done.stderr
+
+
+@pytest.mark.parametrize("transport", ["shm", "gloo"])
+def test_an_uncaught_error_is_noticed_though_a_thread_keeps_its_rank_alive(script, transport):
+    body = """
+import threading
+rank, group = start()
+group.barrier()
+if rank == 1:
+    threading.Thread(target=time.sleep, args=(600,)).start()
+    raise KeyError("boom")
+group.all_reduce(torch.ones(1))
+"""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
+    command, environment = [sys.executable, script(body)], os.environ | place | {"SHARDWISE_TRANSPORT": transport}
+    with subprocess.Popen(command, env=environment | {"RANK": "1"}) as failing:
+        try:
+            waiter = subprocess.run(command, env=environment | {"RANK": "0"}, capture_output=True, timeout=120)
+        finally:
+            failing.kill()
+    assert waiter.returncode == 1  # a clean exit, though Gloo still has the abandoned work
+    assert b"Rank 1 failed" in waiter.stderr and b"KeyError('boom')" in waiter.stderr

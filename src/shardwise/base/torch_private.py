@@ -38,6 +38,7 @@ _PATHS = {
     "optimizer_foreach_types": "torch.optim.optimizer:_foreach_supported_types",
     "utility_foreach_types": "torch.utils._foreach_utils:_foreach_supported_types",
     # Process groups
+    "without_dispatch_modes": "torch._C:_DisableTorchDispatch",
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "new_process_group": "torch.distributed.distributed_c10d:_new_process_group_helper",
     "process_group_registry": "torch.distributed.distributed_c10d:_world",

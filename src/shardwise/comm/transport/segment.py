@@ -16,6 +16,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from shardwise.base import torch_private
 from shardwise.comm.transport import semaphore
 from shardwise.comm.transport.elements import BRIEF_BYTES, address_of, move, move_briefly
 
@@ -65,7 +66,8 @@ class Segment:
     def _views(self, offsets: tuple[int, ...], dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[Tensor, ...]:
         """A tensor over the memory at each offset."""
         count = math.prod(shape)
-        with torch.inference_mode(False):
+        # A cache must not show in the caller's modes: selective checkpointing counts the ops of forward and replay.
+        with torch.inference_mode(False), torch_private.without_dispatch_modes():
             rows = [torch.frombuffer(self.memory, dtype=dtype, count=count or 1, offset=offset) for offset in offsets]
             return tuple(row[:count].view(shape) for row in rows)
 
