@@ -44,7 +44,7 @@ class Block(nn.Module):
 
 
 def build(mesh, placements, dtype):
-    """The model, made in pieces: no rank ever holds a whole weight matrix."""
+    """The model, with each weight made in its layout."""
     with torch.device("meta"):
         model = nn.Sequential(*[Block() for _ in range(BLOCKS)])
     state = {

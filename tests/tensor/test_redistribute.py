@@ -1,11 +1,14 @@
 """`DTensor.redistribute`, against pieces cut with `torch.chunk`."""
 
+import copy
 import itertools
 import math
+import pickle
 import threading
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import DeviceMesh, DTensor, Partial, Replicate, Shard, ShardwiseError, trace
@@ -209,3 +212,26 @@ def test_an_async_call_returns_before_any_data_moves(mesh, tracked):
     assert held_up.wait()
     assert torch.equal((results[1] + results[0]).full_tensor(), 2 * whole)
     assert results[0].requires_grad == tracked
+
+
+@on_ranks(3)
+def test_an_async_result_serves_as_any_other_tensor(mesh):
+    whole = torch.arange(20.0).view(4, 5)
+    x = shardwise.distribute_tensor(whole, mesh, [S0])
+    for use in (copy.deepcopy, torch.nn.Parameter, lambda y: pickle.loads(pickle.dumps(y)), lambda y: y.add_(0)):
+        assert torch.equal(use(x.redistribute(mesh, [S1], async_op=True)).full_tensor(), whole)
+    x.requires_grad_()
+    checkpoint(
+        lambda y: y.redistribute(mesh, [S1], async_op=True).mul_(1).square(), x, use_reentrant=False
+    ).sum().backward()
+    assert torch.equal(x.grad.full_tensor(), 2 * whole)
+
+
+def gather_for_rank_0_alone():
+    mesh = shardwise.init_device_mesh("cpu", (2,))
+    result = shardwise.ones(2**22, device_mesh=mesh, placements=[S0]).redistribute(mesh, [R], async_op=True)
+    return result.to_local().sum().item() if mesh.get_rank() == 0 else None
+
+
+def test_a_rank_that_never_uses_its_async_result_still_sends():
+    assert shardwise.spawn(gather_for_rank_0_alone, 2) == [2**22, None]

@@ -2,6 +2,9 @@
 
 import math
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -120,3 +123,11 @@ def test_every_rank_hears_of_a_misfit_and_nothing_is_written(mesh):
         transfer(torch.nn.Linear(1, 1) if last else None, None)
     with pytest.raises(ValueError, match="batch_bytes"):
         transfer(None, None, batch_bytes=math.inf)
+
+
+def test_the_example_updates_its_server_with_one_collective_a_round():
+    script = Path(__file__).parents[2] / "examples" / "weight_transfer.py"
+    run = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=240)
+    assert run.returncode == 0, run.stderr
+    rounds = [line.split() for line in run.stdout.splitlines()[2:]]
+    assert [row[3] for row in rounds] == ["1"] * 3 and float(rounds[-1][2]) < float(rounds[0][2]) / 2

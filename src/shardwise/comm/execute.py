@@ -127,7 +127,8 @@ class AllToAll:
 
     def __call__(self, local: Tensor, result: Tensor | None = None) -> Tensor:
         if result is None:
-            result = local.new_empty(self.shape, device=self._result_device)
+            device = self._result_device
+            result = local.new_empty(self.shape, device=device) if device else local.new_empty(self.shape)
         buffers = self.arrivals.buffers(result, self._receive_device)
         group_of(self.ranks, self.carrier).all_to_all(self.departures.read(local, self._send_device), buffers)
         self.keep(local, result)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.base import torch_private
 from shardwise.comm import background
 from shardwise.comm.execute import Action, actions, local_shape
 from shardwise.layout.layout import Layout
@@ -55,7 +56,7 @@ class Move:
     ) -> Tensor:
         """The data travels and arrives as `dtype`. Its gradient travels as `backward_dtype`, by default `local`'s."""
         if local.requires_grad and torch.is_grad_enabled():
-            return _Redistribute.apply(local, self, dtype, backward_dtype)
+            return _record(local, self, dtype, backward_dtype)
         return self.run(local if dtype is None else local.to(dtype))
 
     def start(
@@ -117,6 +118,10 @@ class _Redistribute(torch.autograd.Function):
         if gradient.dtype != ctx.backward_dtype:
             gradient = gradient.to(ctx.backward_dtype)  # the engine casts the result to the input's dtype
         return ctx.move.transpose(gradient), None, None, None
+
+
+# `_Redistribute.apply`, without the Python layers that look for transforms and for DTensors.
+_record = torch_private.native_apply().__get__(None, _Redistribute)
 
 
 class _Promise(_Redistribute):
