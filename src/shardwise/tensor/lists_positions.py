@@ -1,0 +1,181 @@
+"""One call of a list operator, and which of its positions can run together on the local tensors.
+
+Lists hold thousands of tensors, so what is done for each is done by `map`, and what follows from their specs is cached.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Sequence
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.base import torch_private
+from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.base.modes import state
+from shardwise.rules.form import Function, Operand
+from shardwise.rules.tools import memory_order
+from shardwise.tensor import aliasing, autograd, redistribute
+from shardwise.tensor.arguments import Args, Kwargs, leaves
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.spec import Spec, dense_strides, spec_of
+
+Specs = tuple[Spec | None, ...]  # of one list; None for a plain tensor
+
+
+class ListCall:
+    """
+    Attributes:
+        lists: Which arguments are lists of tensors. An empty one stands for an option that is off.
+        specs, locals: For each of those lists, the spec and the local tensor at each position.
+        apart: The positions that are left out of the joint call.
+    """
+
+    def __init__(self, name: str, function: Function, args: Args, kwargs: Kwargs) -> None:
+        self.name, self.function, self.args, self.kwargs = name, function, list(args), kwargs
+        self.in_place = name.endswith("_")
+        for keyword in sorted(kwargs, key=self.position_of):
+            if self.position_of(keyword) == len(self.args):
+                self.args.append(kwargs.pop(keyword))
+        if name.startswith("_foreach_addc") and isinstance(self.args[-1], Tensor):
+            self.args[-1] = self.args[-1].tolist()  # one number for each position
+        self._per_position = [i for i, arg in enumerate(self.args) if isinstance(arg, list | tuple) and arg]
+        self.lists = [i for i in self._per_position if isinstance(self.args[i][0], Tensor)]
+        lengths = [len(self.args[i]) for i in self._per_position]
+        if len(set(lengths)) != 1:
+            raise ShardwiseRuntimeError(f"The lists of {name} must be equally long, and their lengths are {lengths}.")
+        self.length = lengths[0]
+        self.apart: list[int] = []
+        columns = [self.args[index] for index in self.lists]
+        self.specs: list[Specs] = [tuple(map(getattr, column, repeat("_spec"), repeat(None))) for column in columns]
+        self.tracked = torch.is_grad_enabled() and any(x.requires_grad for x in leaves((self.args, kwargs)))
+        self.locals = [list(map(getattr, column, repeat("_local"), column)) for column in columns]
+
+    def position_of(self, keyword: str) -> int:
+        """Where an argument stands; -1 if it can only be named."""
+        return _positions(self.name).get(keyword, -1)
+
+    def misfits(self) -> frozenset[int]:
+        """The positions at which an elementwise kernel on the local tensors would not do."""
+        shared = self._shared_tensors()
+        if (
+            state.checked
+            or (self.tracked and any(x.requires_grad for x in shared))  # it needs a mark for each layout
+            or any(isinstance(x, DTensor) and x._spec.mesh.coordinate is None for x in shared)
+        ):
+            return frozenset(range(self.length))
+        kinds = [self.specs[0]]
+        for specs, local in zip(self.specs[1:], self.locals[1:]):
+            kinds.append(specs if all(specs) else tuple([spec or x.ndim for spec, x in zip(specs, local)]))  # type: ignore[misc]
+        return _misfits(tuple(kinds), self.tracked, self.in_place) | self.mirrored()
+
+    def mirrored(self) -> set[int]:
+        """The positions of views that live in a copy of their base."""
+        found: set[int] = set()
+        for index, specs in zip(self.lists, self.specs):
+            column = self.args[index]
+            if any(specs) and any(map(getattr, column, repeat("_mirror"), repeat(None))):
+                found.update(position for position, x in enumerate(column) if getattr(x, "_mirror", None))
+        return found
+
+    def strided(self) -> set[int]:
+        """The positions at which some local tensor is not contiguous. They may differ by rank."""
+        found: set[int] = set()
+        for specs, local in zip(self.specs, self.locals):
+            if any(specs) and not all(map(Tensor.is_contiguous, local)):
+                found.update(position for position, x in enumerate(local) if specs[position] and not x.is_contiguous())
+        return found
+
+    def set_apart(self, positions: Collection[int]) -> None:
+        self.apart = sorted(positions)
+
+    def pick(self, items: Any) -> Any:
+        """The items at the positions that run together."""
+        if not self.apart:
+            return items
+        skipped = set(self.apart)
+        return tuple([item for position, item in enumerate(items) if position not in skipped])
+
+    def run_together(self) -> Sequence[Tensor]:
+        if len(self.apart) == self.length:
+            return ()
+        args, kwargs = self.local_shared()
+        for index, local in zip(self.lists, self.locals):
+            args[index] = list(map(autograd.unwrap, self.args[index])) if self.tracked else local
+        for index in self._per_position:
+            args[index] = self.pick(args[index])
+        return self.function(*args, **kwargs)
+
+    def note_writes(self, written: Iterable[int]) -> None:
+        """After `run_together`, for the lists that it wrote."""
+        for index in written:
+            column = self.pick(self.args[index])
+            if any(map(getattr, column, repeat("_cell"), repeat(None))):
+                for tensor in column:
+                    if type(tensor) is DTensor:
+                        aliasing.note_write(tensor)
+
+    def merge(self, together: list[Tensor], apart: list[Tensor]) -> tuple[Tensor, ...]:
+        """All results, in the order of their positions."""
+        for position, result in zip(self.apart, apart):
+            together.insert(position, result)
+        return tuple(together)
+
+    def arguments_at(self, position: int) -> list[Any]:
+        return [arg[position] if index in self._per_position else arg for index, arg in enumerate(self.args)]
+
+    def local_shared(self) -> tuple[list[Any], Kwargs]:
+        """The arguments, with the tensors that serve all positions (a scale, a learning rate) made plain."""
+
+        def plain(arg: Any) -> Any:
+            return redistribute.whole(arg) if isinstance(arg, DTensor) else arg
+
+        return list(map(plain, self.args)), {name: plain(arg) for name, arg in self.kwargs.items()}
+
+    def _shared_tensors(self) -> list[Tensor]:
+        return [arg for arg in (*self.args, *self.kwargs.values()) if isinstance(arg, Tensor)]
+
+
+@functools.cache
+def _positions(name: str) -> dict[str, int]:
+    packet = getattr(torch.ops.aten, name)
+    schemas = [torch_private.schema(getattr(packet, overload)) for overload in packet.overloads()]
+    return {arg.name: index for schema in schemas for index, arg in enumerate(schema.arguments) if not arg.kwarg_only}
+
+
+@functools.lru_cache(256)
+def _misfits(kinds: tuple[tuple[Any, ...], ...], tracked: bool, in_place: bool) -> frozenset[int]:
+    """`kinds` holds the specs of each list. A plain tensor is None in the first, and its ndim in the others."""
+
+    def fits(first: Spec | None, *others: Spec | int) -> bool:
+        if first is None:
+            return not any(isinstance(other, Spec) for other in others)
+        if first.layout.partial or first.layout.marked or (first.mesh.coordinate is None and not in_place):
+            return False
+        return all(_alike(first, other) or (not tracked and _is_number(other, first)) for other in others)
+
+    return frozenset(position for position, row in enumerate(zip(*kinds)) if not fits(*row))
+
+
+def _alike(first: Spec, other: Spec | int) -> bool:
+    return isinstance(other, Spec) and other.mesh is first.mesh and other.layout == first.layout
+
+
+def _is_number(other: Spec | int, first: Spec) -> bool:
+    if isinstance(other, Spec):
+        return not other.ndim and other.mesh is first.mesh and other.layout.is_replicated
+    return other == 0
+
+
+@functools.lru_cache(256)
+def result_specs(specs: Specs, dtypes: tuple[torch.dtype, ...]) -> Specs:
+    """Of elementwise results, given those of the first operands."""
+
+    def dense(spec: Spec, dtype: torch.dtype) -> Spec:
+        order = memory_order([Operand(spec.layout, spec.strides, spec.dtype, spec.device)], spec.ndim)
+        return spec_of(spec.mesh, spec.layout, dense_strides(spec.shape, order), dtype, spec.device, spec.batch_axes)
+
+    return tuple([spec and dense(spec, dtype) for spec, dtype in zip(specs, dtypes)])
