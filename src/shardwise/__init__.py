@@ -11,7 +11,9 @@ from shardwise.parallel.prepare import PrepareModuleInput, PrepareModuleInputOut
 from shardwise.parallel.styles import ColwiseParallel, ParallelStyle, RowwiseParallel, SequenceParallel
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.factories import empty, full, ones, rand, randn, zeros
+from shardwise.tensor.local_map import local_map
 from shardwise.tensor.placing import distribute_module, distribute_tensor
+from shardwise.tensor.random_stream import set_random_mode
 from shardwise.tensor.transfer import transfer
 
 __all__ = [
@@ -36,10 +38,12 @@ __all__ = [
     "full",
     "init_device_mesh",
     "loss_parallel",
+    "local_map",
     "ones",
     "parallelize_module",
     "rand",
     "randn",
+    "set_random_mode",
     "spawn",
     "strict",
     "trace",

@@ -34,6 +34,8 @@ _PATHS = {
     "is_alias_of": "torch._C:_is_alias_of",
     "swap_tensor_impl": "torch._C:_swap_tensor_impl",
     "has_compatible_shallow_copy_type": "torch:_has_compatible_shallow_copy_type",
+    "tree_flatten": "torch.utils._pytree:tree_flatten",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     # Optimizers
     "optimizer_foreach_types": "torch.optim.optimizer:_foreach_supported_types",
     "utility_foreach_types": "torch.utils._foreach_utils:_foreach_supported_types",

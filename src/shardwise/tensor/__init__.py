@@ -7,6 +7,7 @@ from shardwise.tensor import (
     dispatch,
     functions,
     lists,  # noqa: F401
+    random,  # noqa: F401
 )
 
 dispatch.install()

@@ -1,0 +1,208 @@
+"""Running a function of plain tensors on the pieces of distributed ones."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.base import torch_private
+from shardwise.base.errors import ShardwiseAssertionError, ShardwiseRuntimeError, ShardwiseValueError
+from shardwise.base.trace import trace
+from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.comm.moves import between
+from shardwise.layout import cut as cuts
+from shardwise.layout import runs
+from shardwise.layout.layout import Layout
+from shardwise.layout.placements import Placement, Replicate, to_layout
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.meshes import layout_on
+
+Placements = Sequence[Placement] | None
+
+
+def local_map(
+    func: Callable[..., Any] | None = None,
+    out_placements: Placements | tuple[Placements, ...] = None,
+    in_placements: Sequence[Placements] | None = None,
+    in_grad_placements: Sequence[Placements] | None = None,
+    device_mesh: DeviceMesh | None = None,
+    *,
+    redistribute_inputs: bool = False,
+) -> Callable[..., Any]:
+    """Makes `func` take DTensors: it gets their local tensors, and its results become DTensors. Also a decorator.
+
+    Placements are given for each leaf of the positional arguments and of the results, with None for one that is no
+    tensor. Keyword arguments are passed on as they are. With no DTensor argument, `func` is simply called.
+
+    Args:
+        out_placements: How the ranks' results form each tensor. Their pieces may be uneven.
+        in_placements: The layouts that `func` needs. Another is an error, unless `redistribute_inputs` is set.
+        in_grad_placements: The layouts of the gradients that `func` gives its local inputs. By default a replicated
+            input, plain or not, gets the sum over the mesh dims along which some input or result is not replicated.
+        device_mesh: The mesh of the results. By default that of the first DTensor argument.
+    """
+    if func is None:
+        return lambda func: local_map(
+            func,
+            out_placements,
+            in_placements,
+            in_grad_placements,
+            device_mesh,
+            redistribute_inputs=redistribute_inputs,
+        )
+    is_one = out_placements is None or any(isinstance(item, Placement) for item in out_placements)
+    declared: list[Any] = [out_placements] if is_one else list(out_placements or ())
+
+    @functools.wraps(func)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        inputs, structure = torch_private.tree_flatten(args)
+        needed = _one_each("in_placements", in_placements, inputs)
+        gradients = _one_each("in_grad_placements", in_grad_placements, inputs)
+        if not any(isinstance(x, DTensor) for x in inputs):
+            return func(*args, **kwargs)
+        inputs = [_laid_out(x, wanted, redistribute_inputs) for x, wanted in zip(inputs, needed)]
+        mesh = device_mesh or next(x.device_mesh for x in inputs if isinstance(x, DTensor))
+        local = [x.to_local(grad_placements=g) if isinstance(x, DTensor) else x for x, g in zip(inputs, gradients)]
+        sums = _Sums(mesh, inputs, declared)
+        if in_grad_placements is None and torch.is_grad_enabled():
+            local = list(map(sums.marked, inputs, local, needed))
+        results, shape = torch_private.tree_flatten(sums.call(func, structure.unflatten(local), kwargs))
+        outputs = [
+            _distributed(sums.counted_once(result, placements), mesh, placements)
+            for result, placements in zip(results, _one_each("out_placements", declared, results))
+        ]
+        return shape.unflatten(outputs)
+
+    return mapped
+
+
+def _one_each(name: str, placements: Sequence[Placements] | None, values: list[Any]) -> Sequence[Placements]:
+    if placements is None:
+        return [None] * len(values)
+    if len(placements) != len(values) or any(isinstance(item, Placement) for item in placements):
+        raise ShardwiseAssertionError(
+            f"local_map has {len(values)} values for {name}={placements}. Give a tuple with a list of placements for "
+            "each tensor, and None for each other value: ([Shard(0)], None)."
+        )
+    return placements
+
+
+def _laid_out(x: Any, placements: Placements, may_move: bool) -> Any:
+    if not isinstance(x, DTensor) or placements is None:
+        return x
+    wanted = to_layout(placements, x.device_mesh.grid, x.shape)
+    if x._layout.partial == wanted.partial and all(map(_serves_as, x._layout.cuts, wanted.cuts)):
+        return x
+    if not may_move:
+        raise ShardwiseValueError(
+            f"local_map expects {list(placements)} for an argument of shape {tuple(x.shape)}, and got "
+            f"{list(x.placements)}. Redistribute it first, or pass redistribute_inputs=True."
+        )
+    return x.redistribute(placements=placements)
+
+
+def _serves_as(cut: cuts.Cut, wanted: cuts.Cut) -> bool:
+    """Consecutive pieces of any lengths are a `Shard` here, as they are to `from_local`."""
+    if cut == wanted or len(cut) != 1:
+        return cut == wanted
+    return cut == cuts.from_sizes(list(map(runs.length, cut[0].pieces)), cuts.axes_of(wanted))
+
+
+def _distributed(result: Any, mesh: DeviceMesh, placements: Placements) -> Any:
+    if isinstance(result, Tensor) != (placements is not None):
+        raise ShardwiseAssertionError(
+            f"local_map's function returned a {type(result).__name__} where out_placements has {placements}. "
+            "Give a list of placements for each tensor, and None for each other value."
+        )
+    return result if placements is None else DTensor.from_local(result, mesh, placements)
+
+
+class _Sums:
+    """The default gradients of one call. Axes are those of the root mesh, so that inputs may be on its sub-meshes."""
+
+    def __init__(self, mesh: DeviceMesh, inputs: list[Any], declared: list[Placements]) -> None:
+        self._mesh, self._root, self._declared = mesh, mesh.root, declared
+        layouts = [layout_on(x._spec, mesh.root) for x in inputs if isinstance(x, DTensor)]
+        self._related = None not in layouts
+        self._split = {axis for layout in layouts if layout for axis in layout.cut_axes + layout.partial_axes}
+        self._split.update(*map(self._split_by, declared))
+        self._summed: set[int] = set()
+        self._communicated = False
+
+    def _split_by(self, placements: Placements) -> set[int]:
+        pairs = zip(placements or (), self._mesh.root_axes)
+        return {axis for placement, axes in pairs if placement != Replicate() for axis in axes}
+
+    def marked(self, x: Any, local: Any, declared: Placements) -> Any:
+        """`local`, with its gradient summed along the axes where the work is split and `x` is not."""
+        if not (isinstance(local, Tensor) and local.requires_grad):
+            return local
+        if isinstance(x, DTensor):
+            layout = layout_on(x._spec, self._root)
+            own = set(layout.cut_axes + layout.partial_axes) if layout else set()
+            replicated = Replicate() in x.placements
+        else:
+            own, replicated = self._split_by(declared), True
+        if not self._related:
+            return _refusing(local, "the arguments are on unrelated meshes") if replicated else local
+        axes = tuple(sorted(self._split - own))
+        if not axes or self._root.coordinate is None:
+            return local
+        self._summed.update(axes)
+        source = Layout.replicated(self._root.grid, local.shape)  # the ranks along `axes` hold this very piece
+        mark: Any = between(source, source._replace(marked=axes), self._root.rank, local.device, local.device)
+        return mark(local)
+
+    def call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not any(placements and self._repeated(placements) for placements in self._declared):
+            return func(*args, **kwargs)
+        with trace() as ours, _collective_spy()() as theirs:
+            results = func(*args, **kwargs)
+        self._communicated = theirs.saw_one or bool(ours.collectives)
+        return results
+
+    def _repeated(self, placements: Placements) -> set[int]:
+        return self._summed - self._split_by(placements)
+
+    def counted_once(self, result: Any, placements: Placements) -> Any:
+        """Every rank computes all of a replicated result, so each passes on only a share of its gradient to the sum."""
+        repeated = self._repeated(placements)
+        if not (repeated and isinstance(result, Tensor) and result.requires_grad):
+            return result
+        if self._communicated:
+            return _refusing(result, "the function communicates, and returns a replicated result")
+        count, result = self._root.grid.size(repeated), result.view_as(result)
+        result.register_hook(lambda gradient: gradient / count)
+        return result
+
+
+def _refusing(tensor: Tensor, reason: str) -> Tensor:
+    """`tensor`, with a backward that raises."""
+
+    def refuse(gradient: Tensor) -> None:
+        raise ShardwiseRuntimeError(
+            f"local_map cannot tell whether the gradient of a replicated input is complete on each rank: {reason}. "
+            "Pass in_grad_placements, with Partial() where each rank has one term, and Replicate() where it has all."
+        )
+
+    tensor = tensor.view_as(tensor)
+    tensor.register_hook(refuse)
+    return tensor
+
+
+@functools.cache
+def _collective_spy() -> Any:
+    class Spy(torch_private.TorchDispatchMode):  # type: ignore[name-defined]
+        """Notices the collectives of `torch.distributed`."""
+
+        saw_one = False
+
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            self.saw_one |= "c10d" in op.namespace
+            return op(*args, **(kwargs or {}))
+
+    return Spy

@@ -1,0 +1,78 @@
+import pytest
+import torch
+import torch.distributed as dist
+
+import shardwise
+from shardwise import DTensor, Partial, Replicate, Shard, local_map
+from tests.oracle import check, kinds, place, same, values_and_gradients
+from tests.ranks import on_ranks
+
+ROWS, COLUMNS, ALL, TERMS = [Shard(0)], [Shard(1)], [Replicate()], [Partial()]
+
+
+def randn(*shape):
+    return torch.randn(*shape, requires_grad=True)
+
+
+@pytest.mark.parametrize("rows", [2, 7])
+@on_ranks(3)
+def test_values_and_default_gradients(mesh, rows):
+    x, w = randn(rows, 4), randn(4, 5)
+    for out, given in [(ROWS, (ROWS, ALL)), (COLUMNS, (ALL, COLUMNS)), (TERMS, (COLUMNS, ROWS)), (ALL, (ALL, ALL))]:
+        check(mesh, local_map(torch.matmul, out, given, redistribute_inputs=True), x, w, most=5)
+
+
+@on_ranks(2, 2)
+def test_a_replicated_result_beside_a_sharded_one_counts_once(mesh):
+    def both(x, w):
+        return {"product": x * w, "penalty": w.square().sum(), "name": 3}
+
+    out = ([Shard(0), Replicate()], [Replicate(), Replicate()], None)
+    x, w = randn(5, 3), randn(3)
+    for placed in (place(w, mesh, *ALL * 2), place(w, mesh["tp"], *ALL), w):
+        got = values_and_gradients(local_map(both, out), [place(x, mesh, *out[0]), placed])
+        same(got, values_and_gradients(both, [x, w]))
+
+
+@on_ranks(3)
+def test_ragged_results_keep_their_shape_and_feed_another_call(mesh):
+    @local_map(out_placements=ROWS, in_placements=(ROWS, None))
+    def above(x, bound):
+        return x[x > bound]
+
+    x = torch.randn(11)
+    with shardwise.trace() as trace:
+        got = above(above(place(x, mesh, Shard(0)), -0.5), 0.0)
+    assert not kinds(trace)
+    same(got, x[x > 0])
+
+
+@on_ranks(2)
+def test_a_function_that_communicates_must_declare_its_gradients(mesh):
+    def total(x, w):
+        result = (x * w).sum()
+        dist.all_reduce(result.detach(), group=mesh.get_group())
+        return result
+
+    x, w = torch.randn(5, 3), randn(3)
+    operands = [place(x, mesh, Shard(0)), place(w, mesh, Replicate())]
+    result = local_map(total, ALL)(*operands)
+    with pytest.raises(shardwise.ShardwiseError, match="in_grad_placements"):
+        result.backward()
+    declared = local_map(total, ALL, in_grad_placements=(ROWS, TERMS))
+    same(values_and_gradients(declared, operands), values_and_gradients(lambda x, w: (x * w).sum(), [x, w]))
+
+
+@on_ranks(2)
+def test_plain_arguments_and_mistakes(mesh):
+    x = place(torch.ones(4, 4), mesh, Shard(0))
+    assert not isinstance(local_map(torch.sin, ROWS, (ROWS,))(torch.ones(2)), DTensor)
+    assert local_map(lambda x: None, None)(x) is None
+    for mapped, message in [
+        (local_map(torch.sin, ROWS, (COLUMNS,)), "redistribute_inputs=True"),
+        (local_map(torch.sin, ROWS, ROWS), "in_placements"),
+        (local_map(torch.sin, (ROWS, ROWS)), "out_placements"),
+        (local_map(torch.sin, None), "returned a Tensor"),
+    ]:
+        with pytest.raises(shardwise.ShardwiseError, match=message):
+            mapped(x)
