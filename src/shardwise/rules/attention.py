@@ -1,35 +1,175 @@
-"""Attention."""
+"""Attention. Batch, heads and query rows pass through; each rank needs all the keys and values of its heads."""
 
-from shardwise.rules.form import Call, Dim, Misfit, Rule
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardwise.layout import cut as cuts
+from shardwise.layout import runs
+from shardwise.layout.cut import WHOLE
+from shardwise.layout.layout import Layout
+from shardwise.rules.form import Call, Dim, Function, Misfit, Operand, Rule, Site
 from shardwise.rules.registry import rule
-from shardwise.rules.tools import broadcast, memory_order
+from shardwise.rules.stages import by_name, wide
+from shardwise.rules.tools import broadcast, layout_of, memory_order, relayout
+
+_BLOCK_ROWS = 512  # of a causal call: fewer waste less work above the diagonal, more make fewer calls
+_LONG_RUN = 64  # rows that are worth a call of their own
 
 
-@rule("scaled_dot_product_attention")
-def attention(call: Call) -> Rule | None:
-    """Batch and heads pass through. With grouped queries, the query heads are cut where their key heads are."""
+@rule("scaled_dot_product_attention", always=True)
+def attention(call: Call) -> Rule | Function:
     query, key, value, mask = call.query, call.key, call.value, call.attn_mask
-    if call.dropout_p:
-        return None
-    shapes = [x.shape[:-2] for x in call.operands]
-    sizes: dict[int | str, int] = {}
-    if call.enable_gqa and query.shape[-3] != key.shape[-3]:
-        if key.shape[-3] != value.shape[-3] or query.shape[-3] % key.shape[-3]:
-            raise Misfit
-        sizes = {"heads": key.shape[-3], "group": query.shape[-3] // key.shape[-3]}
-        shapes = [shape[:-1] for shape in shapes]
-    labels, batch = broadcast(shapes)
-    dims: dict[object, list[Dim]] = dict(zip(call.operands, labels))
-    if sizes:
-        heads: Dim = ("heads", "group")
-        for x, label in ((query, heads), (key, "heads"), (value, "heads")):
-            dims[x].append(label)
+    grouped = call.enable_gqa and any(x.shape[x.dim(-3)] != query.shape[query.dim(-3)] for x in (key, value))
+    if grouped and any(not x.shape[-3] or query.shape[-3] % x.shape[-3] for x in (key, value)):
+        raise Misfit
+    if call.dropout_p and not (call.is_causal and mask):
+        return by_name(call, _with_dropout)
+    shares_heads = grouped and not _groups_stay_together(query, key, value)
+    # The queries stay where they are: moving them may be cheaper here, but the next operator would move them back.
+    gathered = [dim for dim in ([-3, -2] if shares_heads else [-2]) if query.is_cut(dim)]
+    if key.is_cut(*gathered) or value.is_cut(*gathered):
+        return by_name(call, lambda **arguments: _after_gathering(call.op, gathered, **arguments))
+
+    labels, result = broadcast([x.shape[: -3 if grouped else -2] for x in call.operands])
+    dims: dict[Operand, list[Dim]] = dict(zip(call.operands, labels))
+    sizes = {}
+    if grouped:
+        heads: Dim = "heads" if shares_heads else ("heads", "group")
+        if not shares_heads:
+            sizes = {"heads": key.shape[-3], "group": query.shape[-3] // key.shape[-3]}
+            dims[key].append("heads")
+            dims[value].append("heads")
         if mask and mask.ndim > 2:
             dims[mask].append(heads if mask.shape[-3] > 1 else None)
-        batch.append(heads)
-    if not call.is_causal:  # a causal kernel would number this rank's rows from 0
+        dims[query].append(heads)
+        result.append(heads)
+    if not (call.is_causal and mask):
         dims[query].append("rows")
-        batch.append("rows")
+        result.append("rows")
         if mask and mask.ndim > 1 and mask.shape[-2] == query.shape[-2]:
             dims[mask].append("rows")
-    return Rule(dims, [batch], sizes=sizes, order=memory_order([query], len(query.shape)))
+    order = memory_order([query], query.ndim)
+    return Rule(dims, [result], sizes=sizes, order=order, kernel=lambda site: _kernel(call, site, shares_heads))
+
+
+def _groups_stay_together(query: Operand, key: Operand, value: Operand) -> bool:
+    """Whether each key head has all its query heads on one rank."""
+    count = key.shape[-3]
+    parts = cuts.split(query.layout.cuts[-3], [count, query.shape[-3] // count])
+    return count == value.shape[-3] and parts is not None and not parts[1]
+
+
+def _after_gathering(op: Any, dims: list[int], key: Tensor, value: Tensor, **arguments: Any) -> Tensor:
+    def gather(x: Tensor) -> Tensor:
+        layout = layout_of(x)
+        if layout is None:
+            return x
+        axes = sorted(axis for dim in dims for axis in cuts.axes_of(layout.cuts[dim]))
+        kept = tuple(WHOLE if dim in dims else cut for dim, cut in enumerate(layout.cuts, -x.ndim))
+        # Marked at once, so that the backward is one reduce-scatter.
+        return relayout(x, Layout(layout.mesh, layout.shape, kept, marked=tuple(axes)))
+
+    return op(key=gather(key), value=gather(value), **arguments)
+
+
+def _kernel(call: Call, site: Site, shares_heads: bool) -> Function | None:
+    picks_heads = shares_heads and site.is_cut("heads")
+    offsets_rows = call.is_causal and site.is_cut("rows")
+    if not (picks_heads or offsets_rows):
+        return None
+    heads = [head for run in site.runs("heads") for head in range(*run)] if picks_heads else []
+    blocks = list(_blocks(site.runs("rows"))) if offsets_rows else []
+    count, op = site.sizes.get("heads", 0), call.op
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        if picks_heads:
+            key, value = (_heads_for(x, [head * x.shape[-3] // count for head in heads]) for x in (key, value))
+        if not blocks:
+            return op(query, key, value, **options)
+        parts = query.split([len(rows) for rows in blocks], -2)
+        done = [_causal(part, key, value, rows, options) for part, rows in zip(parts, blocks)]
+        return torch.cat(done, -2) if len(done) > 1 else done[0]
+
+    return by_name(call, attend)
+
+
+def _heads_for(x: Tensor, wanted: list[int]) -> Tensor:
+    """The key or value heads that serve this rank's query heads: a view, if each serves equally many."""
+    first, count = wanted[0], wanted[-1] + 1 - wanted[0]
+    if wanted == [first + index for index in range(count) for _ in range(len(wanted) // count)]:
+        return x.narrow(-3, first, count)
+    return x.index_select(-3, torch.tensor(wanted, device=x.device))
+
+
+def _blocks(held: runs.Runs) -> Iterator[range | list[int]]:
+    """The global positions of this rank's rows, in blocks. Evenly spaced ones are a range."""
+    stretches = [list(range(*run)) for run in held]
+    if runs.length(held) < _LONG_RUN * len(held):
+        stretches = [list(itertools.chain(*stretches))]
+    for stretch in stretches:
+        for start in range(0, len(stretch), _BLOCK_ROWS):
+            rows = stretch[start : start + _BLOCK_ROWS]
+            spaced = range(rows[0], rows[-1] + 1, rows[1] - rows[0] if len(rows) > 1 else 1)
+            yield spaced if list(spaced) == rows else rows
+
+
+def _causal(query: Tensor, key: Tensor, value: Tensor, rows: range | list[int], options: dict[str, Any]) -> Tensor:
+    """Causal attention of queries that stand at `rows`, over just the keys that they can see."""
+    key, value = key[..., : rows[-1] + 1, :], value[..., : rows[-1] + 1, :]
+    if rows == range(len(rows)):
+        return F.scaled_dot_product_attention(query, key, value, **options)
+    columns, device = key.shape[-2], query.device
+    options = {**options, "is_causal": False}
+    if not isinstance(rows, range):
+        options["attn_mask"] = torch.arange(columns, device=device) <= torch.tensor(rows, device=device)[:, None]
+        return F.scaled_dot_product_attention(query, key, value, **options)
+    # Taken last to first, each row of the mask is the row before it, shifted. So the mask is a view of one vector.
+    line = torch.zeros(columns + rows[-1] - rows[0], dtype=_attention_dtype(query), device=device)
+    line[rows[-1] + 1 :] = -math.inf
+    options["attn_mask"] = line.as_strided((len(rows), columns), (rows.step, 1))
+    return F.scaled_dot_product_attention(query.flip(-2), key, value, **options).flip(-2)
+
+
+def _is_autocast(x: Tensor) -> bool:
+    return not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
+
+
+def _attention_dtype(query: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(query.device.type) if _is_autocast(query) else query.dtype
+
+
+def _with_dropout(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    """Attention spelled out, since only dropout on the distributed weights draws the mask that one process draws."""
+    dtype = _attention_dtype(query)
+    with torch.autocast(query.device.type, enabled=False) if _is_autocast(query) else contextlib.nullcontext():
+        query, key, value = (x.to(dtype).to(wide(dtype)) for x in (query, key, value))
+        if enable_gqa:
+            key, value = (_repeated(x, query.shape[-3] // x.shape[-3]) for x in (key, value))
+        scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+        if is_causal:
+            attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device).tril()
+        if attn_mask is not None:
+            is_bool = attn_mask.dtype == torch.bool
+            scores = scores.masked_fill(~attn_mask, -math.inf) if is_bool else scores + attn_mask
+        weights = F.dropout(torch.ops.aten._safe_softmax.default(scores, -1).contiguous(), dropout_p)
+        return (weights @ value).to(dtype)
+
+
+def _repeated(x: Tensor, times: int) -> Tensor:
+    return x.unsqueeze(-3).expand(*x.shape[:-2], times, *x.shape[-2:]).flatten(-4, -3)

@@ -15,25 +15,55 @@ def linear(call: Call) -> Rule | None:
     return Rule(dims, [[*batch, "out"]], reduced=["in"], addends=[bias], takes_empty=True)
 
 
-@rule("matmul", "mm", "bmm", "mv", "dot", "vdot")
+@rule("matmul", "linalg_matmul", "_int_mm", "mm", "bmm", "mv", "dot", "vdot")
 def matmul(call: Call) -> Rule:
     return _product(*call.operands)
 
 
+@rule("outer", "ger")
+def outer(call: Call) -> Rule:
+    a, b = call.operands[-2:]
+    return Rule({a: ["rows"], b: ["columns"]}, [["rows", "columns"]], takes_empty=True)
+
+
 @rule("addmm", "baddbmm", "addmv")
 def product_plus(call: Call) -> Rule:
+    return _plus(call, _product(*call.operands[1:]))
+
+
+@rule("addr")
+def outer_plus(call: Call) -> Rule:
+    return _plus(call, outer(call))
+
+
+@rule("addbmm")
+def batch_sum_plus(call: Call) -> Rule:
+    dims = {call.batch1: ["batch", "rows", "inner"], call.batch2: ["batch", "inner", "columns"]}
+    return _plus(call, Rule(dims, [["rows", "columns"]], ["batch", "inner"] if sums_exactly(call.self.dtype) else []))
+
+
+def _plus(call: Call, product: Rule) -> Rule:
+    """`product`, with the first operand broadcast and added to it."""
     addend, a, b = call.operands
-    product = _product(a, b)
     result = product.results[0]
     if addend.ndim > len(result):
         raise Misfit
     sizes = {label: size for x in (a, b) for label, size in zip(product.operands[x], x.shape)}
-    dims = [dim if sizes[dim] == size else None for dim, size in zip(result[len(result) - addend.ndim :], addend.shape)]
+    dims = [
+        dim if sizes.get(dim) == size else None for dim, size in zip(result[len(result) - addend.ndim :], addend.shape)
+    ]
     if any(dim is None and size != 1 for dim, size in zip(dims, addend.shape)):
         raise Misfit
     product.operands = {**product.operands, addend: dims}
     product.addends, product.takes_empty = [addend], False  # with nothing to sum, some kernels skip `beta`
     return product
+
+
+@rule("bilinear")
+def bilinear(call: Call) -> Rule:
+    batch = call.input1.labels()[:-1]
+    dims = {call.input1: [*batch, "left"], call.input2: [*batch, "right"], call.weight: ["out", "left", "right"]}
+    return Rule({**dims, call.bias: ["out"]}, [[*batch, "out"]], reduced=["left", "right"], addends=[call.bias])
 
 
 def _product(a: Operand, b: Operand) -> Rule:

@@ -1,36 +1,130 @@
-"""Softmax and the normalisation layers."""
+"""Softmax and the normalisation layers. Over a cut dim only the statistics travel."""
 
+import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from shardwise.rules.form import Call, Function, Rule
+from shardwise.layout import cut as cuts
+from shardwise.rules.form import Call, Dim, Function, Misfit, Rule, Site
 from shardwise.rules.registry import rule
+from shardwise.rules.stages import by_name, image_order, result_dtype, wide, with_arguments
+from shardwise.rules.tools import broadcast
 
 
-def shifted(x: torch.Tensor, dim: int) -> torch.Tensor:
-    """`x` less its maximum along `dim`, in at least float32. The shift changes no softmax, so it has no gradient."""
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
-    return x - x.detach().amax(dim, keepdim=True)
-
-
-@rule("softmax", "log_softmax", "special_softmax", "special_log_softmax")
+@rule("softmax", "log_softmax", "special_softmax", "special_log_softmax", "_softmax", "_log_softmax", "_safe_softmax")
 def softmax(call: Call) -> Rule | Function:
-    x, dim = call.self, call.dim
-    if not x.is_cut(dim) or not x.numel or not (call.dtype or x.dtype).is_floating_point:
+    x, dim, op = call.self, call.dim, call.op
+    dtype = torch.float32 if call.arguments.get("half_to_float") else call.arguments.get("dtype")
+    if not x.is_cut(dim) or not x.numel or not (dtype or x.dtype).is_floating_point:
         return Rule({x: x.labels([dim])}, [x.labels([dim])])
-    dtype, logarithm = call.dtype or x.dtype, "log" in call.op.name()
+    logarithm, safe = "log" in op.name(), "safe" in op.name()
 
-    def across_ranks(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        scores = shifted(x.to(dtype), dim)
+    def across_ranks(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result = dtype or result_dtype(op, x)
+        x = x.to(result).to(wide(result))
+        peak = x.detach().amax(dim, keepdim=True)  # a shift changes no softmax, so it has no gradient
+        scores = x - (peak.masked_fill(peak == -math.inf, 0) if safe else peak)
         weights = scores.exp()
         total = weights.sum(dim, keepdim=True)
-        return (scores - total.log() if logarithm else weights / total).to(dtype)
+        if safe:  # a row that is masked throughout gives zeros
+            total = total.masked_fill(total == 0, 1)
+        return (scores - total.log() if logarithm else weights / total).to(result)
 
     return across_ranks
 
 
-@rule("layer_norm", "rms_norm")
-def layer_norm(call: Call) -> Rule:
-    batch = call.input.labels()[: call.input.ndim - len(call.normalized_shape)]
-    return Rule({call.input: batch}, [batch])
+@rule("_softmax_backward_data", "_log_softmax_backward_data")
+def softmax_backward(call: Call) -> Rule:
+    dims = call.output.labels([call.dim])
+    return Rule({call.grad_output: dims, call.output: dims}, [dims])
+
+
+def standardized(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` with mean 0 and variance 1 over `dims`, and its mean and variance, all in at least float32."""
+    x = x.to(wide(x.dtype))
+    variance, mean = torch.var_mean(x, dims, correction=0, keepdim=True)
+    return (x - mean) * (variance + eps).rsqrt(), mean, variance
+
+
+def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
+    """`x * weight + bias`, where `x` has `trailing` dims after those of the parameters."""
+    if weight is not None:
+        x = x * weight.view(*weight.shape, *[1] * trailing)
+    return x if bias is None else x + bias.view(*bias.shape, *[1] * trailing)
+
+
+@rule("layer_norm", "native_layer_norm", "rms_norm")
+def layer_norm(call: Call) -> Rule | Function:
+    x, op, shape = call.input, call.op, tuple(call.normalized_shape)
+    first = x.ndim - len(shape)
+    if not shape or x.shape[first:] != shape or any(other.shape != shape for other in call.operands[1:]):
+        raise Misfit
+    dims = list(range(first, x.ndim))
+    if not x.is_cut(*dims) or not x.numel or not x.dtype.is_floating_point:
+        return Rule({x: x.labels(dims)}, [x.labels(dims)])
+
+    def centred(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **_: Any) -> Any:
+        result, mean, variance = standardized(input, dims, eps)
+        result = affine(result, weight, bias).to(result_dtype(op, input))
+        return (result, *_statistics(mean, variance, eps, input, weight)) if "native" in op.name() else result
+
+    def scaled(input: Tensor, weight: Tensor | None, eps: float | None, **_: Any) -> Tensor:
+        x = input.to(wide(input.dtype))
+        power = x.square().mean(dims, True) + (torch.finfo(x.dtype).eps if eps is None else eps)
+        return affine(x * power.rsqrt(), weight, None).to(result_dtype(op, input))
+
+    return by_name(call, scaled if "rms" in op.name() else centred)
+
+
+def _statistics(mean: Tensor, variance: Tensor, eps: float, x: Tensor, weight: Tensor | None) -> list[Tensor]:
+    """The mean and the inverse deviation, as the native operators return them."""
+    dtype = (x if weight is None else weight).dtype if x.is_cpu else mean.dtype
+    return [part.detach().to(dtype) for part in (mean, (variance + eps).rsqrt())]
+
+
+@rule("group_norm", "native_group_norm")
+def group_norm(call: Call) -> Rule | Function:
+    x, op, native = call.input, call.op, "group" in call.arguments
+    groups = call.group if native else call.num_groups
+    channels = x.shape[x.dim(1)]
+    if groups < 1 or channels % groups or any(other.shape != (channels,) for other in call.operands[1:]):
+        raise Misfit
+    sizes = {"group": groups, "within": channels // groups}
+
+    def across_ranks(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **_: Any) -> Any:
+        result, mean, variance = standardized(input.unflatten(1, (groups, -1)), list(range(2, x.ndim + 1)), eps)
+        result = affine(result.flatten(1, 2), weight, bias, x.ndim - 2).to(result_dtype(op, input))
+        return (result, *_statistics(mean.flatten(1), variance.flatten(1), eps, input, weight)) if native else result
+
+    def kernel(site: Site) -> Function | None:
+        if native:
+            count = site.size("group")
+            return with_arguments(call, N=site.size("batch"), C=count * sizes["within"], group=count)
+        return with_arguments(call, num_groups=site.size("group")) if site.is_cut("group") else None
+
+    parts = cuts.split(x.layout.cuts[1], [groups, channels // groups])
+    if x.numel and (x.is_cut(*range(2, x.ndim)) or (parts and parts[1]) or (x.is_cut(1) and groups == 1)):
+        return by_name(call, across_ranks)
+    channel: Dim = ("group", "within")
+    dims = {x: ["batch", channel], call.weight: [channel], call.bias: [channel]}
+    # A second entry also keeps the solver from cutting within a group.
+    return Rule(dims, [["batch", channel], ["batch", "group"]], sizes=sizes, kernel=kernel, order=image_order(x))
+
+
+@rule("_weight_norm")
+def weight_norm(call: Call) -> Function | None:
+    v = call.v
+    dims = [dim for dim in range(v.ndim) if call.dim == -1 or dim != v.dim(call.dim)]
+    if not dims:
+        return None
+    broadcast([v.shape, call.g.shape])
+    return lambda v, g, *args, **kwargs: v * (g / torch.linalg.vector_norm(v, 2, dims, True))
+
+
+@rule("renorm")
+def renorm(call: Call) -> Rule:
+    x, kept = call.self, call.self.dim(call.dim)
+    dims = x.labels([dim for dim in range(x.ndim) if dim != kept])
+    return Rule({x: dims}, [dims])

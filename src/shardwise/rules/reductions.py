@@ -1,14 +1,14 @@
-"""Reductions."""
+"""Sums, products, norms and truth values. Over a cut dim each rank reduces its own piece first."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from shardwise.layout import cut as cuts
-from shardwise.layout.cut import Cut
-from shardwise.rules.form import Call, Derived, Dim, Function, Misfit, Rule
+from shardwise.rules.form import Call, Dim, Function, Misfit, Rule, Site
 from shardwise.rules.registry import rule
+from shardwise.rules.stages import result_dtype, summaries, wide
 from shardwise.rules.tools import sums_exactly, whole_along
 
 
@@ -22,90 +22,165 @@ def reduced_dims(call: Call) -> list[int]:
     return found
 
 
+def keeps_dims(call: Call) -> bool:
+    return bool(call.arguments.get("keepdim"))
+
+
 def remaining(call: Call, dims: Sequence[int]) -> list[Dim]:
     """The result's labels."""
     labels = call.self.labels(dims)
-    return labels if call.arguments.get("keepdim") else [label for label in labels if label is not None]
+    return labels if keeps_dims(call) else [label for label in labels if label is not None]
 
 
+def spans_ranks(call: Call) -> bool:
+    """Whether elements of several ranks meet in one result."""
+    return call.self.is_cut(*reduced_dims(call)) and call.self.numel > 0
+
+
+@rule(torch.Tag.reduction, "hash_tensor", "kthvalue", "median.dim", "nanmedian.dim", "mode")
 def along_whole_dims(call: Call) -> Rule:
     dims = reduced_dims(call)
     return Rule({call.self: call.self.labels(dims)}, [remaining(call, dims)])
 
 
+def in_two_stages(call: Call, reduce: Function, again: Function | None = None) -> Rule:
+    """Each rank reduces its piece; then the results are gathered and reduced. Both take `(x, dims, keepdim)`."""
+    if not spans_ranks(call):
+        return along_whole_dims(call)
+    x, dims, keepdim = call.self, reduced_dims(call), keeps_dims(call)
+    return Rule(
+        {x: x.labels()},
+        [summaries(x, dims)],
+        kernel=lambda site: lambda x, *args, **kwargs: reduce(x, dims, True),
+        then=lambda pieces, *args, **kwargs: (again or reduce)(whole_along(pieces, dims), dims, keepdim),
+    )
+
+
+@rule("nansum", "count_nonzero", "linalg__powsum")
+def sum_of_terms(call: Call) -> Rule:
+    """Each rank's result is one term of the whole."""
+    x, dims = call.self, reduced_dims(call)
+    reduced = dims if sums_exactly(call.arguments.get("dtype") or torch.int64) else ()
+    return Rule({x: x.labels()}, [remaining(call, dims)], reduced=reduced, takes_empty=True)
+
+
 @rule("sum")
 def total(call: Call) -> Rule:
-    x, dims, dtype = call.self, reduced_dims(call), call.dtype
-    linear = [x] if dtype in (None, x.dtype) and sums_exactly(x.dtype) else ()
-    reduced = dims if sums_exactly(dtype or torch.int64) else ()
-    return Rule({x: x.labels()}, [remaining(call, dims)], reduced=reduced, linear=linear, takes_empty=True)
+    x, dtype = call.self, call.dtype
+    if dtype is not None and not sums_exactly(dtype):
+        return in_two_stages(call, lambda x, dims, keepdim: x.sum(dims, keepdim, dtype=dtype))
+    summed = sum_of_terms(call)
+    summed.linear = [x] if dtype in (None, x.dtype) and sums_exactly(x.dtype) else ()
+    return summed
 
 
 @rule("mean")
 def mean(call: Call) -> Rule:
-    x, dims = call.self, reduced_dims(call)
-    count = torch.Size([x.shape[dim] for dim in dims]).numel()
-    keepdim, dtype = call.arguments.get("keepdim", False), call.dtype or x.dtype
+    x, dims, keepdim, dtype = call.self, reduced_dims(call), keeps_dims(call), call.dtype or call.self.dtype
+    count = math.prod([x.shape[dim] for dim in dims])
     if not (dtype.is_floating_point or dtype.is_complex) or not count:
         return along_whole_dims(call)
-    wide = torch.promote_types(dtype, torch.float32)  # a half-precision sum overflows where the mean does not
 
     def share(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return (x.sum(dims, keepdim, dtype=wide) / count).to(dtype)
+        # A half-precision sum overflows where the mean does not.
+        return (x.sum(dims, keepdim, dtype=wide(dtype)) / count).to(dtype)
 
     mean_rule = total(call)
     mean_rule.kernel = lambda site: share if any(map(site.is_cut, dims)) else None
     return mean_rule
 
 
-def one_each(cut: Cut) -> Cut:
-    """The cut of a dim with one element for each rank that holds anything under `cut`."""
-    factor = cuts.as_one_factor(cut)
-    return cuts.from_sizes([int(bool(piece)) for piece in factor.pieces], factor.axes)
+@rule("prod")
+def product(call: Call) -> Rule:
+    dtype = call.dtype
+
+    def multiply(x: torch.Tensor, dims: list[int], keepdim: bool) -> torch.Tensor:
+        for dim in reversed(dims):
+            x = x.prod(dim, keepdim, dtype=dtype)
+        return x
+
+    return in_two_stages(call, multiply)
 
 
-def in_two_stages(call: Call, reduce: Function, again: Function | None = None) -> Rule:
-    """Each rank reduces its piece; then the results are gathered and reduced. Both take `(x, dims, keepdim)`."""
-    x, dims, keepdim = call.self, reduced_dims(call), bool(call.arguments.get("keepdim"))
-    if not x.is_cut(*dims) or not x.numel:
+@rule("any", "all")
+def truth(call: Call) -> Rule:
+    x, dims = call.self, call.arguments.get("dim")
+    if isinstance(dims, Sequence) and not dims:  # here an empty list means none
+        return Rule({x: x.labels()}, [x.labels()])
+    return in_two_stages(call, torch.any if "any" in call.op.name() else torch.all)
+
+
+@rule("linalg_vector_norm", "norm")
+def norm(call: Call) -> Rule | Function:
+    """The norm of the pieces' norms."""
+    x, op, dtype = call.self, call.op, call.arguments.get("dtype") or call.self.dtype
+    if not spans_ranks(call) or not (x.dtype.is_floating_point or x.dtype.is_complex):
         return along_whole_dims(call)
-    return Rule(
-        {x: x.labels()},
-        [[Derived(dim, one_each) if dim in dims else dim for dim in range(x.ndim)]],
-        kernel=lambda site: lambda x, *args, **kwargs: reduce(x, dims, True),
-        then=lambda pieces, *args, **kwargs: (again or reduce)(whole_along(pieces, dims), dims, keepdim),
-    )
+    if torch.promote_types(x.dtype, dtype) != dtype or dtype.is_complex != x.dtype.is_complex:
+        raise Misfit
+    order = next((call.arguments[name] for name in ("ord", "p") if call.arguments.get(name) is not None), 2)
+    dims, keepdim = reduced_dims(call), keeps_dims(call)
+    if math.isinf(order):  # ties on different ranks share the gradient
+        extremum = torch.amax if order > 0 else torch.amin
+        return lambda x, *args, **kwargs: extremum(x.to(dtype).abs(), dims, keepdim)
+
+    def of_piece(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.linalg.vector_norm(x, order, dims, True, dtype=wide(dtype))
+
+    def of_norms(norms: torch.Tensor, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        norms = whole_along(norms, dims)
+        whole = torch.linalg.vector_norm(norms, order, dims, keepdim) if order else norms.sum(dims, keepdim)
+        return whole.to(torch.promote_types(dtype, result_dtype(op, x)).to_real())
+
+    return Rule({x: x.labels()}, [summaries(x, dims)], kernel=lambda site: of_piece, then=of_norms)
 
 
-class _Graft(torch.autograd.Function):
-    """The first argument's value, with the second's gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, value: torch.Tensor, surrogate: torch.Tensor) -> torch.Tensor:
-        return value.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor]:
-        return None, gradient
+@rule("dist")
+def distance(call: Call) -> Function:
+    order = call.p
+    return lambda a, b, *args, **kwargs: torch.linalg.vector_norm(a - b, order)
 
 
-@rule("amax", "amin", "max.default", "min.default")
-def extremum(call: Call) -> Rule:
-    reduce = torch.amax if "max" in call.op.name() else torch.amin
-    staged = in_two_stages(call, lambda x, dims, keepdim: reduce(x.detach(), dims, keepdim))
-    if staged.then is None:
-        return staged
-    dims, finish = reduced_dims(call), staged.then
+def finite_or_zero(peak: torch.Tensor) -> torch.Tensor:
+    """A shift that keeps exponentials in range, and makes no NaN of infinities."""
+    return peak.masked_fill(peak.isinf(), 0)
 
-    def with_gradient(pieces: torch.Tensor, x: torch.Tensor, *args: Any) -> torch.Tensor:
-        best = finish(pieces)
-        if not (x.requires_grad and torch.is_grad_enabled()):
-            return best
-        # Ties share the gradient equally, on whichever ranks they lie.
-        kept = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
-        winners = x == best.reshape(kept)
-        shares = x * (winners.to(x.dtype) / winners.sum(dims, True))
-        return _Graft.apply(best, shares.sum(dims, True).reshape(best.shape))
 
-    staged.then = with_gradient
-    return staged
+@rule("logsumexp", "special_logsumexp")
+def logsumexp(call: Call) -> Rule | Function:
+    if not spans_ranks(call) or call.self.dtype.is_complex or not call.dim:
+        return along_whole_dims(call)
+    dims, keepdim, op = reduced_dims(call), keeps_dims(call), call.op
+
+    def across_ranks(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        dtype = result_dtype(op, x) if x.is_floating_point() else torch.get_default_dtype()
+        x = x.to(wide(dtype))
+        shift = finite_or_zero(x.detach().amax(dims, True))
+        logarithm = (x - shift).exp().sum(dims, keepdim).log()
+        return (logarithm + shift.reshape(logarithm.shape)).to(dtype)
+
+    return across_ranks
+
+
+@rule("trace")
+def trace(call: Call) -> Rule:
+    x = call.self
+    if x.ndim != 2:
+        raise Misfit
+
+    def kernel(site: Site) -> Function:
+        host = torch.device("cpu")
+        columns, here = site.locate(1, site.indices(0, host))
+        rows, columns = here.nonzero()[:, 0], columns[here]
+        return lambda x: x[rows, columns].sum()
+
+    return Rule({x: [0, 1]}, [()], reduced=[0, 1], kernel=kernel, takes_empty=True)
+
+
+@rule("histc")
+def histogram(call: Call) -> Rule | None:
+    """Counts add up, once the bins do not depend on the values."""
+    x = call.self
+    if call.min == call.max or not sums_exactly(x.dtype):
+        return None
+    return Rule({x: x.labels()}, [()], reduced=range(x.ndim))

@@ -1,0 +1,95 @@
+"""Convolutions: plain, grouped and transposed. A cut spatial dim stays cut: see `halo`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from shardwise.rules import halo
+from shardwise.rules.form import Call, Dim, Function, Misfit, Rule, Site
+from shardwise.rules.registry import rule
+from shardwise.rules.stages import image_order, with_arguments
+from shardwise.rules.tools import sums_exactly
+
+
+def for_each_dim(values: Sequence[int], count: int) -> list[int]:
+    """An argument that gives one value for all the spatial dims, or one for each."""
+    values = [values] if isinstance(values, int) else list(values)
+    if len(values) not in (1, count):
+        raise Misfit
+    return values * (count // len(values))
+
+
+def zeroed(values: list[int], index: int) -> list[int]:
+    return [0 if at == index else value for at, value in enumerate(values)]
+
+
+@rule("convolution", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def convolution(call: Call) -> Rule | Function | None:
+    x, weight, groups = call.input, call.weight, call.groups
+    transposed = call.arguments.get("transposed", "transpose" in call.op.name())
+    spatial = weight.ndim - 2
+    if spatial < 1 or x.ndim - spatial not in (1, 2) or groups < 1 or weight.shape[0] % groups:
+        raise Misfit
+    if (dim := halo.cut_spatial_dim(x, spatial)) is not None:
+        return _with_halo(call, dim, transposed) if x.ndim == weight.ndim else None
+
+    outer, inner = ("in", "out") if transposed else ("out", "in")
+    sizes = {"group": groups, outer: weight.shape[0] // groups, inner: weight.shape[1]}
+    if x.shape[-spatial - 1] != groups * sizes["in"]:
+        raise Misfit
+
+    def channels(label: str) -> Dim:
+        return ("group", label) if groups > 1 else label
+
+    def kernel(site: Site) -> Function | None:
+        return with_arguments(call, groups=site.size("group")) if site.is_cut("group") else None
+
+    batch = ["batch"] * (x.ndim == weight.ndim)
+    return Rule(
+        {x: [*batch, channels("in")], weight: [channels(outer), inner], call.bias: [channels("out")]},
+        [[*batch, channels("out")]],
+        reduced=["in"] if sums_exactly(x.dtype) else [],
+        sizes=sizes,
+        addends=[call.bias],
+        order=image_order(x, weight) if batch else None,
+        kernel=kernel,
+    )
+
+
+def _with_halo(call: Call, dim: int, transposed: bool) -> Rule | None:
+    if isinstance(call.padding, str):
+        return None  # PyTorch works out the numbers, and calls again
+    x, at, spatial = call.input, dim - 2, call.input.ndim - 2
+    paddings = for_each_dim(call.padding, spatial)
+    stride, dilation, padding = (for_each_dim(each, spatial)[at] for each in (call.stride, call.dilation, paddings))
+    extent = dilation * (call.weight.shape[dim] - 1) + 1
+    if stride < 1 or padding < 0 or extent < 1:
+        raise Misfit
+    if transposed:
+        return _transposed_with_halo(call, dim, extent, stride, paddings)
+    size = (x.shape[dim] + 2 * padding - extent) // stride + 1
+    if size < 1:
+        raise Misfit
+    windows = halo.sliding(x, dim, size, extent, stride, padding)
+    return halo.over_windows(call, dim, windows, size, with_arguments(call, padding=zeroed(paddings, at)))
+
+
+def _transposed_with_halo(call: Call, dim: int, extent: int, stride: int, paddings: list[int]) -> Rule:
+    """Input row `i` reaches the `extent` results from `i * stride - padding` on."""
+    x, at = call.input, dim - 2
+    padding, extras = paddings[at], for_each_dim(call.output_padding, x.ndim - 2)
+    size = (x.shape[dim] - 1) * stride - 2 * padding + extent + extras[at]
+    if size < 1 or not 0 <= extras[at] < max(stride, for_each_dim(call.dilation, x.ndim - 2)[at]):
+        raise Misfit
+    step = -(-size // (stride * halo.piece_count(x, dim)))
+    share = step * stride
+    start = min(-((extent - 1 - padding) // stride), padding // stride)
+    skipped = padding - start * stride
+    length = max((skipped + share - 1) // stride, -((extent - skipped - share) // stride)) + 1
+    unpadded = with_arguments(call, padding=zeroed(paddings, at), output_padding=zeroed(extras, at))
+
+    def compute(*args: Any, **kwargs: Any) -> Tensor:
+        return unpadded(*args, **kwargs).narrow(dim, skipped, share)
+
+    return halo.over_windows(call, dim, halo.Windows(start, step, length, x.shape[dim]), size, compute)

@@ -1,0 +1,140 @@
+"""Sliding-window operators on a cut spatial dim: each rank fetches only the rows that border its own.
+
+Every rank gets a window of the input, all of one length and with the padding filled in. Windows are then
+just more samples of the batch, so the operator's ordinary rule does the rest. For 6 rows on 2 ranks,
+with a kernel of 3 and a padding of 1:
+
+    input      0 1 2 | 3 4 5
+    windows  . 0 1 2 3 | 2 3 4 5 .      one all-to-all, of rows 2 and 3
+    result     0 1 2 | 3 4 5
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise.layout import cut as cuts
+from shardwise.layout import runs
+from shardwise.layout.cut import Cut, Factor
+from shardwise.rules.form import Call, Derived, Function, Operand, Rule, Site
+from shardwise.rules.stages import image_order
+from shardwise.rules.tools import layout_of, relayout
+
+
+class Windows(NamedTuple):
+    """Window `i` is the `length` rows from `start + i * step` on. Those from `stop` on affect no result."""
+
+    start: int
+    step: int
+    length: int
+    stop: int
+    repeats_edge: bool = False  # rows outside the input copy the nearest one, and are not zeros
+
+
+class _Parcel(NamedTuple):
+    """Consecutive rows of the windows, and who provides them."""
+
+    sender: int
+    count: int
+    row: int | None  # the first of them in the input, or None for zeros
+    repeated: bool = False
+
+
+def cut_spatial_dim(x: Operand, spatial: int) -> int | None:
+    """The first of the last `spatial` dims that is cut."""
+    return next((dim for dim in range(x.ndim - spatial, x.ndim) if x.is_cut(dim)), None) if x.numel else None
+
+
+def piece_count(x: Operand, dim: int) -> int:
+    return x.layout.mesh.size(cuts.axes_of(x.layout.cuts[dim]))
+
+
+def sliding(x: Operand, dim: int, size: int, extent: int, stride: int, padding: int) -> Windows:
+    """The windows from which the ranks compute equal shares of `size` results, each over `extent` rows."""
+    share = -(-size // piece_count(x, dim))
+    return Windows(-padding, share * stride, (share - 1) * stride + extent, (size - 1) * stride + extent - padding)
+
+
+def over_windows(call: Call, dim: int, windows: Windows, size: int, compute: Function) -> Rule:
+    """The rule of an operator whose result has `size` rows along `dim`.
+
+    `compute` takes the operator's arguments, with the windows folded into dim 0 of the first.
+    """
+    x, *others = call.operands
+    count, cut = piece_count(x, dim), x.layout.cuts[dim]
+    first = next(iter(call.arguments))
+    channels_last = image_order(*call.operands)
+    labels = x.labels()
+    labels[dim] = Derived(dim, lambda chosen: _by_sender(cut, windows) if chosen == cut else None)
+
+    def kernel(site: Site) -> Function:
+        held, sender = site.runs(dim), site.mesh.index(site.coordinate, cuts.axes_of(cut))
+        parcels = [parcel for parcel in _parcels(cut, windows) if parcel.sender == sender]
+        return lambda *args, **kwargs: _packed(args[0] if args else kwargs[first], dim, held, parcels)
+
+    def unfolded(result: Tensor) -> Tensor:
+        result = result.unflatten(0, (x.shape[0], count)).movedim(1, dim).flatten(dim, dim + 1).narrow(dim, 0, size)
+        if channels_last:
+            return result.permute(channels_last).contiguous().movedim(-1, 1)
+        return result.contiguous()
+
+    def finish(packed: Tensor, *args: Any, **kwargs: Any) -> Any:
+        layout: Any = layout_of(packed)
+        by_receiver = cuts.from_sizes([windows.length] * count, cuts.axes_of(cut))
+        batch = relayout(packed, layout.with_cut(dim, by_receiver)).unflatten(dim, (count, -1))
+        batch = batch.movedim(dim, 1).flatten(0, 1)
+        result = compute(batch, *args[1:], **kwargs) if args else compute(**{**kwargs, first: batch})
+        return unfolded(result) if isinstance(result, Tensor) else tuple(map(unfolded, result))
+
+    return Rule({x: x.labels()}, [labels], unread=others, kernel=kernel, then=finish, takes_empty=True)
+
+
+@functools.lru_cache(256)
+def _parcels(cut: Cut, windows: Windows) -> list[_Parcel]:
+    """All the windows' rows, in order."""
+    factor = cuts.as_one_factor(cut)
+    owned = sorted((run, sender) for sender, piece in enumerate(factor.pieces) for run in piece)
+
+    def of_window(receiver: int) -> Iterator[_Parcel]:
+        start = windows.start + receiver * windows.step
+        stop = max(start, min(start + windows.length, windows.stop))
+
+        def outside(count: int, edge: int, sender: int) -> _Parcel:
+            return _Parcel(sender, count, edge, True) if windows.repeats_edge else _Parcel(receiver, count, None)
+
+        yield outside(min(stop, 0) - start, 0, owned[0][1])
+        for (low, high), sender in owned:
+            yield _Parcel(sender, min(high, stop) - max(low, start), max(low, start))
+        yield outside(stop - max(start, factor.size), factor.size - 1, owned[-1][1])
+        yield _Parcel(receiver, start + windows.length - stop, None)
+
+    return [parcel for receiver in range(len(factor.pieces)) for parcel in of_window(receiver) if parcel.count > 0]
+
+
+@functools.lru_cache(256)
+def _by_sender(cut: Cut, windows: Windows) -> Cut:
+    """The cut of the windows, laid end to end, in which each rank holds the rows that it provides."""
+    factor, parcels = cuts.as_one_factor(cut), _parcels(cut, windows)
+    pieces: list[list[runs.Run]] = [[] for _ in factor.pieces]
+    bounds = list(itertools.accumulate((parcel.count for parcel in parcels), initial=0))
+    for parcel, run in zip(parcels, itertools.pairwise(bounds)):
+        pieces[parcel.sender].append(run)
+    return (Factor(bounds[-1], factor.axes, tuple(map(runs.coalesce, pieces))),)
+
+
+def _packed(piece: Tensor, dim: int, held: runs.Runs, parcels: list[_Parcel]) -> Tensor:
+    def rows(parcel: _Parcel) -> Tensor:
+        shape = (*piece.shape[:dim], parcel.count, *piece.shape[dim + 1 :])
+        if parcel.row is None:
+            return piece.new_zeros(shape)
+        return piece.narrow(dim, runs.count_below(held, parcel.row), 1 if parcel.repeated else parcel.count).expand(
+            shape
+        )
+
+    # A rank that provides no rows of its own must still be in the graph.
+    unused = [] if any(parcel.row is not None for parcel in parcels) else [piece.narrow(dim, 0, 0)]
+    return torch.cat([*unused, *map(rows, parcels)], dim)

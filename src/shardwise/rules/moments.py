@@ -1,0 +1,59 @@
+"""Variance and standard deviation. Over a cut dim the pieces' moments are gathered once, and merged."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.rules.form import Call, Function, Rule
+from shardwise.rules.reductions import along_whole_dims, keeps_dims, reduced_dims, spans_ranks
+from shardwise.rules.registry import rule
+from shardwise.rules.stages import summaries, wide
+from shardwise.rules.tools import whole_along
+
+
+@rule("var", "std", "var_mean", "std_mean")
+def variance(call: Call) -> Rule | Function:
+    x, dims, keepdim, name = call.self, reduced_dims(call), keeps_dims(call), call.op.name()
+    if not spans_ranks(call) or not (x.dtype.is_floating_point or x.dtype.is_complex):
+        return along_whole_dims(call)
+    correction = call.arguments.get("unbiased", call.arguments.get("correction"))
+    correction = 1 if correction is None else +correction
+    count = math.prod([x.shape[dim] for dim in dims])
+    scale = count / (count - correction) if count > correction else math.inf
+
+    def results(spread: Tensor, mean: Tensor) -> Any:
+        spread = (_root(spread) if "std" in name else spread).to(x.dtype.to_real())
+        return (spread, mean.to(x.dtype)) if "mean" in name else spread
+
+    def of_complex(z: Tensor, *args: Any, **kwargs: Any) -> Any:
+        real, imag = (torch.var_mean(part, dims, correction=correction, keepdim=keepdim) for part in (z.real, z.imag))
+        return results(real[0] + imag[0], torch.complex(real[1], imag[1]))
+
+    def of_piece(piece: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        # The mean travels as two numbers: one would round away the differences between the pieces.
+        rough = piece.detach().mean(dims, True, dtype=wide(piece.dtype))
+        centred = piece - rough
+        rest = centred.mean(dims, True)
+        spread = (centred.square().mean(dims, True) - rest.square()).clamp_min(0)
+        weight = torch.full_like(rough, math.prod([piece.shape[dim] for dim in dims]) / count)
+        return torch.stack([weight, rough, rest, spread], -1)
+
+    def merged(moments: Tensor, *args: Any, **kwargs: Any) -> Any:
+        weight, rough, rest, spread = whole_along(moments, dims).unbind(-1)
+        weight, rough = weight.detach(), rough.detach()
+        base = (weight * rough).sum(dims, True)
+        offsets = rough - base + rest
+        offset = (weight * offsets).sum(dims, True)
+        spread = (weight * (spread + (offsets - offset).square())).sum(dims, keepdim)
+        return results(spread * scale, (base + offset).reshape(spread.shape))
+
+    if x.dtype.is_complex:
+        return of_complex
+    return Rule({x: x.labels()}, [summaries(x, dims)], kernel=lambda site: of_piece, then=merged)
+
+
+def _root(spread: Tensor) -> Tensor:
+    """The square root, with the gradient of zero that `std` has at zero."""
+    return spread.masked_fill(spread == 0, 0).sqrt()

@@ -1,0 +1,56 @@
+"""Pieces of rules that work in two stages: a kernel on each rank's piece, then a finish on the distributed results."""
+
+from typing import Any
+
+import torch
+
+from shardwise.base import torch_private
+from shardwise.layout import cut as cuts
+from shardwise.layout.cut import Cut
+from shardwise.rules.form import Call, Derived, Dim, Function, Operand
+
+
+def at_most(count: int, cut: Cut) -> Cut:
+    """The cut of a dim to which each rank gives `count` of the elements that it holds under `cut`, or all of them."""
+    factor = cuts.as_one_factor(cut)
+    sizes = [min(count, sum(stop - start for start, stop in piece)) for piece in factor.pieces]
+    return cuts.from_sizes(sizes, factor.axes)
+
+
+def summaries(x: Operand, dims: list[int], count: int = 1) -> list[Dim]:
+    """The labels of a result that has `count` elements from each rank along `dims`."""
+    return [Derived(dim, lambda cut: at_most(count, cut)) if dim in dims else dim for dim in range(x.ndim)]
+
+
+def by_name(call: Call, function: Function) -> Function:
+    """A function of the operator's arguments that hands them all to `function` by name, defaults included."""
+    known = call.arguments
+    return lambda *args, **kwargs: function(**{**known, **dict(zip(known, args)), **kwargs})
+
+
+def with_arguments(call: Call, **changes: Any) -> Function:
+    """The operator with some of its arguments replaced."""
+    op = call.op
+    return by_name(call, lambda **arguments: op(**{**arguments, **changes}))
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which PyTorch's kernels accumulate."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def result_dtype(op: Any, x: torch.Tensor) -> torch.dtype:
+    """The dtype of `x`, or float32 where autocast is on and would run `op` in full precision."""
+    device = x.device.type
+    key = getattr(torch_private.DispatchKey, f"Autocast{device.upper()}", None)
+    if key is not None and torch.is_autocast_enabled(device) and torch_private.has_kernel(op.name(), key):
+        return wide(x.dtype)
+    return x.dtype
+
+
+def image_order(*operands: Operand) -> list[int] | None:
+    """The order of an image operator's result: channels last if they are so in any of `operands`."""
+    for x in operands:
+        if x.ndim in (4, 5) and x.shape[1] > 1 and x.strides[1] == 1 and x.strides[-1] > 1:
+            return [0, *range(2, x.ndim), 1]
+    return None
