@@ -83,7 +83,7 @@ def _plan(op: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Plan:
     if found is not None:
         return Plan(found)
     if facts.composite and not replicated:
-        return Plan(functools.partial(_decompose, op, facts.composite))
+        return Plan(functools.partial(decompose, op, facts.composite))
     return _gathering_plan(call, mesh)
 
 
@@ -188,7 +188,8 @@ def _gathering_plan(call: Call, mesh: DeviceMesh) -> Plan:
     return _local_plan(call, mesh, dataclasses.replace(_WHOLE, any_floats=not call.viewed))
 
 
-def _decompose(op: Any, kernel: Function, *args: Any, **kwargs: Any) -> Any:
+def decompose(op: Any, kernel: Function, *args: Any, **kwargs: Any) -> Any:
+    """Runs PyTorch's own definition of `op`, with each operator in it planned in turn."""
     try:
         with Interception() as interception:
             return interception.call(kernel, args, kwargs)
@@ -199,7 +200,7 @@ def _decompose(op: Any, kernel: Function, *args: Any, **kwargs: Any) -> Any:
 def run_whole(function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Runs any function on the gathered operands. Its results are replicated, and its writes are copied back."""
     tensors = leaves((args, kwargs), DTensor)
-    copies = [redistribute.whole(tensor).clone() for tensor in tensors]
+    copies = [torch.empty_like(x._spec.meta, device=x.device).copy_(redistribute.whole(x)) for x in tensors]
     versions = list(map(aliasing.version_of, copies))
     args, kwargs = substitute((args, kwargs), copies, DTensor)
     result = function(*args, **kwargs)
