@@ -3,9 +3,13 @@
 from shardwise.base.errors import ShardwiseError
 from shardwise.base.modes import checked, strict
 from shardwise.base.trace import trace
+from shardwise.checkpoint.gathering import full_state_dict
+from shardwise.checkpoint.loading import load
+from shardwise.checkpoint.saving import save
 from shardwise.comm.device_mesh import DeviceMesh, init_device_mesh
 from shardwise.launch.spawn import spawn
 from shardwise.layout.placements import Partial, Placement, Replicate, Shard
+from shardwise.models.parallelize import parallelize
 from shardwise.parallel.apply import loss_parallel, parallelize_module
 from shardwise.parallel.prepare import PrepareModuleInput, PrepareModuleInputOutput, PrepareModuleOutput
 from shardwise.parallel.styles import ColwiseParallel, ParallelStyle, RowwiseParallel, SequenceParallel
@@ -15,6 +19,7 @@ from shardwise.tensor.local_map import local_map
 from shardwise.tensor.placing import distribute_module, distribute_tensor
 from shardwise.tensor.random_stream import set_random_mode
 from shardwise.tensor.transfer import transfer
+from shardwise.tensor.user_rules import register_rule
 
 __all__ = [
     "ColwiseParallel",
@@ -36,13 +41,18 @@ __all__ = [
     "distribute_tensor",
     "empty",
     "full",
+    "full_state_dict",
     "init_device_mesh",
+    "load",
     "loss_parallel",
     "local_map",
     "ones",
+    "parallelize",
     "parallelize_module",
     "rand",
     "randn",
+    "register_rule",
+    "save",
     "set_random_mode",
     "spawn",
     "strict",

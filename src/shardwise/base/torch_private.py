@@ -17,6 +17,7 @@ _PATHS = {
     # Dispatch
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "OpOverload": "torch._ops:OpOverload",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "TensorBase": "torch._C:TensorBase",
     "FunctionBase": "torch._C:_FunctionBase",
     "DispatchKey": "torch._C:DispatchKey",
@@ -39,6 +40,11 @@ _PATHS = {
     # Optimizers
     "optimizer_foreach_types": "torch.optim.optimizer:_foreach_supported_types",
     "utility_foreach_types": "torch.utils._foreach_utils:_foreach_supported_types",
+    # The autograd engine
+    "backward_id": "torch._C:_current_graph_task_id",
+    "after_backward": "torch.autograd:Variable._execution_engine.queue_callback",
+    "saved_tensor_hooks": "torch._C._autograd:_top_saved_tensors_default_hooks",
+    "saved_tensor_hooks_allowed": "torch._C._autograd:_saved_tensors_hooks_is_enabled",
     # Process groups
     "without_dispatch_modes": "torch._C:_DisableTorchDispatch",
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
@@ -72,6 +78,11 @@ def schema(op: Any) -> Any:
     return op._schema
 
 
+def overload_of(custom_op: Any) -> Any:
+    """The operator behind a `torch.library.custom_op`."""
+    return custom_op._opoverload
+
+
 def boxed(op: Any) -> Callable[..., Any]:
     """The operator without its Python wrapper."""
     return op._op
@@ -93,6 +104,28 @@ def parameters_of(module: Any) -> dict[str, Any]:
     return module._parameters
 
 
+def parameters_of(module: Any) -> dict[str, Any]:
+    """The dict in which a module keeps its own parameters."""
+    return module._parameters
+
+
+def renumber(node: Any, number: int) -> int:
+    """Gives an autograd node another place in the order of backward, and returns the one that it had."""
+    before = node._sequence_nr()
+    node._set_sequence_nr(number)
+    return before
+
+
+def call_hooks_of(module: Any) -> tuple[Any, ...]:
+    """The dicts of the hooks that calling a module runs."""
+    return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+
+
+def wrap_call(module: Any, wrapper: Callable[..., Any]) -> None:
+    """Makes `module(...)` call `wrapper(call, ...)`, where `call` runs the module with its hooks."""
+    module._call_impl = functools.partial(wrapper, module._call_impl)
+
+
 def context_class(function: Any) -> Any:
     """The class of an `autograd.Function`'s `ctx`."""
     return function._backward_cls
@@ -109,3 +142,16 @@ def function_apply_owner() -> Any:
 def native_apply() -> Any:
     """`Function.apply` as it is below our wrapper, unbound. Call it before that wrapper is installed."""
     return next(vars(cls)["apply"] for cls in function_apply_owner().__mro__ if "apply" in vars(cls))
+
+
+def transient_buffer_names(module: Any) -> set[str]:
+    """The module's own buffers that its state dict leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def customizes_loading(module: Any) -> bool:
+    """Whether `load_state_dict` does more for this module than copy tensors."""
+    import torch
+
+    overrides = type(module)._load_from_state_dict is not torch.nn.Module._load_from_state_dict
+    return overrides or bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)

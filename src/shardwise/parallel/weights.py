@@ -41,16 +41,19 @@ def feature_cut(size: int, line: DeviceMesh, heads: int | None, packed: int | Se
     pieces: list[list[runs.Run]] = [[] for _ in range(line.size())]
     for start, part in zip(itertools.accumulate(parts, initial=0), parts):
         width = part // heads if heads else 1
-        shares = even_shares(heads, len(pieces)) if heads else chunked(part, line.grid, (0,))[0].pieces
-        for piece, share in zip(pieces, shares):
+        dealt = shares(heads, len(pieces)) if heads else chunked(part, line.grid, (0,))[0].pieces
+        for piece, share in zip(pieces, dealt):
             piece += [(start + first * width, start + last * width) for first, last in share]
     return (Factor(size, (0,), tuple(map(runs.coalesce, pieces))),)
 
 
-def even_shares(count: int, ranks: int) -> list[runs.Runs]:
-    """Consecutive shares that differ by at most one. `torch.chunk` would give 4 heads to 3 ranks as 2, 2, 0."""
-    each, extra = divmod(count, ranks)
-    bounds = [rank * each + min(rank, extra) for rank in range(ranks + 1)]
+def shares(count: int, ranks: int) -> list[runs.Runs]:
+    """The pieces of `torch.chunk`, unless that leaves a rank idle: 4 heads go to 3 ranks as 2, 1, 1."""
+    step, (each, extra) = -(-count // ranks), divmod(count, ranks)
+    if step * (ranks - 1) < count:
+        bounds = [min(rank * step, count) for rank in range(ranks + 1)]
+    else:
+        bounds = [rank * each + min(rank, extra) for rank in range(ranks + 1)]
     return list(itertools.starmap(runs.span, itertools.pairwise(bounds)))
 
 

@@ -1,0 +1,46 @@
+"""Making every rank start from the same model, without sending what is equal already."""
+
+from __future__ import annotations
+
+import hashlib
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.base.errors import ShardwiseValueError
+from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.tensor.dtensor import DTensor
+
+_SAMPLES = 256
+_DIGEST_BYTES = 8
+
+
+@torch.no_grad()
+def take_first_ranks_values(model: nn.Module, mesh: DeviceMesh) -> None:
+    """Ranks that loaded one checkpoint, or were seeded alike, send only a fingerprint of each tensor."""
+    named = [*model.named_parameters(), *model.named_buffers()]
+    group = mesh.group(tuple(range(mesh.ndim)))
+    outlines = group.exchange(_digest([(name, tuple(x.shape), x.dtype, x.is_meta) for name, x in named]))
+    if differing := [rank for rank, outline in zip(group.ranks, outlines) if outline != outlines[0]]:
+        raise ShardwiseValueError(
+            f"The model on ranks {differing} differs from that on rank {group.ranks[0]} in the names, shapes or dtypes "
+            "of its tensors, or in which of them are on the meta device. Build it alike on every rank."
+        )
+    tensors = [x for _, x in named if not (x.is_meta or isinstance(x, DTensor)) and x.layout is torch.strided]
+    prints = group.exchange(b"".join(map(_fingerprint, tensors)))
+    for index, tensor in enumerate(tensors):
+        if len({theirs[index * _DIGEST_BYTES : (index + 1) * _DIGEST_BYTES] for theirs in prints}) > 1:
+            value = tensor.to(mesh.device, memory_format=torch.contiguous_format, copy=True)
+            group.broadcast(value, 0)
+            tensor.copy_(value)
+
+
+def _fingerprint(tensor: Tensor) -> bytes:
+    """The sum notices a change anywhere, and the samples one that it rounds away."""
+    flat = tensor.reshape(-1)
+    total = flat.sum(dtype=torch.float32).item() if flat.is_floating_point() and flat.itemsize > 1 else 0
+    return _digest((total, flat[:: len(flat) // _SAMPLES + 1].tolist(), flat[-_SAMPLES:].tolist()))
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.blake2b(repr(value).encode(), digest_size=_DIGEST_BYTES).digest()

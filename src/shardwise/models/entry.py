@@ -1,0 +1,177 @@
+"""Where the single-device program enters a parallelized model: its `forward` and its `generate`."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.base.errors import ShardwiseValueError
+from shardwise.base.modes import state
+from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.layout import cut as cuts
+from shardwise.layout.layout import Layout
+from shardwise.layout.mesh import Axes
+from shardwise.layout.placements import Replicate, Shard
+from shardwise.models.build import Build, InputStep
+from shardwise.parallel.activations import distributed
+from shardwise.tensor.arguments import Args, Kwargs, leaves, map_leaves
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.random_stream import first_rank_stream
+
+COMPARED_CALLS = 3
+
+# These stay plain. Each rank slices what it needs, and the model can branch on their values with nothing sent.
+_SIDE_INPUTS = ("mask", "position", "label", "cache", "past")
+
+_inside = contextvars.ContextVar("inside", default=False)
+_generating = contextvars.ContextVar("generating", default=False)
+
+
+def is_generating() -> bool:
+    return _generating.get()
+
+
+def install(build: Build) -> None:
+    """Also on each submodule that can generate, since a wrapper such as PEFT's hands `generate` on to it."""
+    entry = _Entry(build.mesh, tuple(sorted(build.batch_axes)), build.batch_dim, build.input_steps)
+    for module in build.model.modules():
+        generates = callable(getattr(type(module), "generate", None))
+        if generates:
+            _wrap(module, "generate", entry.generate)
+        if generates or module is build.model:
+            parameters = inspect.signature(module.forward).parameters.values()
+            _wrap(module, "forward", entry.forward, module, [p.name for p in parameters if p.kind < p.VAR_POSITIONAL])
+
+
+def _wrap(module: nn.Module, name: str, wrapper: Callable[..., Any], *bound: Any) -> None:
+    """With a partial, which is copied along with the model and shows the method's signature."""
+    method = getattr(module, name)
+    setattr(module, name, functools.update_wrapper(functools.partial(wrapper, method, *bound), method, updated=()))
+
+
+class _Entry:
+    def __init__(self, mesh: DeviceMesh, batch_axes: Axes, batch_dim: int, input_steps: Sequence[InputStep]) -> None:
+        self.mesh, self.batch_axes, self.batch_dim, self.input_steps = mesh, batch_axes, batch_dim, input_steps
+        self.compared = 0
+
+    def forward(self, method: Any, module: nn.Module, names: Sequence[str], /, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if _inside.get() else self._entered((args, kwargs), module.training):
+            if self.batch_axes or self.input_steps:
+                args, kwargs = self._laid_out(names, args, kwargs)
+            output = method(*args, **kwargs)
+        return _with_whole_logits(output) if _generating.get() else output
+
+    def generate(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Only the model runs distributed. The search around it runs on plain tensors, alike on every rank."""
+        if _generating.get():
+            return method(*args, **kwargs)
+        args, kwargs = _whole((args, kwargs))
+        with self._entered((args, kwargs), draws=True), _set(_generating):
+            return _whole(method(*args, **kwargs))
+
+    @contextlib.contextmanager
+    def _entered(self, inputs: Any, draws: bool) -> Iterator[None]:
+        if self.compared < COMPARED_CALLS or state.checked:
+            self._compare([x for x in leaves(inputs) if not isinstance(x, DTensor)])
+            self.compared += 1
+        # Dropout and sampling on plain tensors must agree too, however the ranks were seeded.
+        stream = first_rank_stream(self.mesh, self.mesh.device, None) if draws else contextlib.nullcontext()
+        with stream, _set(_inside):
+            yield
+
+    def _compare(self, plain: list[Tensor]) -> None:
+        mesh = self.mesh
+        group = mesh.group(tuple(range(mesh.ndim)))
+        digests = group.exchange(b"".join(sorted(map(_digest, plain))))
+        differing = [rank for rank, digest in zip(group.ranks, digests) if digest != digests[0]]
+        if not differing:
+            return
+        placements = [Shard(self.batch_dim) if axis in self.batch_axes else Replicate() for axis in range(mesh.ndim)]
+        own_part = (
+            " To pass each rank's own part instead, wrap every tensor of it, labels and masks too:\n"
+            f"    shardwise.DTensor.from_local(part, mesh, {placements})"
+        )
+        raise ShardwiseValueError(
+            f"Ranks {differing} passed other plain tensors to the model than rank {group.ranks[0]} did; this rank's have "
+            f"shapes {[tuple(x.shape) for x in plain]}. A model from parallelize runs the single-device program, so "
+            "every rank passes the whole batch: seed the ranks alike, and use no DistributedSampler."
+            + (own_part if self.batch_axes else "")
+        )
+
+    def _laid_out(self, names: Sequence[str], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        named = [*zip([*names, *[""] * len(args)], args), *kwargs.items()]
+        main = [x for name, value in named if not _is_side_input(name) for x in leaves(value)]
+        rows = next((x.shape[self._dim(x)] for x in main if x.ndim), None)
+        done: dict[int, Tensor] = {}  # attention tells self-attention by `query is key`
+
+        def lay_out(name: str, x: Tensor) -> Tensor:
+            if id(x) not in done:
+                is_batch = self.batch_axes and x.ndim and x.shape[self._dim(x)] == rows and not _is_side_input(name)
+                new = self._cut(x) if is_batch and not isinstance(x, DTensor) else x
+                for step in self.input_steps:
+                    new = step(name, new)
+                done[id(x)] = new
+            return done[id(x)]
+
+        values = [map_leaves(functools.partial(lay_out, name), x) for name, x in named]
+        values = [old if _is_container_kept(old, new) else new for (_, old), new in zip(named, values)]
+        return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :]))
+
+    def _dim(self, x: Tensor) -> int:
+        return min(self.batch_dim, x.ndim - 1)
+
+    def _cut(self, x: Tensor) -> DTensor:
+        dim, grid = self._dim(x), self.mesh.grid
+        layout = Layout.replicated(grid, x.shape).with_cut(dim, cuts.chunked(x.shape[dim], grid, self.batch_axes))
+        return distributed(x.to(self.mesh.device), self.mesh)._relayout(layout)
+
+
+def _is_side_input(name: str) -> bool:
+    return any(word in name for word in _SIDE_INPUTS)
+
+
+def _is_container_kept(old: Any, new: Any) -> bool:
+    """The caller's own list or dict goes in if nothing in it changed, since the model may fill it."""
+    return all(a is b for a, b in zip(leaves(old), leaves(new)))
+
+
+@contextlib.contextmanager
+def _set(flag: contextvars.ContextVar[bool]) -> Iterator[None]:
+    token = flag.set(True)
+    try:
+        yield
+    finally:
+        flag.reset(token)
+
+
+def _digest(x: Tensor) -> bytes:
+    digest = hashlib.blake2b(f"{x.dtype}{x.shape}".encode(), digest_size=8)
+    if x.layout is torch.strided and not (x.is_meta or x.is_nested) and x.numel():
+        flat = torch.empty(x.numel(), dtype=x.dtype, device="cpu").copy_(x.detach().reshape(-1))
+        digest.update(flat.view(torch.uint8).numpy().data)
+    return digest.digest()
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, MutableMapping) and type(value) is not dict:  # a ModelOutput
+        for key in list(value):
+            value[key] = _whole(value[key])
+        return value
+    return map_leaves(DTensor.full_tensor, value, DTensor) if leaves(value, DTensor) else value
+
+
+def _with_whole_logits(output: Any) -> Any:
+    """The cache, which comes after them, stays cut by heads."""
+    if isinstance(output, MutableMapping) and "logits" in output:
+        output["logits"] = _whole(output["logits"])
+    elif type(output) is tuple and output:
+        return _whole(output[0]), *output[1:]
+    return output.full_tensor() if isinstance(output, DTensor) else output

@@ -1,0 +1,83 @@
+"""The layout of a model's parameters, as a table."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.layout import cut as cuts
+from shardwise.layout.layout import Layout
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.meshes import layout_on
+
+
+@dataclass(frozen=True, repr=False)
+class ModelPlan:
+    """What `parallelize` chose. Print it.
+
+    Attributes:
+        layouts: Each parameter's layout in words, by name.
+        bytes_per_rank: The bytes of parameters that each rank of the mesh holds.
+        unrecognized: The matrices that `tp` did not cut. They are replicated along it, which is correct and slower.
+    """
+
+    layouts: dict[str, str]
+    bytes_per_rank: tuple[int, ...]
+    unrecognized: tuple[str, ...]
+    table: str
+
+    def __repr__(self) -> str:
+        return self.table
+
+
+def describe(model: nn.Module, mesh: DeviceMesh) -> ModelPlan:
+    names, grid = mesh.mesh_dim_names or (), mesh.grid
+    words, unrecognized, totals, whole = {}, [], [0] * mesh.size(), 0
+    rows: dict[tuple[str, str, str], list[tuple[str, int]]] = defaultdict(list)  # layers that are alike share a row
+    for name, parameter in model.named_parameters():
+        layout = _layout(parameter, mesh)
+        held = [math.prod(layout.local_shape(grid.coordinate(rank))) * parameter.dtype.itemsize for rank in grid.ranks]
+        totals = [total + size for total, size in zip(totals, held)]
+        whole += parameter.numel() * parameter.dtype.itemsize
+        words[name] = _in_words(layout, names)
+        if "tp" in names and sum(size > 1 for size in layout.shape) > 1 and names.index("tp") not in layout.cut_axes:
+            unrecognized.append(name)
+        rows[_pattern(name), " x ".join(map(str, layout.shape)), words[name]].append((name, max(held)))
+
+    cells = [("parameter", "shape", "layout", "most bytes on a rank")]
+    for (pattern, shape, layout_words), members in rows.items():
+        title = f"{pattern} ({len(members)})" if len(members) > 1 else members[0][0]
+        cells.append((title, shape, layout_words, f"{sum(size for _, size in members):,}"))
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    lines = ["  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in cells]
+    lines.append(f"Bytes per rank: {min(totals):,} to {max(totals):,}, of {whole:,} in the whole model.")
+    if unrecognized:
+        lines.append(f"Not cut over tp: {', '.join(dict.fromkeys(map(_pattern, unrecognized)))}.")
+    return ModelPlan(words, tuple(totals), tuple(unrecognized), "\n".join(lines))
+
+
+def _layout(parameter: Tensor, mesh: DeviceMesh) -> Layout:
+    found = layout_on(parameter._spec, mesh) if isinstance(parameter, DTensor) else None
+    return found or Layout.replicated(mesh.grid, parameter.shape)
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+
+
+def _in_words(layout: Layout, names: tuple[str, ...]) -> str:
+    """Such as `dim 0 over tp and dp (192|192|96|96)`."""
+    parts = []
+    for dim, cut in enumerate(layout.cuts):
+        if cut:
+            factor = cuts.as_one_factor(cut)
+            sizes = [str(sum(stop - start for start, stop in piece)) for piece in factor.pieces]
+            uneven = f" ({'|'.join(sizes if len(sizes) <= 8 else [*sizes[:7], '...'])})" if len(set(sizes)) > 1 else ""
+            packed = ", interleaved" if any(len(piece) > 1 for piece in factor.pieces) else ""
+            parts.append(f"dim {dim} over {' and '.join(names[axis] for axis in factor.axes)}{uneven}{packed}")
+    return "; ".join(parts) or "replicated"

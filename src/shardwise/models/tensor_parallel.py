@@ -1,0 +1,65 @@
+"""The `tp` step: cuts the pairs of layers that the probe found, and says where their sums are taken."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+from typing import Any
+
+from torch import nn
+
+from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.layout.placements import Shard
+from shardwise.models import entry, pairing
+from shardwise.models.build import Build
+from shardwise.parallel import styles, weights
+from shardwise.parallel.activations import REPLICATE, arranged, handed_out
+from shardwise.tensor.dtensor import DTensor
+
+
+def step(build: Build, axis: int) -> None:
+    model, line = build.model, build.mesh["tp"]
+    parameters = dict(model.named_parameters())
+    cuts = pairing.choose(build.channels, {name: tuple(p.shape) for name, p in parameters.items()}, line.size())
+    _add_hints(build, cuts, line)
+    free = {name: p for name, p in parameters.items() if p not in build.claimed}
+    for name, parameter in free.items():
+        weights.lay_out(parameter, line, None, *cuts.dims.get(name, ()))
+        on_cut_activations = name in cuts.shared or (build.sequence_parallel and name not in build.channels.tables)
+        if on_cut_activations and name not in cuts.dims:
+            build.summed[parameter] += (axis,)
+
+    columns, rows = ({free[name] for name in names if name in free} for names in (cuts.columns, cuts.rows))
+    for module in model.modules():
+        if weights.output_dim(module) is None:
+            continue
+        if module.weight in rows and (isinstance(module, nn.Embedding) or module.weight not in columns):
+            sequence_dim = 1 - build.batch_dim if build.sequence_parallel else None
+            module.register_forward_hook(functools.partial(_sum_output, line, sequence_dim))
+        elif module.weight in columns and not isinstance(module, nn.Embedding):
+            styles.gather_input(module, line)
+
+
+def _sum_output(line: DeviceMesh, sequence_dim: int | None, module: nn.Module, args: Any, output: Any) -> Any:
+    """A replicated result goes on as a plain tensor, so the code between the layers runs at full speed."""
+    if not isinstance(output, DTensor):
+        return output
+    if sequence_dim is None or output.ndim < 2 or entry.is_generating():
+        return handed_out(arranged(output, line, REPLICATE), None)
+    return arranged(output, line, Shard(min(sequence_dim, output.ndim - 2)))
+
+
+def _add_hints(build: Build, cuts: pairing.Cuts, line: DeviceMesh) -> None:
+    """Follows a Hugging Face `tp_plan` for the layers that no input of the probe reached."""
+    names = {parameter: name for name, parameter in build.model.named_parameters()}
+    for owner in build.model.modules():
+        hints = getattr(getattr(owner, "config", None), "base_model_tp_plan", None)
+        for path, layer in owner.named_modules() if isinstance(hints, dict) else ():
+            dim, weight = weights.output_dim(layer), names.get(getattr(layer, "weight", None))  # type: ignore[arg-type]
+            if dim is None or weight is None or weight in build.channels.reached or weight in cuts.dims:
+                continue
+            style = next((style for key, style in hints.items() if fnmatch.fnmatchcase(path, key)), None)  # type: ignore[union-attr]
+            if style in ("colwise", "rowwise"):
+                dim = dim if style == "colwise" else 1 - dim
+                cuts.dims[weight] = dim, weights.feature_cut(layer.weight.shape[dim], line, None, 1)
+                (cuts.columns if style == "colwise" else cuts.rows).add(weight)
