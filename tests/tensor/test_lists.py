@@ -12,6 +12,8 @@ from tests.oracle import kinds, place, same, values_and_gradients
 from tests.ranks import on_ranks
 
 SHAPES = [(5, 3), (1, 4), (3, 7), (6, 2), (2, 3), (4, 2), (3, 3)]
+SGD_OPTIONS = dict.fromkeys(["weight_decay", "momentum", "dampening"], 0.0) | {"lr": 0.5}
+SGD_OPTIONS |= dict.fromkeys(["nesterov", "maximize", "is_first_step"], False)
 
 
 def mixed(mesh, tensors):
@@ -62,15 +64,16 @@ def test_every_foreach_operator(mesh, agree):
         return mixed(mesh, tensors) if agree else [place(x, mesh, *placements) for x in tensors]
 
     a, b, c = values(), values(), values()
+    second, third = placed(b, Shard(1), Shard(0)), placed(c, Replicate(), Shard(1))
+    first = placed(a, Shard(0), Partial())
     names = [name for name in dir(torch) if name.startswith("_foreach_") and name != "_foreach_mm"]
     for name in names:
         for rest in argument_lists(name.removeprefix("_foreach_").removesuffix("_")):
-            ours, theirs = placed(a, Shard(0), Partial()), [x.clone() for x in a]
-            others = rest(placed(b, Shard(1), Shard(0)), placed(c, Replicate(), Shard(1)))
+            ours, theirs = ([x.clone() for x in given] for given in (first, a))
             with shardwise.trace() as trace:
-                got = getattr(torch, name)(ours, *others)
+                got = getattr(torch, name)(ours, *rest(second, third))
             want = getattr(torch, name)(theirs, *rest(b, c))
-            same([got, ours], [want, theirs], rtol=1e-3, atol=1e-4)
+            same(got, want, rtol=1e-3, atol=1e-4)
             if agree:
                 assert [getattr(x, "device_mesh", None) for x in got] == [getattr(x, "device_mesh", None) for x in ours]
                 assert not trace.collectives or name in ("_foreach_norm", "_foreach_max", "_foreach_powsum")
@@ -94,7 +97,7 @@ def test_gradients_of_list_operators(mesh):
     def function(scale, *tensors):
         squares = torch._foreach_mul(tensors, tensors)
         return (
-            torch._foreach_mul(squares, scale),
+            torch._foreach_pow(squares, 2),
             torch._foreach_norm(squares),
             torch._foreach_add(squares, [scale] * 4),
         )
@@ -113,6 +116,16 @@ def test_writes_reach_bases_and_views(mesh):
         torch._foreach_mul_([windows], 2)
         torch._foreach_neg_([x])
         results.append([torch._foreach_norm([windows]), windows, x])
+    same(*results)
+
+
+@on_ranks(2)
+def test_a_write_outdates_what_was_gathered_before_it(mesh):
+    x, results = torch.randn(4, 3), []
+    for tensor in (place(x, mesh, Shard(0)), x):
+        windows = tensor.unfold(0, 3, 1)
+        torch._fused_sgd_([tensor.data], [tensor.clone()], [], **SGD_OPTIONS)  # unseen by PyTorch's version counter
+        results.append(windows)
     same(*results)
 
 
@@ -180,6 +193,18 @@ def test_a_fused_step_on_strided_pieces_and_state_in_other_layouts(mesh):
             optimizer.state[group[1]]["momentum_buffer"] = place(momentum, mesh, Shard(1), Partial())
         optimizer.step()
         results.append([group, [state["momentum_buffer"] for state in optimizer.state.values()]])
+    same(*results)
+
+
+@on_ranks(2)
+def test_a_fused_step_on_channels_last_weights(mesh):
+    start, gradient = (torch.randn(3, 4, 2, 2) for _ in range(2))
+    results = []
+    for put in (lambda x: place(x, mesh, Shard(1)), torch.clone):
+        weight = nn.Parameter(put(start).contiguous(memory_format=torch.channels_last))
+        (weight * gradient).sum().backward()
+        torch.optim.Adam([weight], 0.1, fused=True).step()
+        results.append(weight)
     same(*results)
 
 

@@ -6,7 +6,7 @@ Lists hold thousands of tensors, so what is done for each is done by `map`, and 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -18,7 +18,7 @@ from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.base.modes import state
 from shardwise.rules.form import Function, Operand
 from shardwise.rules.tools import memory_order
-from shardwise.tensor import aliasing, autograd, redistribute
+from shardwise.tensor import autograd, redistribute
 from shardwise.tensor.arguments import Args, Kwargs, leaves
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.spec import Spec, dense_strides, spec_of
@@ -49,10 +49,13 @@ class ListCall:
             raise ShardwiseRuntimeError(f"The lists of {name} must be equally long, and their lengths are {lengths}.")
         self.length = lengths[0]
         self.apart: list[int] = []
-        columns = [self.args[index] for index in self.lists]
-        self.specs: list[Specs] = [tuple(map(getattr, column, repeat("_spec"), repeat(None))) for column in columns]
         self.tracked = torch.is_grad_enabled() and any(x.requires_grad for x in leaves((self.args, kwargs)))
-        self.locals = [list(map(getattr, column, repeat("_local"), column)) for column in columns]
+        self.specs: list[Specs] = []
+        self.locals: list[Sequence[Tensor]] = []
+        for column in [self.args[index] for index in self.lists]:
+            plain = type(column[0]) is not DTensor and DTensor not in map(type, column)
+            self.specs.append((None,) * self.length if plain else tuple(_each(column, "_spec")))
+            self.locals.append(column if plain else list(map(getattr, column, repeat("_local"), column)))
 
     def position_of(self, keyword: str) -> int:
         """Where an argument stands; -1 if it can only be named."""
@@ -67,9 +70,7 @@ class ListCall:
             or any(isinstance(x, DTensor) and x._spec.mesh.coordinate is None for x in shared)
         ):
             return frozenset(range(self.length))
-        kinds = [self.specs[0]]
-        for specs, local in zip(self.specs[1:], self.locals[1:]):
-            kinds.append(specs if all(specs) else tuple([spec or x.ndim for spec, x in zip(specs, local)]))  # type: ignore[misc]
+        kinds = [self.specs[0], *map(_specs_or_ndims, self.specs[1:], self.locals[1:])]
         return _misfits(tuple(kinds), self.tracked, self.in_place) | self.mirrored()
 
     def mirrored(self) -> set[int]:
@@ -77,17 +78,21 @@ class ListCall:
         found: set[int] = set()
         for index, specs in zip(self.lists, self.specs):
             column = self.args[index]
-            if any(specs) and any(map(getattr, column, repeat("_mirror"), repeat(None))):
+            if any(specs) and any(_each(column, "_mirror")):
                 found.update(position for position, x in enumerate(column) if getattr(x, "_mirror", None))
         return found
 
     def strided(self) -> set[int]:
-        """The positions at which some local tensor is not contiguous. They may differ by rank."""
+        """The positions at which the local tensors are not dense in one order. They may differ by rank."""
         found: set[int] = set()
         for specs, local in zip(self.specs, self.locals):
             if any(specs) and not all(map(Tensor.is_contiguous, local)):
                 found.update(position for position, x in enumerate(local) if specs[position] and not x.is_contiguous())
-        return found
+        return {position for position in found if not self._channels_last(position)}
+
+    def _channels_last(self, position: int) -> bool:
+        pieces = [local[position] for local in self.locals if local[position].ndim]
+        return all(piece.is_contiguous(memory_format=torch.channels_last) for piece in pieces)
 
     def set_apart(self, positions: Collection[int]) -> None:
         self.apart = sorted(positions)
@@ -112,11 +117,9 @@ class ListCall:
     def note_writes(self, written: Iterable[int]) -> None:
         """After `run_together`, for the lists that it wrote."""
         for index in written:
-            column = self.pick(self.args[index])
-            if any(map(getattr, column, repeat("_cell"), repeat(None))):
-                for tensor in column:
-                    if type(tensor) is DTensor:
-                        aliasing.note_write(tensor)
+            # All that `aliasing.note_write` has to do where there is no mirror, without a call for each tensor.
+            for cell in filter(None, _each(self.pick(self.args[index]), "_cell")):
+                cell.writes += 1
 
     def merge(self, together: list[Tensor], apart: list[Tensor]) -> tuple[Tensor, ...]:
         """All results, in the order of their positions."""
@@ -137,6 +140,17 @@ class ListCall:
 
     def _shared_tensors(self) -> list[Tensor]:
         return [arg for arg in (*self.args, *self.kwargs.values()) if isinstance(arg, Tensor)]
+
+
+def _each(tensors: Iterable[Tensor], attribute: str) -> Iterator[Any]:
+    """An attribute of each DTensor, and None for each plain tensor."""
+    return map(getattr, tensors, repeat(attribute), repeat(None))
+
+
+def _specs_or_ndims(specs: Specs, local: Sequence[Tensor]) -> tuple[Spec | int, ...]:
+    if not any(specs):
+        return tuple(map(Tensor.dim, local))
+    return specs if all(specs) else tuple([spec or x.ndim for spec, x in zip(specs, local)])  # type: ignore[return-value]
 
 
 @functools.cache

@@ -196,7 +196,7 @@ def _refusing(tensor: Tensor, reason: str) -> Tensor:
 
 @functools.cache
 def _collective_spy() -> Any:
-    class Spy(torch_private.TorchDispatchMode):  # type: ignore[name-defined]
+    class Spy(torch_private.TorchDispatchMode):
         """Notices the collectives of `torch.distributed`."""
 
         saw_one = False

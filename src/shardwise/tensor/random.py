@@ -20,7 +20,6 @@ from shardwise.rules.registry import rule
 from shardwise.tensor import planning, random_counter, random_exact
 from shardwise.tensor.arguments import leaves
 from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.tensor.interception import Interception
 from shardwise.tensor.random_stream import first_rank_stream, is_counter_based
 from shardwise.tensor.spec import Spec, spec_of
 
@@ -150,13 +149,14 @@ def dropout(call: Call) -> Function:
     """PyTorch's own definition, which comes down to `bernoulli_` or `native_dropout`."""
     if call.p == 0 or (not call.train and 0 <= call.p <= 1):
         return unchanged
-    definition = torch_private.composite_kernel(call.op)
+    if call.op is torch.ops.aten.dropout.default and 0 < call.p < 1 and call.input.device.type == "cpu":
+        return _dropout_on_cpu
+    return functools.partial(planning.decompose, call.op, torch_private.composite_kernel(call.op))
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with Interception() as interception:
-            return interception.call(definition, args, kwargs)
 
-    return run
+def _dropout_on_cpu(x: DTensor, p: float, train: bool) -> Tensor:
+    """The commonest case, spelled out: following PyTorch's definition takes five times as long on small tensors."""
+    return x * torch.empty_like(x).bernoulli_(1 - p).div_(1 - p)
 
 
 @rule("native_dropout", always=True)

@@ -1,7 +1,7 @@
 """Random values as a function of a key and an element's global position, so that a rank computes only its own.
 
 The bits are SplitMix64's (Steele, Lea and Flood, 2014): the position steps a counter, which is then scrambled.
-Each distribution is the inverse of its cumulative function, applied to one uniform number for each element.
+Each distribution makes an element from its 64 bits alone, mostly by the inverse of its cumulative function.
 """
 
 from __future__ import annotations
@@ -28,9 +28,9 @@ def transform_for(name: str, given: Mapping[str, Any], dtype: torch.dtype) -> Tr
             return lambda bits: _between(bits, given["from"], given["to"], dtype.to_real())
         case "normal_":
             std = given["std"] / math.sqrt(2) if dtype.is_complex else given["std"]
-            return lambda bits: _normal(bits, given["mean"], std)
+            return lambda bits: _normal(bits, given["mean"], std, dtype)
         case "log_normal_":
-            return lambda bits: _normal(bits, given["mean"], given["std"]).exp_()
+            return lambda bits: _normal(bits, given["mean"], given["std"], dtype).exp_()
         case "bernoulli_":
             return lambda bits: _unit(bits) < given["p"]
         case "exponential_":
@@ -92,5 +92,9 @@ def _between(bits: Tensor, low: float, high: float, dtype: torch.dtype) -> Tenso
     return values.masked_fill_(values == high, low)  # rounding may reach the bound, which is excluded
 
 
-def _normal(bits: Tensor, mean: float, std: float) -> Tensor:
-    return _unit(bits).mul_(2).sub_(1).erfinv_().mul_(std * math.sqrt(2)).add_(mean)
+def _normal(bits: Tensor, mean: float, std: float, dtype: torch.dtype) -> Tensor:
+    """Box and Muller's transform, of the two halves of the bits."""
+    real = torch.promote_types(dtype.to_real(), torch.float32)
+    radius = _shifted(bits, 32).to(real).add_(0.5).mul_(2.0**-32).log_().mul_(-2).sqrt_()
+    angle = bits.int().to(real).mul_(math.tau * 2.0**-32)
+    return radius.mul_(angle.cos_()).mul_(std).add_(mean)
