@@ -4,44 +4,65 @@ So a matrix that PyTorch rejects, such as a singular one in `inv`, raises only o
 The `_ex` forms return that verdict as a tensor instead.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from shardwise.rules.form import Call, Function, Misfit, Rule
+from shardwise.rules.form import Call, Function, Misfit, Operand, Rule, Site
 from shardwise.rules.registry import rule
 from shardwise.rules.stages import by_name, with_arguments
 from shardwise.rules.tools import broadcast
 
 _OF_MATRICES = """
-    cholesky cholesky_inverse cholesky_solve geqrf linalg_cholesky linalg_cholesky_ex linalg_cond linalg_det linalg_eig
+    cholesky cholesky_inverse cholesky_solve geqrf linalg_cholesky linalg_cholesky_ex linalg_det linalg_eig
     linalg_eigh linalg_eigvals linalg_eigvalsh linalg_householder_product linalg_inv linalg_inv_ex linalg_ldl_factor
     linalg_ldl_factor_ex linalg_ldl_solve linalg_lu linalg_lu_factor linalg_lu_factor_ex linalg_lu_solve
     linalg_matrix_exp linalg_matrix_rank linalg_pinv linalg_slogdet linalg_solve_triangular linalg_svd linalg_svdvals
-    logdet lu_solve ormqr qr svd triangular_solve _linalg_det _linalg_slogdet
+    linalg_cond logdet lu_solve ormqr qr svd triangular_solve _linalg_det _linalg_slogdet
 """
 # The operands that are no matrices, by name: how many dims each has after its batch dims.
 _CORE_DIMS = {"pivots": 1, "LU_pivots": 1, "tau": 1, "atol": 0, "rtol": 0, "tol": 0, "rcond": 0}
 
 
 @rule(*_OF_MATRICES.split())
-def batched(call: Call, **core_dims: int) -> Rule:
+def batched(call: Call, run: Function | None = None, **core_dims: int) -> Rule:
+    """`run` takes the operator's place, with its arguments by name."""
     core_dims = {**_CORE_DIMS, **({"input2": 1} if "ormqr" in call.op.name() else {}), **core_dims}
-    cores = {x: core_dims.get(name, 2) for name, x in call.arguments.items() if x in call.operands}
-    if any(x.ndim < core for x, core in cores.items()):
+    cores = {name: core_dims.get(name, 2) for name, x in call.arguments.items() if isinstance(x, Operand)}
+    operands = [call.arguments[name] for name in cores]
+    if any(x.ndim < core for x, core in zip(operands, cores.values())):
         raise Misfit
-    labels, batch = broadcast([x.shape[: x.ndim - core] for x, core in cores.items()])
-    # Padding an empty piece would make a singular matrix.
-    return Rule(dict(zip(cores, labels)), [batch], takes_empty=True)
+    labels, batch = broadcast([x.shape[: x.ndim - core] for x, core in zip(operands, cores.values())])
+
+    def on_padding(**arguments: Any) -> Any:
+        tame = {name: _well_posed(arguments[name], core) for name, core in cores.items()}
+        return (run or call.op)(**{**arguments, **tame})
+
+    def kernel(site: Site) -> Function | None:
+        return by_name(call, on_padding) if site.padded else run and by_name(call, run)
+
+    return Rule(dict(zip(operands, labels)), [batch], kernel=kernel)
 
 
-def _without(found: Rule, run: Function, unasked: Sequence[int]) -> Rule:
-    """`found` for an operator whose results at `unasked` are empty, and so have no batch dims."""
-    dtypes: dict[int, Any] = {}
+def _well_posed(x: Tensor, core: int) -> Tensor:
+    """What a rank without matrices computes on: like `x` and in its graph, but with values that no operator rejects."""
+    if not core:
+        return x
+    values = torch.arange(1, x.shape[-1] + 1, device=x.device).to(x.dtype)
+    if core == 2:
+        values = values * torch.eye(*x.shape[-2:], dtype=x.dtype, device=x.device)
+    return x.where(x.new_zeros((), dtype=torch.bool), values)
 
-    def kernel(*args: Any, **kwargs: Any) -> list[Tensor]:
-        results = run(*args, **kwargs)
+
+def _partly_empty(call: Call, unasked: Sequence[int], run: Function, **core_dims: int) -> Rule:
+    """For an operator whose results at `unasked` are empty, and so have no batch dims."""
+    dtypes: dict[int, torch.dtype] = {}
+
+    def asked(**arguments: Any) -> list[Tensor]:
+        results = run(**arguments)
         dtypes.update({index: results[index].dtype for index in unasked})
         return [result for index, result in enumerate(results) if index not in unasked]
 
@@ -50,54 +71,52 @@ def _without(found: Rule, run: Function, unasked: Sequence[int]) -> Rule:
             results.insert(index, results[-1].new_empty(0, dtype=dtypes[index]))
         return tuple(results)
 
-    found.kernel = lambda site: kernel if unasked else run
-    found.then = complete if unasked else None
-    return found
+    return dataclasses.replace(batched(call, asked, **core_dims), then=complete)
 
 
 @rule("linalg_qr")
 def qr(call: Call) -> Rule:
-    return _without(batched(call), call.op, [0] if call.mode == "r" else [])
+    return _partly_empty(call, [0], call.op) if call.mode == "r" else batched(call)
 
 
 @rule("lu_unpack")
 def lu_unpack(call: Call) -> Rule | None:
     unasked = [0] * (not call.unpack_pivots) + [1, 2] * (not call.unpack_data)
-    return _without(batched(call), call.op, unasked) if len(unasked) < 3 else None
+    return _partly_empty(call, unasked, call.op) if len(unasked) < 3 else None
 
 
-def _system(call: Call, matrix: str, side: str) -> tuple[Rule, Function]:
-    """PyTorch tells a batch of vectors from a matrix by the shapes, and the pieces' shapes could mislead it."""
-    a, b, run = call.arguments[matrix], call.arguments[side], with_arguments(call)
+def _system(call: Call, a: Operand, side: str) -> tuple[Function, dict[str, int]]:
+    """How to solve with the right-hand side named `side`, and its core dims.
+
+    PyTorch tells a batch of vectors from a matrix by the shapes, and the pieces' shapes could mislead it.
+    """
+    b = call.arguments[side]
     if b.ndim == 1 or b.shape == a.shape[:-1]:
-        return batched(call, **{side: 1}), run
+        return call.op, {side: 1}
     leading = (None,) * (a.ndim - b.ndim)
-    return batched(call), by_name(call, lambda **given: run(**{**given, side: given[side][leading]}))
+    return lambda **given: call.op(**{**given, side: given[side][leading]}), {side: 2}
 
 
 @rule("linalg_solve", "linalg_solve_ex")
 def solve(call: Call) -> Rule:
-    found, run = _system(call, "A", "B")
+    run, core = _system(call, call.A, "B")
+    found = batched(call, run, **core)
     if "ex" in call.op.name():  # its second result has the batch dims of A alone
         found.results = [found.results[0], found.operands[call.A]]
-        if len(found.results[0]) != len(found.results[1]) or None in found.results[1]:
-            raise Misfit
-    return _without(found, run, [])
+    return found
 
 
 @rule("linalg_lstsq")
 def least_squares(call: Call) -> Rule | None:
-    """Other drivers return residuals only if every matrix has full rank, which no one rank can tell."""
+    """The SVD drivers return residuals only if every matrix has full rank, which no one rank can tell."""
     x = call.self
     driver = call.driver or ("gelsy" if x.device.type == "cpu" else "gels")
     tall = x.shape[x.dim(-2)] > x.shape[-1]
-    if tall and driver not in ("gelsy", "gels"):
+    run, core = _system(call, x, "b")
+    if (tall and driver not in ("gelsy", "gels")) or (core["b"] == 2 and call.b.shape[:-2] != x.shape[:-2]):
         return None
-    found, run = _system(call, "self", "b")
-    if None in found.operands[x]:
-        raise Misfit
     unasked = {"gelsy": [1, 3], "gels": [2, 3] if tall else [1, 2, 3]}.get(driver, [1])
-    return _without(found, run, unasked)
+    return _partly_empty(call, unasked, run, **core)
 
 
 @rule("linalg_cross")

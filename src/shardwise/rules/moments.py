@@ -41,13 +41,16 @@ def variance(call: Call) -> Rule | Function:
         return torch.stack([weight, rough, rest, spread], -1)
 
     def merged(moments: Tensor, *args: Any, **kwargs: Any) -> Any:
-        weight, rough, rest, spread = whole_along(moments, dims).unbind(-1)
-        weight, rough = weight.detach(), rough.detach()
-        base = (weight * rough).sum(dims, True)
-        offsets = rough - base + rest
+        first = moments = whole_along(moments, dims)
+        for dim in dims:
+            first = first.narrow(dim, 0, 1)
+        # Measured from the first piece's mean, the offsets of a constant are exactly zero.
+        weight, rough, rest, spread = moments.unbind(-1)
+        _, first_rough, first_rest, _ = first.detach().unbind(-1)
+        weight, offsets = weight.detach(), (rough.detach() - first_rough) + (rest - first_rest)
         offset = (weight * offsets).sum(dims, True)
         spread = (weight * (spread + (offsets - offset).square())).sum(dims, keepdim)
-        return results(spread * scale, (base + offset).reshape(spread.shape))
+        return results(spread * scale, (first_rough + (first_rest + offset)).reshape(spread.shape))
 
     if x.dtype.is_complex:
         return of_complex

@@ -68,7 +68,9 @@ def layer_norm(call: Call) -> Rule | Function:
     def centred(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **_: Any) -> Any:
         result, mean, variance = standardized(input, dims, eps)
         result = affine(result, weight, bias).to(result_dtype(op, input))
-        return (result, *_statistics(mean, variance, eps, input, weight)) if "native" in op.name() else result
+        if "native" not in op.name():
+            return result
+        return result, *_statistics(mean.detach(), variance.detach(), eps, input, weight)
 
     def scaled(input: Tensor, weight: Tensor | None, eps: float | None, **_: Any) -> Tensor:
         x = input.to(wide(input.dtype))
@@ -81,7 +83,7 @@ def layer_norm(call: Call) -> Rule | Function:
 def _statistics(mean: Tensor, variance: Tensor, eps: float, x: Tensor, weight: Tensor | None) -> list[Tensor]:
     """The mean and the inverse deviation, as the native operators return them."""
     dtype = (x if weight is None else weight).dtype if x.is_cpu else mean.dtype
-    return [part.detach().to(dtype) for part in (mean, (variance + eps).rsqrt())]
+    return [part.to(dtype) for part in (mean, (variance + eps).rsqrt())]
 
 
 @rule("group_norm", "native_group_norm")
