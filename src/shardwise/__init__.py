@@ -7,6 +7,10 @@ from shardwise.checkpoint.gathering import full_state_dict
 from shardwise.checkpoint.loading import load
 from shardwise.checkpoint.saving import save
 from shardwise.comm.device_mesh import DeviceMesh, init_device_mesh
+from shardwise.fsdp.api import fully_shard
+from shardwise.fsdp.module import FSDPModule, register_fsdp_forward_method
+from shardwise.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from shardwise.fsdp.wrapper import FullyShardedDataParallel
 from shardwise.launch.spawn import spawn
 from shardwise.layout.placements import Partial, Placement, Replicate, Shard
 from shardwise.models.parallelize import parallelize
@@ -22,9 +26,14 @@ from shardwise.tensor.transfer import transfer
 from shardwise.tensor.user_rules import register_rule
 
 __all__ = [
+    "CPUOffloadPolicy",
     "ColwiseParallel",
     "DTensor",
     "DeviceMesh",
+    "FSDPModule",
+    "FullyShardedDataParallel",
+    "MixedPrecisionPolicy",
+    "OffloadPolicy",
     "ParallelStyle",
     "Partial",
     "Placement",
@@ -42,15 +51,17 @@ __all__ = [
     "empty",
     "full",
     "full_state_dict",
+    "fully_shard",
     "init_device_mesh",
     "load",
-    "loss_parallel",
     "local_map",
+    "loss_parallel",
     "ones",
     "parallelize",
     "parallelize_module",
     "rand",
     "randn",
+    "register_fsdp_forward_method",
     "register_rule",
     "save",
     "set_random_mode",

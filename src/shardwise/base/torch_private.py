@@ -45,6 +45,15 @@ _PATHS = {
     "after_backward": "torch.autograd:Variable._execution_engine.queue_callback",
     "saved_tensor_hooks": "torch._C._autograd:_top_saved_tensors_default_hooks",
     "saved_tensor_hooks_allowed": "torch._C._autograd:_saved_tensors_hooks_is_enabled",
+    # torch.compile
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
+    "EffectType": "torch._library.effects:EffectType",
+    "OutputGraph": "torch._dynamo.output_graph:OutputGraph",
+    "TensorVariable": "torch._dynamo.variables.tensor:TensorVariable",
+    "VariableTracker": "torch._dynamo.variables.base:VariableTracker",
+    "GlobalSource": "torch._dynamo.source:GlobalSource",
+    "checkpoint_operator": "torch._higher_order_ops.wrap:tag_activation_checkpoint",
     # Process groups
     "without_dispatch_modes": "torch._C:_DisableTorchDispatch",
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
@@ -124,6 +133,18 @@ def call_hooks_of(module: Any) -> tuple[Any, ...]:
 def wrap_call(module: Any, wrapper: Callable[..., Any]) -> None:
     """Makes `module(...)` call `wrapper(call, ...)`, where `call` runs the module with its hooks."""
     module._call_impl = functools.partial(wrapper, module._call_impl)
+
+
+def runs_while_tracing(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def is_float_input(placeholder: Any) -> bool:
+    """Whether an input of Dynamo's graph is a Python float, which it passes as a tensor."""
+    given = placeholder.meta.get("grapharg")
+    return given is not None and given.pass_arg_as_tensor and not given.is_tensor
 
 
 def context_class(function: Any) -> Any:

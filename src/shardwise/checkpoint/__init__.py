@@ -1,1 +1,5 @@
 """Saving and loading, on any mesh."""
+
+from shardwise.checkpoint import dcp
+
+dcp.install()

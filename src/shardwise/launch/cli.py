@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from shardwise.base.errors import ShardwiseError, ShardwiseValueError
+from shardwise.checkpoint import inspection
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="shardwise", description="Distributed tensors and sharded training.")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     _add_run(commands)
+    inspection.add_command(commands)
     options = parser.parse_args(arguments)
     try:
         return options.handler(options)

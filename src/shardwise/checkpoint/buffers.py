@@ -1,0 +1,71 @@
+"""Buffers that no checkpoint holds, such as rotary tables, in a model that was built on the meta device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.base import torch_private
+
+Initializer = Callable[[nn.Module], object]
+
+
+def recompute(model: nn.Module, everywhere: bool) -> Iterator[tuple[str, Tensor, Tensor | None]]:
+    """The name, the tensor and the right value of each such buffer that has no values. None if that is unknown.
+
+    With `everywhere`, also those of Transformers models that have memory: after `to_empty` it holds garbage.
+    """
+    for prefix, module, initialize in _walk(model, "", None):
+        own = {name: getattr(module, name, None) for name in sorted(torch_private.transient_buffer_names(module))}
+        wanted = {n: b for n, b in own.items() if b is not None and (b.is_meta or (everywhere and initialize))}
+        if wanted:
+            with torch.inference_mode(False), torch.no_grad():  # we watch the version counters
+                computed = _initialized(module, list(wanted), initialize or _reset)
+            for name, buffer in wanted.items():
+                if name in computed or buffer.is_meta:
+                    yield prefix + name, buffer, computed.get(name)
+
+
+def _walk(module: nn.Module, prefix: str, initialize: Initializer | None) -> Iterator[tuple[str, nn.Module, Any]]:
+    """Each module, with the initializer of the nearest Transformers model around it."""
+    initialize = getattr(module, "_init_weights", initialize) if hasattr(module, "base_model_prefix") else initialize
+    yield prefix, module, initialize
+    for name, child in module.named_children():
+        yield from _walk(child, f"{prefix}{name}.", initialize)
+
+
+def _reset(module: nn.Module) -> None:
+    if hasattr(module, "reset_parameters"):
+        module.reset_parameters()  # type: ignore[operator]
+
+
+def _initialized(module: nn.Module, names: list[str], initialize: Initializer) -> dict[str, Tensor]:
+    """Runs the initializer on a stand-in whose other tensors are meta, so that it can touch nothing else."""
+    stand_in = _stand_in(module)
+    blanks = {name: torch.zeros_like(getattr(stand_in, name), device="cpu") for name in names}
+    for name, blank in blanks.items():
+        setattr(stand_in, name, blank)
+    versions = {name: blank._version for name, blank in blanks.items()}
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        initialize(stand_in)
+    after = {name: getattr(stand_in, name) for name in names}
+    written = [name for name in names if after[name] is not blanks[name] or after[name]._version != versions[name]]
+    return {name: after[name] for name in written if not after[name].is_meta}
+
+
+def _stand_in(module: nn.Module) -> nn.Module:
+    def replace(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            hollow = torch.empty(item.shape, dtype=item.dtype, device="meta")
+            return nn.Parameter(hollow, requires_grad=False) if isinstance(item, nn.Parameter) else hollow
+        if isinstance(item, dict | set):  # a module keeps its tensors and its children in dicts
+            return {key: replace(inner) for key, inner in item.items()} if isinstance(item, dict) else set(item)
+        return _stand_in(item) if isinstance(item, nn.Module) and id(item) in children else item
+
+    children = set(map(id, module.children()))
+    twin = object.__new__(type(module))
+    vars(twin).update(replace(vars(module)))
+    return twin

@@ -1,0 +1,177 @@
+"""`load`: match the state with the checkpoint, check every byte that is needed, and only then change the state."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise.checkpoint import buffers, huggingface, manifest, reading, targets
+from shardwise.checkpoint import random_state as generators
+from shardwise.checkpoint.errors import CheckpointError, CheckpointNotFoundError
+from shardwise.checkpoint.folder import is_ours, parse_path
+from shardwise.checkpoint.matching import Matcher
+from shardwise.checkpoint.progress import Progress
+from shardwise.checkpoint.saving import wait_for_background_save
+from shardwise.checkpoint.team import Team
+from shardwise.checkpoint.values import label
+
+_KEYS_SHOWN = 8
+
+
+class LoadResult(NamedTuple):
+    """What a load with `strict=False` skipped. The same on every rank."""
+
+    missing_keys: list[str]  # in the state, and not in the checkpoint
+    unexpected_keys: list[str]  # in the checkpoint, and in no rank's state
+    mismatched_keys: list[str]  # in both, with another shape, dtype or kind
+
+
+def load(state: Any, path: str | os.PathLike[str], *, strict: bool = True, random_state: bool = True) -> LoadResult:
+    """Fills `state` in place from a checkpoint that any number of ranks saved. Every rank calls it.
+
+    `path` may also be a Hugging Face model's folder or hub name; `state` is then the model. Tensors on the meta
+    device are given memory. With `strict=False`, what does not match is skipped and returned, where otherwise it
+    raises. With `random_state=False`, the random generators are left alone.
+
+    Raises FileNotFoundError only if nothing was saved at `path`.
+    """
+    wait_for_background_save()
+    team = Team()
+    with torch.no_grad():
+        job = team.attempt(_Load, state, path, team)
+        result = _compare(job, team, strict)
+        with team.attempt(job.prepare, team) as progress:
+            team.attempt(job.reader.check, progress.advance)
+            for tensor, _ in job.matcher.fills.values():
+                targets.refresh(tensor)
+            team.attempt(job.fill, progress)
+        for target in job.targets:
+            target.finish()
+        team.attempt(job.finish, random_state)
+    return result
+
+
+def locate(path: Any) -> Path:
+    """Our checkpoint's folder, or a file of another's that names or holds the tensors."""
+    location = parse_path(path)
+    if location.name == manifest.NAME and location.exists():
+        return location.parent
+    if (location / manifest.NAME).exists():
+        return location
+    if found := huggingface.weights_at(location):
+        return found
+    if not location.exists():
+        raise CheckpointNotFoundError(f"There is no checkpoint at {location}.")
+    names = sorted(os.listdir(location)) if location.is_dir() else [location.name]
+    if ".metadata" in names:
+        raise CheckpointError(f"torch.distributed.checkpoint wrote {location}. Its `load` fills Shardwise's tensors.")
+    if pickles := [name for name in names if name.endswith((".bin", ".pt", ".pth"))]:
+        raise CheckpointError(
+            f"{location} holds no checkpoint, and Shardwise reads no pickles such as {pickles[0]}. Read that with "
+            "torch.load(weights_only=True), and pass the result to load_state_dict."
+        )
+    if not location.is_dir():
+        raise CheckpointError(f"{location} is a file, and no safetensors file. A checkpoint is a folder.")
+    hint = " Its data files are from a save that did not finish, or a partial copy." * any(map(is_ours, names))
+    raise CheckpointNotFoundError(f"There is no checkpoint in {location}: it has no {manifest.NAME}.{hint}")
+
+
+class _Load:
+    def __init__(self, state: Any, path: Any, team: Team) -> None:
+        self.source = locate(huggingface.download_if_hub_name(state, path))
+        is_foreign = not self.source.is_dir()
+        self.folder = self.source.parent if is_foreign else self.source
+        if is_foreign:
+            self.saved = huggingface.read_for(state, self.source)
+        else:
+            self.saved = manifest.read(self.folder, team.rank, team.size)
+        reading.check_sizes(self.folder, self.saved.files[team.rank :: team.size])
+        self.matcher = Matcher(state, self.saved.tensors, team.size, casts=is_foreign)
+        self.matcher.match(state, self.saved.state)
+        self.reader = reading.Reader(self.folder)
+        self.targets: list[targets.Target] = []
+        self._devices = generators.devices_of(tensor for tensor, _ in self.matcher.fills.values())
+        self._computed: list[tuple[targets.Target, Any]] = []
+        self._buffers = self._recompute_buffers(everywhere=is_foreign)
+
+    def _recompute_buffers(self, everywhere: bool) -> dict[int, tuple[Tensor, Tensor]]:
+        found = {}
+        for module, path in self.matcher.modules:
+            for name, buffer, value in buffers.recompute(module, everywhere):
+                if value is not None:
+                    found[id(buffer)] = (buffer, value)
+                else:
+                    self.matcher.mismatch((label((*path, name)),), _NO_VALUES)
+        return found
+
+    def prepare(self, team: Team) -> Progress:
+        """Gives memory to new tensors, and plans the reads."""
+        device = self._device_for_plain_tensors()
+        wanted = [(*item, True) for item in self.matcher.fills.values()] + [(*m, False) for m in self.matcher.made]
+        for tensor, name, is_live in wanted:
+            target, stored = targets.target_of(tensor, device, is_live), self.saved.tensors[name]
+            self.targets.append(target)
+            if stored.compute is not None:
+                self._computed.append((target, stored.compute))
+            elif target.box is not None:
+                self.reader.add(name, stored, target.box, target.local, target.is_live)
+        for buffer, value in self._buffers.values():
+            self.targets.append(targets.target_of(buffer, device))
+            self._computed.append((self.targets[-1], lambda value=value: value))
+        return Progress(f"Loading {self.folder.name}", self.reader.size, team.rank == 0)
+
+    def _device_for_plain_tensors(self) -> torch.device:
+        """Where the rest of the state computes."""
+        devices = sorted(self._devices | {torch.get_default_device()}, key=str)
+        return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
+
+    def fill(self, progress: Progress) -> None:
+        self.reader.fill(progress.advance)
+        for target, compute in self._computed:
+            targets.copy_part(target, compute())
+
+    def finish(self, random_state: bool) -> None:
+        for step in self.matcher.steps:
+            step()
+        if random_state:
+            generators.restore(self.saved.random, self._devices)
+
+
+_NO_VALUES = (
+    "is a buffer on the meta device that no checkpoint holds. Make it persistent, build it on a real device, or set "
+    "it in its module's reset_parameters"
+)
+
+
+def _compare(job: _Load, team: Team, strict: bool) -> LoadResult:
+    matcher = job.matcher
+    views = [view for _, view in team.distinct([matcher.missing, matcher.unexpected, matcher.mismatched])]
+    missing = list(dict.fromkeys(key for view in views for key in view[0]))
+    unwanted_by_all = set.intersection(*(set(view[1]) for view in views))
+    unexpected = [key for key in views[0][1] if key in unwanted_by_all]
+    mismatched = {key: text for view in views for key, text in view[2].items()}
+    if strict and (missing or unexpected or mismatched):
+        lines = [f"{key!r} {text}." for key, text in list(mismatched.items())[:_KEYS_SHOWN]]
+        lines += [f"{len(mismatched) - _KEYS_SHOWN} more keys do not match."] * (len(mismatched) > _KEYS_SHOWN)
+        lines += [f"Missing from the checkpoint: {_show(missing)}."] * bool(missing)
+        lines += [f"Only in the checkpoint: {_show(unexpected)}."] * bool(unexpected)
+        raise CheckpointError(
+            "\n  ".join([f"{job.source} does not fit the state, which is unchanged.", *lines])
+            + "\nPass strict=False to load the rest and skip these."
+        )
+    if job.saved.forks and team.rank == 0:
+        warnings.warn(
+            f"These values differed among the {job.saved.ranks} ranks that saved {job.source}, so this job of "
+            f"{team.size} gets the first rank's: {_show(job.saved.forks)}.",
+            stacklevel=3,
+        )
+    return LoadResult(missing, unexpected, list(mismatched))
+
+
+def _show(keys: list[str]) -> str:
+    return ", ".join(map(repr, keys[:_KEYS_SHOWN])) + f" and {len(keys) - _KEYS_SHOWN} more" * (len(keys) > _KEYS_SHOWN)

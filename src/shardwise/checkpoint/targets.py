@@ -1,0 +1,93 @@
+"""The tensors that a load fills: the user's own, or new ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.comm.regions import Region
+from shardwise.layout import runs
+from shardwise.plan.boxes import Box
+from shardwise.tensor import aliasing, autograd
+from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.spec import Spec, spec_of
+
+_NEUTRAL = {"sum": 0, "product": 1}  # other reductions of equal terms give that term
+
+
+class Target(NamedTuple):
+    box: Box | None  # the elements to read; None on a rank that reads none
+    local: Tensor  # where to put them
+    is_live: bool  # whether the user can see `local` already
+    finish: Callable[[], None]
+
+
+def whole_box(shape: tuple[int, ...]) -> Box:
+    return tuple([runs.span(0, size) for size in shape])
+
+
+def copy_part(target: Target, whole: Tensor) -> None:
+    if target.box is not None and target.local.numel():
+        target.local.copy_(Region(target.box, whole.shape).read(whole))
+
+
+def empty_like_spec(spec: Spec, device: torch.device) -> DTensor:
+    placed = spec_of(spec.mesh, spec.layout, None, spec.dtype, device, spec.batch_axes)
+    return wrap(torch.empty(spec.local_shape, dtype=spec.dtype, device=device), placed)
+
+
+def with_memory(meta: Tensor, device: torch.device) -> Tensor:
+    """A tensor like `meta` with memory: on its mesh's device if it has a mesh, else on `device`."""
+    if isinstance(meta, DTensor):
+        return empty_like_spec(meta._spec, meta.device_mesh.device)
+    return torch.empty(meta.shape, dtype=meta.dtype, device=device)
+
+
+def take_over(meta: Tensor, real: Tensor) -> None:
+    """Makes `meta` hold what `real` does. It stays the same object, so ties and optimizers follow."""
+    if isinstance(meta, DTensor):
+        meta.data = real
+        return
+    real = nn.Parameter(real, meta.requires_grad) if isinstance(meta, nn.Parameter) else real
+    vars(real).update(vars(meta))
+    torch.utils.swap_tensors(meta, real.requires_grad_(meta.requires_grad))
+
+
+def target_of(tensor: Tensor, device: torch.device, is_live: bool = True) -> Target:
+    if tensor.is_meta:
+        real = with_memory(tensor, device)
+        inner = target_of(real, device, is_live=False)
+
+        def finish() -> None:
+            inner.finish()
+            take_over(tensor, real)
+
+        return inner._replace(finish=finish)
+    if not isinstance(tensor, DTensor):
+        return Target(whole_box(tensor.shape), tensor, is_live, lambda: _note_raw_write(tensor))
+    layout, coordinate, local = tensor._layout, tensor.device_mesh.coordinate, tensor._local
+    # One rank of a pending sum gets the value, and the others zeros.
+    neutral = [_NEUTRAL[op] for axis, op in layout.partial if op in _NEUTRAL and coordinate and coordinate[axis]]
+
+    def finish_distributed() -> None:
+        if neutral:
+            local.fill_(neutral[0])
+        _note_raw_write(local)
+        aliasing.note_write(tensor)
+
+    box = None if coordinate is None or neutral else layout.runs(coordinate)
+    return Target(box, local, is_live, finish_distributed)
+
+
+def refresh(tensor: Tensor) -> None:
+    """A view that needed communication is written back whole, so the rest of its copy must be current."""
+    if isinstance(tensor, DTensor) and tensor._mirror is not None:
+        autograd.local_of(tensor)
+
+
+def _note_raw_write(local: Tensor) -> None:
+    if not local.is_inference():
+        torch.autograd.graph.increment_version(local)

@@ -1,0 +1,56 @@
+"""Pickling a DTensor as its local tensor and built-in values, so that `torch.load(weights_only=True)` takes it.
+
+Files on users' disks name `rebuild` and pass it these fields: keep both working.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.layout.cut import Factor
+from shardwise.layout.layout import Layout
+from shardwise.tensor import autograd
+from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.spec import spec_of
+
+
+def reduce(tensor: DTensor) -> tuple[Any, ...]:
+    spec, local = tensor._spec, autograd.local_of(tensor)
+    mesh, layout = spec.mesh, spec.layout
+    fields = {
+        "rank": mesh.rank,
+        "root": (mesh.device_type, mesh.root.shape, mesh.root.grid.ranks, mesh.root.mesh_dim_names),
+        "mesh": (mesh.root_axes, mesh.mesh_dim_names),
+        "shape": tuple(layout.shape),
+        "cuts": tuple(tuple(map(tuple, cut)) for cut in layout.cuts),
+        "partial": layout.partial,
+        "marked": layout.marked,
+        "strides": tuple(spec.strides),
+        "batch_axes": spec.batch_axes,
+    }
+    return rebuild, (local.detach().requires_grad_(local.requires_grad), fields, tensor._attributes())
+
+
+def rebuild(local: Tensor, fields: dict[str, Any], attributes: dict[str, Any]) -> DTensor:
+    device_type, shape, ranks, names = fields["root"]
+    root = DeviceMesh(device_type, torch.tensor(ranks, device="cpu").view(shape), mesh_dim_names=names)
+    mesh = root._derive(*fields["mesh"])
+    cuts = tuple(tuple(Factor(*factor) for factor in cut) for cut in fields["cuts"])
+    layout = Layout(mesh.grid, fields["shape"], cuts, fields["partial"], fields["marked"])
+    spec = spec_of(mesh, layout, fields["strides"], local.dtype, local.device, fields["batch_axes"])
+    if (fields["rank"] != mesh.rank and not layout.is_replicated) or local.shape != spec.local_shape:
+        raise ShardwiseRuntimeError(
+            f"This DTensor was pickled on rank {fields['rank']} and holds that rank's piece, so rank {mesh.rank} "
+            "cannot use it. Pickle its full_tensor(), or save it with shardwise.save."
+        )
+    tensor = wrap(local, spec)
+    vars(tensor).update({name: value for name, value in attributes.items() if name not in DTensor.__annotations__})
+    return tensor
+
+
+torch.serialization.add_safe_globals([rebuild])
