@@ -7,6 +7,8 @@ rank is killed at a random moment, and every other rank must raise and name it.
 """
 
 import argparse
+import ctypes
+import gc
 import os
 import pickle
 import random
@@ -27,7 +29,7 @@ CPU = torch.device("cpu")
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "scatter", "exchange")
 DTYPES = (torch.float32, torch.float64, torch.int64, torch.bfloat16, torch.uint8, torch.complex64)
 LONGEST = 300_000  # elements: several of shared memory's chunks
-LEAK_BYTES = 32 * 2**20  # the allocator and the bounded caches account for less
+LEAK_BYTES = 16 * 2**20  # the bounded caches account for less
 NOTICE_SECONDS = 5
 
 
@@ -99,10 +101,17 @@ def soak(seed, size, collectives):
                 group_of(ranks, CPU).exchange(bytes(2**20))
     for count in range(collectives):
         if count == collectives // 5:
-            memory, descriptors = process.memory_info().rss, count_descriptors(process)
+            memory, descriptors = count_memory(process), count_descriptors(process)
         program.step()
     group_of(program.groups[-1], CPU).barrier()
-    return process.memory_info().rss - memory, count_descriptors(process) - descriptors
+    return count_memory(process) - memory, count_descriptors(process) - descriptors
+
+
+def count_memory(process):
+    """Resident bytes, without what glibc merely keeps for reuse."""
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    return process.memory_info().rss
 
 
 def count_descriptors(process):

@@ -66,9 +66,11 @@ def test_a_dead_rank_is_named(transport, death):
         first = error_of(lambda: group.all_reduce(torch.ones(3)), NOTICE_SECONDS)
         return first, error_of(group_of((0, 2), CPU).barrier, NOTICE_SECONDS)
 
+    cause = {raise_error: "KeyError('boom')", sys.exit: "SystemExit"}.get(death)
     for first, second in on_new_ranks(main, 3, heard=[0, 2], SHARDWISE_TRANSPORT=transport):
-        assert "Rank 1 ended" in first and "all_reduce" in first and "test_faults.py:" in first
-        assert "cannot communicate any more" in second and "Rank 1 ended" in second
+        assert ("Rank 1 failed" in first and cause in first) if cause else "Rank 1 ended" in first
+        assert "all_reduce" in first and "test_faults.py:" in first
+        assert "cannot communicate any more" in second and first in second
 
 
 @on_both
@@ -132,6 +134,12 @@ DISAGREEMENTS = {
     "tag": (lambda g: g.all_reduce(x(4), tag=7), lambda g: g.all_reduce(x(4), tag=8), "tag 7", "tag 8"),
     "source": (lambda g: g.broadcast(x(4), 1), lambda g: g.broadcast(x(4), 0), "from rank 1", "from rank 0"),
     "control": (lambda g: g.barrier(), lambda g: g.reduce_scatter(x(3, 2).unbind()), "barrier", "[2, 2, 2]"),
+    "many": (
+        lambda g: g.reduce_scatter_many([x(3, 1).unbind(), x(3, 2).unbind()]),
+        lambda g: g.reduce_scatter_many([x(3, 3).unbind()]),
+        "2 tensors",
+        "1 tensors",
+    ),
     "one pair": (
         lambda g: g.all_to_all([x(2), x(3), x(2)], list(x(3, 2))),
         lambda g: g.all_to_all(list(x(3, 2)), list(x(3, 2))),

@@ -119,6 +119,25 @@ def test_reduce_scatter(lengths):
             check_new(group.reduce_scatter(whole.split(lengths), op), expected)
 
 
+@on_ranks(3, transport=BOTH)
+def test_many_tensors_travel_as_one_collective():
+    cuts = [*LENGTHS, (3, 3, 3), (200_000, 200_000, 200_000), (1, 2, 0)]
+    for group, form in zip(groups(), (torch.clone, strided)):
+        wholes = [sample(seed, (sum(cut), 3), DTYPES[seed + 2]) for seed, cut in enumerate(cuts)]
+        targets = [form(torch.zeros_like(whole)) for whole in wholes]
+        terms = [form(whole.float() * (group.index + 1)) for whole in (sample(0, (sum(cut), 3)) for cut in cuts)]
+        with trace() as record:
+            mine = [form(whole).split(cut)[group.index] for whole, cut in zip(wholes, cuts)]
+            group.all_gather_many(mine, [target.split(cut) for target, cut in zip(targets, cuts)])
+            sums = group.reduce_scatter_many([term.split(cut) for term, cut in zip(terms, cuts)])
+        assert all(map(torch.equal, targets, wholes))
+        for total, cut in zip(sums, cuts, strict=True):
+            assert torch.equal(total, 6 * sample(0, (sum(cut), 3)).split(cut)[group.index])
+        lacking = sum(whole.nbytes - own.nbytes for whole, own in zip(wholes, mine))
+        expected = [("all_gather", lacking), ("reduce_scatter", 2 * sum(total.nbytes for total in sums))]
+        assert [(item.kind, item.bytes_received) for item in record.collectives] == expected
+
+
 @pytest.mark.parametrize("lengths", LENGTHS)
 @on_ranks(3, transport=BOTH)
 def test_all_to_all(lengths):

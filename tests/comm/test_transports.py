@@ -17,7 +17,7 @@ from shardwise.comm.group import Group
 from shardwise.comm.process_groups import process_group
 from shardwise.comm.transport.accelerator import AcceleratorTransport
 from shardwise.comm.transport.choice import HOST, transport_for
-from shardwise.comm.transport.segment import _blocks
+from shardwise.comm.transport.spans import blocks
 from shardwise.comm.transport.staged import StagedTransport
 from tests.ranks import on_new_ranks, on_ranks
 
@@ -144,8 +144,8 @@ def test_blocks_cover_any_range_of_a_strided_tensor():
     tensor = torch.arange(24).view(4, 3, 2).permute(2, 0, 1)
     for start in range(24):
         for stop in range(start + 1, 25):
-            blocks = [block.flatten() for block in _blocks(tensor, start, stop)]
-            assert torch.equal(torch.cat(blocks), tensor.flatten()[start:stop])
+            parts = [block.flatten() for block in blocks(tensor, 8 * start, 8 * (stop - start))]
+            assert torch.equal(torch.cat(parts), tensor.flatten()[start:stop])
 
 
 def check_collectives(group):
@@ -158,6 +158,11 @@ def check_collectives(group):
         assert torch.equal(gathered, values)
         result = group.reduce_scatter(values.view(6, 1).split(sizes))
         assert torch.equal(result, 3 * values.view(6, 1).split(sizes)[me]) and result._base is None
+        pieces, both = [values.split(sizes), values.double().split(2)], [torch.zeros(6), torch.zeros(6).double()]
+        group.all_gather_many([each[me] for each in pieces], [both[0].split(sizes), both[1].split(2)])
+        assert both[0].tolist() == both[1].tolist() == values.tolist()
+        sums = group.reduce_scatter_many([values.split(sizes), values.split(2)])
+        assert all(map(torch.equal, sums, [3 * values.split(sizes)[me], 3 * values.split(2)[me]]))
     received = torch.zeros(6)
     group.all_to_all((values + 10 * me).split(2), received.split(2))
     assert received.tolist() == [10 * source + 2 * me + offset for source in range(3) for offset in range(2)]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -139,4 +141,13 @@ class Worker:
 
 
 worker = Worker()
+
+
+@atexit.register  # after the world's handler, so it runs before that
+def _finish_at_exit() -> None:
+    """Other ranks may need this one's part in work that it never waited for. After a crash they are better told."""
+    if worker.busy and not hasattr(sys, "last_value"):
+        worker.drain()
+
+
 os.register_at_fork(after_in_child=worker.reset)

@@ -14,7 +14,7 @@ from shardwise.comm import world
 from shardwise.comm.background import worker
 from shardwise.comm.caller import caller
 from shardwise.comm.faults import CommunicationError, name_ranks
-from shardwise.comm.signature import Signature
+from shardwise.comm.signature import Bundle, Signature
 from shardwise.comm.transport.choice import HOST, transport_for
 from shardwise.comm.transport.elements import REDUCERS, assign, fresh_copy
 from shardwise.comm.transport.interface import Transport
@@ -103,6 +103,37 @@ class Group:
         signature = ("reduce_scatter", mine.dtype, sizes, op, tag, self.ranks, caller.thread)
         return self._run(transport, signature, transport.reduce_scatter, self._sorted(pieces), op)
 
+    def all_gather_many(self, mine: Sequence[Tensor], outs: Sequence[Sequence[Tensor]], *, tag: int = 0) -> None:
+        """`all_gather(mine[k], outs[k])` for each k, as one collective. Their dtypes may differ."""
+        for own, members in zip(mine, outs, strict=True):
+            if len(members) != self.size or own.nbytes != members[self.index].nbytes or own.dtype != members[0].dtype:
+                raise self._misfit("all_gather", [own], members)
+            if self.size == 1:
+                assign(members[0], own)
+        if self.size == 1 or not mine:
+            return
+        if worker.busy or caller.traces:
+            self._announce("all_gather", sum(map(self._bytes_of_others, outs)))
+        if not mine[0].is_meta:
+            transport, lists = self._data or self._connect(), list(map(self._sorted, outs))
+            self._run(
+                transport, self._signature_of_many("all_gather", outs, tag), transport.all_gather_many, mine, lists
+            )
+
+    def reduce_scatter_many(self, pieces: Sequence[Sequence[Tensor]], *, tag: int = 0) -> list[Tensor]:
+        """The sum `reduce_scatter(pieces[k])` for each k, as one collective of one dtype. Results may be views."""
+        for members in pieces:
+            if len(members) != self.size or members[self.index].dtype != pieces[0][0].dtype:
+                raise self._misfit("reduce_scatter", [*members, pieces[0][0]], [])
+        mine = [members[self.index] for members in pieces]
+        if self.size > 1 and mine and (worker.busy or caller.traces):
+            self._announce("reduce_scatter", (self.size - 1) * sum(piece.nbytes for piece in mine))
+        if self.size == 1 or not mine or mine[0].is_meta:
+            return list(map(fresh_copy, mine))
+        transport, lists = self._data or self._connect(), list(map(self._sorted, pieces))
+        signature = self._signature_of_many("reduce_scatter", pieces, tag)
+        return self._run(transport, signature, transport.reduce_scatter_many, lists)
+
     def all_to_all(self, sends: Sequence[Tensor], receives: Sequence[Tensor], *, tag: int = 0) -> None:
         """Fills `receives[i]` with what member i sends to this one. A member need know only its own sizes."""
         self._all_to_all("all_to_all", sends, receives, None, tag)
@@ -171,6 +202,10 @@ class Group:
             expected = tuple([(receive.dtype, receive.nbytes) for receive in receives])
             signature = (kind, None, (index, sent, expected), detail, tag, self.ranks, caller.thread)
             self._run(transport, signature, transport.all_to_all, self._sorted(sends), self._sorted(receives))
+
+    def _signature_of_many(self, kind: str, lists: Sequence[Sequence[Tensor]], tag: int) -> Signature:
+        bundle = Bundle((members[0].dtype, tuple([tensor.nbytes for tensor in members])) for members in lists)
+        return (kind, None, None, bundle, tag, self.ranks, caller.thread)
 
     def _exchange(self, kind: str, data: bytes, tag: int) -> list[bytes]:
         if self.size == 1:

@@ -15,13 +15,20 @@ Signature = tuple[Any, ...]  # the fields of `Call`, as a plain tuple, since eve
 BALANCE_MODULUS = 2**61 - 1
 
 
+class Bundle(tuple[tuple[torch.dtype, tuple[int, ...]], ...]):
+    """Of each tensor in a collective on many: its dtype, and each member's piece in bytes."""
+
+    def __str__(self) -> str:
+        return f"{len(self)} tensors, whose sizes and dtypes hash to {_hash(self) % 16**6:06x}"
+
+
 class Call(NamedTuple):
     kind: str
     dtype: torch.dtype | None
     # A shape, or each member's piece in bytes. Without a dtype: None, or an all-to-all's (index, sends, receives),
     # the last two holding a (dtype, bytes) per member.
     size: Any
-    detail: str | None  # the reduction, or the source
+    detail: str | Bundle | None  # the reduction, the source, or the tensors
     tag: int
     ranks: tuple[int, ...]
     thread: str

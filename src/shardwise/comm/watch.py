@@ -133,6 +133,7 @@ class Watch:
             )
         if not failures and not peers.neighbours.issuperset(suspects):
             failures = list(filter(None, [peers.first_failure()]))
+        failures.sort(key=lambda failure: len(failure[1]))  # an error that quotes another is longer than it
         return PeerError(f"Rank {failures[0][0]} failed while {self._doing()}:\n{failures[0][1]}") if failures else None
 
     def _find_deadlock(self) -> CommunicationError | None:

@@ -63,6 +63,7 @@ def _answer(channel: Connection, task: bytes) -> bool:
         outcome: bytes | Raised = pickling.dumps(fn(*arguments))
     except BaseException as error:
         outcome = _describe(error)
+        sys.last_value = error  # as for any uncaught exception: exit handlers look at it
     _flush()
     channel.send(outcome)
     return isinstance(outcome, bytes)

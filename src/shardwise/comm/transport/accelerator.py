@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwise.comm.signature import Signature
 from shardwise.comm.transport.backend import BackendTransport
-from shardwise.comm.transport.elements import as_bytes, assign, is_dense
+from shardwise.comm.transport.elements import as_bytes, as_rows, assign
 from shardwise.comm.transport.interface import Transport
 from shardwise.comm.world import World
 
@@ -46,7 +46,7 @@ class AcceleratorTransport(BackendTransport):
         raise NotImplementedError("Control messages travel between the hosts.")
 
     def all_gather(self, mine: Tensor, outs: Sequence[Tensor]) -> None:
-        rows = _as_rows(outs)
+        rows = as_rows(outs)
         if rows is None:
             super().all_gather(mine, outs)
         else:
@@ -62,7 +62,7 @@ class AcceleratorTransport(BackendTransport):
         wasteful = longest * self.size > 2 * sum(piece.numel() for piece in pieces)
         if op != "sum" or not self.sums_natively(mine) or wasteful or not longest:
             return super().reduce_scatter(pieces, op)
-        rows = _as_rows(pieces)
+        rows = as_rows(pieces)
         if rows is None:
             rows = mine.new_empty((self.size, longest))
             for row, piece in zip(rows, pieces):
@@ -71,15 +71,3 @@ class AcceleratorTransport(BackendTransport):
         scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         scatter(result, rows.view(-1), group=self.group)
         return result.resize_(mine.shape)
-
-
-def _as_rows(tensors: Sequence[Tensor]) -> Tensor | None:
-    """The buffer whose rows are `tensors`, if they are equal, consecutive slices of one."""
-    first = tensors[0]
-    storage, length = first.untyped_storage().data_ptr(), first.numel()
-    for position, tensor in enumerate(tensors):
-        placed = tensor.data_ptr() == first.data_ptr() + position * first.nbytes
-        alike = tensor.numel() == length and tensor.dtype == first.dtype and is_dense(tensor)
-        if not (length and placed and alike and tensor.untyped_storage().data_ptr() == storage):
-            return None
-    return first.data.as_strided((len(tensors), length), (length, 1))

@@ -4,15 +4,16 @@ Backends differ in the dtypes and reductions that they take, and in what they do
 and is reduced here, unless a native collective is known to give the same answer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise.comm.transport.elements import as_bytes, assign, assign_bytes, combine, fresh_copy, is_dense
+from shardwise.comm.transport.elements import as_bytes, as_rows, assign, assign_bytes, combine, fresh_copy, is_dense
 from shardwise.comm.transport.interface import Transport
+from shardwise.comm.transport.spans import ALIGNMENT, Span, blocks, rounds
 from shardwise.comm.world import World
 
 SMALL_BYTES = 32 * 1024  # up to here, latency matters more than volume
@@ -20,6 +21,8 @@ SMALL_BYTES = 32 * 1024  # up to here, latency matters more than volume
 
 class BackendTransport(Transport):
     """Collectives on a torch.distributed process group."""
+
+    staged_bytes = 2**62  # the most that an all-gather stages of one rank at a time
 
     def __init__(self, world: World, channel: str, ranks: tuple[int, ...], group: Any, device: torch.device) -> None:
         super().__init__(world, channel, ranks)
@@ -53,11 +56,24 @@ class BackendTransport(Transport):
                 if out.numel():
                     self.broadcast(out, source)
             return
-        rows = self._buffer(self.size, max(max(sizes), 1))
-        rows[self.index, : mine.nbytes] = as_bytes(mine)
-        self.gather_rows(rows)
-        for out, row, size in zip(outs, rows, sizes):
-            assign_bytes(out, row[:size])
+        self.all_gather_many([mine], [outs])
+
+    def all_gather_many(self, mine: Sequence[Tensor], outs: Sequence[Sequence[Tensor]]) -> None:
+        wholes = [as_rows(members) for members in outs]
+        for spans in rounds(outs, self.staged_bytes):
+            rows = self._buffer(self.size, sum(span.length for span in spans) or ALIGNMENT)
+            for span in spans:
+                for staged, block in _pair_up(rows[self.index], mine[span.item], span):
+                    staged.copy_(block)
+            self.gather_rows(rows)
+            for span in spans:
+                if (whole := wholes[span.item]) is not None:  # one copy, not one per rank
+                    target = whole.view(torch.uint8)[:, span.start : span.start + span.length]
+                    target.copy_(rows[:, span.offset : span.offset + target.shape[1]])
+                    continue
+                for row, out in zip(rows, outs[span.item]):
+                    for staged, block in _pair_up(row, out, span):
+                        block.copy_(staged)
 
     def gather_rows(self, rows: Tensor) -> None:
         """Fills each row from the rank at its position."""
@@ -68,6 +84,19 @@ class BackendTransport(Transport):
         parts = list(mine.new_empty((self.size, *mine.shape)))
         self.all_to_all(pieces, parts)
         return combine(parts, op, out=mine.new_empty(mine.shape))
+
+    def reduce_scatter_many(self, pieces: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        lengths = [max(piece.numel() for piece in members) for members in pieces]
+        rows = pieces[0][0].new_empty((self.size, sum(lengths)))
+        for columns, members in zip(rows.split(lengths, dim=1), pieces):
+            if (whole := as_rows(members)) is not None:
+                columns.copy_(whole)
+                continue
+            for room, piece in zip(columns, members):
+                assign(room[: piece.numel()], piece)
+        sums = self.reduce_scatter(list(rows), "sum").split(lengths)
+        mine = [members[self.index] for members in pieces]
+        return [total[: piece.numel()].view(piece.shape) for total, piece in zip(sums, mine)]
 
     def all_to_all(self, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> None:
         send_sizes, receive_sizes = [send.nbytes for send in sends], [receive.nbytes for receive in receives]
@@ -93,3 +122,11 @@ class BackendTransport(Transport):
 
     def _buffer(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.uint8, device=self.device)
+
+
+def _pair_up(row: Tensor, tensor: Tensor, span: Span) -> Iterator[tuple[Tensor, Tensor]]:
+    """The places of a span in a row of bytes, each with the part of `tensor` that belongs there."""
+    offset = span.offset
+    for block in blocks(tensor.data, span.start, span.length):
+        yield row[offset : offset + block.nbytes].view(block.dtype).view(block.shape), block
+        offset += block.nbytes

@@ -112,3 +112,15 @@ def assign_bytes(target: Tensor, data: Tensor) -> None:
     else:
         aligned = data.clone() if data.storage_offset() % target.itemsize else data
         assign(target, aligned.view(target.dtype))
+
+
+def as_rows(tensors: Sequence[Tensor]) -> Tensor | None:
+    """The buffer whose rows are `tensors`, if they are equal, consecutive slices of one."""
+    first = tensors[0]
+    storage, length = first.untyped_storage().data_ptr(), first.numel()
+    for position, tensor in enumerate(tensors):
+        placed = tensor.data_ptr() == first.data_ptr() + position * first.nbytes
+        alike = tensor.numel() == length and tensor.dtype == first.dtype and is_dense(tensor)
+        if not (length and placed and alike and tensor.untyped_storage().data_ptr() == storage):
+            return None
+    return first.data.as_strided((len(tensors), length), (length, 1))

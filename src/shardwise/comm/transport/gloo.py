@@ -24,6 +24,7 @@ class GlooTransport(BackendTransport):
     """A Gloo group of our own, so that the user's collectives and ours cannot interleave."""
 
     name = "gloo"
+    staged_bytes = 2**21  # Gloo stages the rows once more, so whole ones would triple the memory
 
     def __init__(self, world: World, channel: str, ranks: tuple[int, ...], watch: Watch) -> None:
         # Gloo would hold the store while it waits for a late rank, so first wait for all to come.

@@ -11,7 +11,6 @@ import functools
 import math
 import mmap
 import os
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from torch import Tensor
 from shardwise.base import torch_private
 from shardwise.comm.transport import semaphore
 from shardwise.comm.transport.elements import BRIEF_BYTES, address_of, move, move_briefly
+from shardwise.comm.transport.spans import ALIGNMENT, blocks
 
 _SLOT_BYTES = 1024 * 1024  # what one rank writes and another reads should still be in the cache
 _SMALLEST_CELL_BYTES = 32 * 1024
@@ -31,7 +31,7 @@ class Segment:
 
     def __init__(self, descriptor: int, ranks: int) -> None:
         self.ranks = ranks
-        self.cell_bytes = max(_SLOT_BYTES // ranks // 64 * 64, _SMALLEST_CELL_BYTES)
+        self.cell_bytes = max(_SLOT_BYTES // ranks // ALIGNMENT * ALIGNMENT, _SMALLEST_CELL_BYTES)
         self.slot_bytes = self.cell_bytes * ranks
         first_header = ranks * ranks * semaphore.BYTES
         first_slot = math.ceil((first_header + 2 * ranks * _HEADER_BYTES) / mmap.PAGESIZE) * mmap.PAGESIZE
@@ -96,25 +96,8 @@ class Segment:
                 block.copy_(view)
 
     def _pair_up(self, offset: int, tensor: Tensor, start: int, count: int) -> list[tuple[Tensor, Tensor]]:
-        if count == tensor.nbytes:
-            return [(self.views((offset,), tensor.dtype, tensor.shape)[0], tensor)]
         pairs = []
-        for block in _blocks(tensor, start // tensor.itemsize, (start + count) // tensor.itemsize):
+        for block in blocks(tensor, start, count):
             pairs.append((self.views((offset,), block.dtype, block.shape)[0], block))
             offset += block.nbytes
         return pairs
-
-
-def _blocks(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
-    """A few views that hold the elements `start` to `stop`, in row-major order: part of a row, rows, part of a row."""
-    row = tensor.numel() // len(tensor)
-    first, last = -(-start // row), stop // row  # the rows that are wanted whole
-    if first > last:
-        yield from _blocks(tensor[last], start % row, stop % row)
-        return
-    if start % row:
-        yield from _blocks(tensor[first - 1], start % row, row)
-    if first < last:
-        yield tensor[first:last]
-    if stop % row:
-        yield from _blocks(tensor[last], 0, stop % row)

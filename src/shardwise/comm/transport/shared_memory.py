@@ -19,6 +19,7 @@ from shardwise.comm.transport.elements import address_of, assign, combine, same_
 from shardwise.comm.transport.interface import Transport
 from shardwise.comm.transport.segment import Segment
 from shardwise.comm.transport.semaphore import post, try_wait
+from shardwise.comm.transport.spans import ALIGNMENT, rounds
 from shardwise.comm.watch import FIRST_LOOK_SECONDS
 from shardwise.comm.world import World
 
@@ -64,7 +65,7 @@ class SharedMemoryTransport(Transport):
     def _reduce_share_of_chunk(self, tensor: Tensor, start: int, out: Tensor, op: str) -> None:
         """Each rank reduces one share in a first round, and all collect the shares in a second."""
         segment, slots = self._segment, self._segment.slots[self._side]
-        share = -(-out.nbytes // (64 * self.size)) * 64
+        share = -(-out.nbytes // (ALIGNMENT * self.size)) * ALIGNMENT
         segment.write(slots[self.index], tensor, start, segment.slot_bytes)
         self._meet(start == 0)
         shape = (max(0, min(share, out.nbytes - self.index * share)) // out.itemsize,)
@@ -76,35 +77,56 @@ class SharedMemoryTransport(Transport):
             segment.read(slot, out, position * share, share)
 
     def all_gather(self, mine: Tensor, outs: Sequence[Tensor]) -> None:
-        segment, step = self._segment, self._segment.slot_bytes
-        sources = self._others if same_elements(mine, outs[self.index]) else range(self.size)
-        for start in range(0, max([out.nbytes for out in outs]) or 1, step):
+        segment, step, slots = self._segment, self._segment.slot_bytes, self._segment.slots[self._side]
+        if max([out.nbytes for out in outs]) > step:
+            return self.all_gather_many([mine], [outs])
+        segment.write(slots[self.index], mine, 0, step)
+        self._meet(True)
+        for source in self._others if same_elements(mine, outs[self.index]) else range(self.size):
+            segment.read(slots[source], outs[source], 0, step)
+
+    def all_gather_many(self, mine: Sequence[Tensor], outs: Sequence[Sequence[Tensor]]) -> None:
+        segment, everyone = self._segment, range(self.size)
+        sources = [self._others if same_elements(own, out[self.index]) else everyone for own, out in zip(mine, outs)]
+        for number, spans in enumerate(rounds(outs, segment.slot_bytes)):
             slots = segment.slots[self._side]
-            segment.write(slots[self.index], mine, start, step)
-            self._meet(start == 0)
-            for source in sources:
-                segment.read(slots[source], outs[source], start, step)
+            for item, start, length, offset in spans:
+                segment.write(slots[self.index] + offset, mine[item], start, length)
+            self._meet(number == 0)
+            for item, start, length, offset in spans:
+                for source in sources[item]:
+                    segment.read(slots[source] + offset, outs[item][source], start, length)
 
     def reduce_scatter(self, pieces: Sequence[Tensor], op: str) -> Tensor:
-        segment, step, mine = self._segment, self._segment.cell_bytes, pieces[self.index]
-        longest, dtype = max([piece.nbytes for piece in pieces]), mine.dtype
-        own = (mine.detach() if mine.requires_grad else mine) if address_of(mine) else None  # else through its cell
-        targets = range(self.size) if own is None else self._others
-        if longest <= step:
-            parts = list(segment.views(self._deal(pieces, targets, 0), dtype, mine.shape))
-            if own is not None:
-                parts[self.index] = own
-            return combine(parts, op)
-        result = torch.empty(mine.shape, dtype=dtype, device="cpu")
-        flat, own = result.view(-1), None if own is None else own.view(-1)
-        for start in range(0, longest, step):
-            span = slice(start // dtype.itemsize, (start + step) // dtype.itemsize)
-            out = flat[span]
-            parts = list(segment.views(self._deal(pieces, targets, start), dtype, out.shape))
-            if own is not None:
-                parts[self.index] = own[span]
-            combine(parts, op, out)
-        return result
+        if max([piece.nbytes for piece in pieces]) > self._segment.cell_bytes:
+            return self.reduce_scatter_many([pieces], op)[0]
+        mine = pieces[self.index]
+        is_dense = address_of(mine)  # then it need not pass through its cell
+        cells = self._deal(pieces, self._others if is_dense else range(self.size), 0)
+        parts = list(self._segment.views(cells, mine.dtype, mine.shape))
+        if is_dense:
+            parts[self.index] = mine.detach() if mine.requires_grad else mine
+        return combine(parts, op)
+
+    def reduce_scatter_many(self, pieces: Sequence[Sequence[Tensor]], op: str = "sum") -> list[Tensor]:
+        segment, step, mine = self._segment, self._segment.cell_bytes, [members[self.index] for members in pieces]
+        results = [torch.empty(piece.shape, dtype=piece.dtype, device="cpu") for piece in mine]
+        flats = [result.view(-1) for result in results]
+        owns = [piece.detach().view(-1) if address_of(piece) else None for piece in mine]
+        for number, spans in enumerate(rounds(pieces, step)):
+            slot, cells = segment.slots[self._side][self.index], self._cells[self._side]
+            for item, start, length, offset in spans:
+                for target in range(self.size) if owns[item] is None else self._others:
+                    segment.write(slot + target * step + offset, pieces[item][target], start, length)
+            self._meet(number == 0)
+            for item, start, length, offset in spans:
+                elements = slice(start // flats[item].itemsize, (start + length) // flats[item].itemsize)
+                out, own = flats[item][elements], owns[item]
+                parts = list(segment.views(tuple([cell + offset for cell in cells]), out.dtype, out.shape))
+                if own is not None:
+                    parts[self.index] = own[elements]
+                combine(parts, op, out)
+        return results
 
     def all_to_all(self, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> None:
         segment, step, start = self._segment, self._segment.cell_bytes, 0

@@ -32,6 +32,16 @@ class StagedTransport(Transport):
     def reduce_scatter(self, pieces: Sequence[Tensor], op: str) -> Tensor:
         return self.host.reduce_scatter([_on_host(piece) for piece in pieces], op).to(pieces[0].device)
 
+    def all_gather_many(self, mine: Sequence[Tensor], outs: Sequence[Sequence[Tensor]]) -> None:
+        staged = [[_room_for(out) for out in members] for members in outs]
+        self.host.all_gather_many([_on_host(tensor) for tensor in mine], staged)
+        for members, arrived in zip(outs, staged):
+            _copy_back(members, arrived)
+
+    def reduce_scatter_many(self, pieces: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        sums = self.host.reduce_scatter_many([[_on_host(piece) for piece in members] for members in pieces])
+        return [total.to(pieces[0][0].device) for total in sums]
+
     def all_to_all(self, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> None:
         staged = [_room_for(receive) for receive in receives]
         self.host.all_to_all([_on_host(send) for send in sends], staged)
