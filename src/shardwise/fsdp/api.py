@@ -1,0 +1,194 @@
+"""`fully_shard`, and the function behind it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.base.errors import ShardwiseAssertionError, ShardwiseTypeError, ShardwiseValueError
+from shardwise.comm import world
+from shardwise.comm.device_mesh import DeviceMesh, current_mesh, init_device_mesh
+from shardwise.fsdp.module import FSDPModule, enlist
+from shardwise.fsdp.policies import MixedPrecisionPolicy, OffloadPolicy
+from shardwise.fsdp.sharding import PlacementFn, Scheme
+from shardwise.fsdp.slots import Slot
+from shardwise.fsdp.unit import Unit
+from shardwise.layout.mesh import Axes
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.meshes import given_or_current
+
+_FULL_PRECISION, _NO_OFFLOAD = MixedPrecisionPolicy(), OffloadPolicy()
+
+
+def fully_shard(
+    module: Any,
+    *,
+    mesh: DeviceMesh | None = None,
+    reshard_after_forward: bool | int | None = None,
+    shard_placement_fn: PlacementFn | None = None,
+    mp_policy: MixedPrecisionPolicy = _FULL_PRECISION,
+    offload_policy: OffloadPolicy = _NO_OFFLOAD,
+    ignored_params: Iterable[nn.Parameter] | None = None,
+) -> Any:
+    """Shards the parameters of a module, or of a list of modules, in place. Returns its argument.
+
+    The parameters that no earlier call took form one unit: they are gathered together for the module's forward
+    and backward, and their gradients are reduced together. So call this on each layer, and then on the model.
+    Each rank feeds its own batch, and gradients are averaged over the ranks. Each rank cuts its shard from its
+    own copy of the weights, so build the model alike on all of them.
+
+    Args:
+        mesh: 1-D to shard over it, or 2-D to replicate over the first dim and shard over the second.
+            By default, all ranks.
+        reshard_after_forward: whether to free the gathered parameters until backward. A number keeps them,
+            sharded over that many neighbouring ranks. By default all but the outermost module free them.
+        shard_placement_fn: gives `Shard(dim)`, `Replicate()` or None for a parameter. The default is `Shard(0)`.
+        mp_policy: the dtypes of the computation and of the reduction.
+        offload_policy: `CPUOffloadPolicy()` keeps the shards on the host.
+        ignored_params: parameters to leave as they are. Their gradients are not averaged.
+    """
+    modules = _as_modules(module)
+    mesh = default_mesh(modules) if mesh is None else given_or_current(mesh)
+    if mesh.ndim > 2:
+        raise ShardwiseValueError(
+            f"fully_shard takes a 1-D mesh, or a 2-D one of (replicate, shard), and got {mesh}. "
+            'Slice it, as in mesh["replicate", "shard"].'
+        )
+    shard_modules(
+        modules,
+        mesh,
+        shard_axes=(mesh.ndim - 1,),
+        replica_axes=tuple(range(mesh.ndim - 1)),
+        own_batches=True,
+        reshard_after_forward=reshard_after_forward,
+        shard_placement_fn=shard_placement_fn,
+        mp_policy=mp_policy,
+        offload_policy=offload_policy,
+        ignored_params=ignored_params,
+    )
+    return module
+
+
+def shard_modules(
+    modules: Sequence[nn.Module],
+    mesh: DeviceMesh,
+    *,
+    shard_axes: Axes,
+    replica_axes: Axes | Callable[[nn.Parameter], Axes] = (),
+    own_batches: bool = False,
+    reshard_after_forward: bool | int | None = None,
+    shard_placement_fn: PlacementFn | None = None,
+    mp_policy: MixedPrecisionPolicy = _FULL_PRECISION,
+    offload_policy: OffloadPolicy = _NO_OFFLOAD,
+    ignored_params: Iterable[nn.Parameter] | None = None,
+) -> None:
+    """Makes one unit of `modules`. By default it computes the global program, as `parallelize` does.
+
+    Parameters may be plain, or DTensors on `mesh` or a slice of it. Each is cut further over `shard_axes`, and
+    ends up on `mesh`. The modules see DTensors on `mesh` with the earlier cuts, marked on `shard_axes` and
+    `replica_axes`: their gradients are summed over the first by one reduce-scatter, and over the second by one
+    all-reduce. Either may be empty. `replica_axes` may be a function of the parameter. An axis that already cuts
+    a parameter is left alone for that parameter.
+
+    With `own_batches`, the ranks of `mesh` run a program each, as under `fully_shard`: the modules see
+    parameters as they were before this call, and the sums become means.
+    """
+    _check_options(mesh, shard_axes, reshard_after_forward, mp_policy, offload_policy)
+    scheme = Scheme(mesh, shard_axes, replica_axes, own_batches, shard_placement_fn, offload_policy)
+    ignored = _identities(ignored_params)
+    owners = list(dict.fromkeys(owner for module in modules for owner in _unsharded_parts(module)))
+    found = [
+        (owner, name, parameter)
+        for owner in owners
+        for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
+        if id(parameter) not in ignored
+    ]
+    # Everything is planned before anything is changed, so that an error leaves the model as it was.
+    plans = {id(parameter): scheme.plan(parameter) for _, _, parameter in found}
+    for _, _, parameter in found:
+        scheme.apply(parameter, plans[id(parameter)])
+    for owner in owners:
+        _move_buffers(owner, mesh.device)
+    for part in (part for module in modules for part in module.modules()):
+        if isinstance(part, FSDPModule):
+            part._unit.is_root = False
+    slots = [Slot(owner, name, plans[id(parameter)]) for owner, name, parameter in found]
+    unit = Unit(modules, slots, scheme, mp_policy, _simplified(reshard_after_forward, mesh.grid.size(shard_axes)))
+    for module in modules:
+        enlist(module, unit)
+
+
+def default_mesh(modules: Sequence[nn.Module], device: torch.device | None = None) -> DeviceMesh:
+    """That of a `with mesh:` block. Else all ranks, on the parameters' accelerator, or on any, or on the CPU."""
+    if device is None:
+        if (entered := current_mesh()) is not None:
+            return entered
+        placed = (p.device for module in modules for p in module.parameters() if p.device.type not in ("cpu", "meta"))
+        device = next(placed, None) or torch.accelerator.current_accelerator(True) or torch.device("cpu")
+    return init_device_mesh(device, (world.join(device).size,))
+
+
+def _as_modules(module: Any) -> list[nn.Module]:
+    modules = list(module) if isinstance(module, list | tuple) else [module]
+    if not modules:
+        raise ShardwiseValueError("fully_shard got an empty list. Give it a module, or a list of some.")
+    for each in modules:
+        name = type(each).__name__
+        if not isinstance(each, nn.Module):
+            raise ShardwiseTypeError(f"fully_shard takes a module or a list of modules, and got a {name}.")
+        if isinstance(each, FSDPModule):
+            raise ShardwiseAssertionError(f"This {name} is already sharded. Call fully_shard once for each module.")
+        if isinstance(each, nn.ModuleList | nn.ModuleDict) and type(each).forward is nn.Module.forward:
+            raise ShardwiseValueError(
+                f"A {name} has no forward in which to gather its parameters. Call fully_shard on each module in it, "
+                "or on a list of them."
+            )
+    return list(dict.fromkeys(modules))
+
+
+def _unsharded_parts(module: nn.Module) -> Iterator[nn.Module]:
+    if not isinstance(module, FSDPModule):
+        yield module
+        for child in module.children():
+            yield from _unsharded_parts(child)
+
+
+def _identities(parameters: Iterable[nn.Parameter] | None) -> set[int]:
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters or ())
+    for parameter in listed:
+        if not isinstance(parameter, Tensor):
+            raise ShardwiseTypeError(f"ignored_params holds parameters, and got a {type(parameter).__name__}.")
+    return set(map(id, listed))
+
+
+def _move_buffers(owner: nn.Module, device: torch.device) -> None:
+    for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False):
+        if not (buffer.is_meta or isinstance(buffer, DTensor)) and buffer.device.type != device.type:
+            setattr(owner, name, buffer.to(device))
+
+
+def _check_options(mesh: DeviceMesh, shard_axes: Axes, reshard: Any, precision: Any, offload: Any) -> None:
+    if mesh.coordinate is None:
+        raise ShardwiseValueError(
+            f"Rank {mesh.rank} is not in {mesh}, so it can hold no shard. Shard on its ranks only."
+        )
+    size = mesh.grid.size(shard_axes)
+    if not (
+        reshard is None or isinstance(reshard, bool) or (type(reshard) is int and reshard > 0 and not size % reshard)
+    ):
+        raise ShardwiseValueError(
+            f"reshard_after_forward={reshard!r} must be True, False, None or a divisor of {size}, the number of shards."
+        )
+    for name, policy, kind in (
+        ("mp_policy", precision, MixedPrecisionPolicy),
+        ("offload_policy", offload, OffloadPolicy),
+    ):
+        if not isinstance(policy, kind):
+            raise ShardwiseTypeError(f"{name} takes a {kind.__name__} from shardwise, and got {policy!r}.")
+
+
+def _simplified(reshard: bool | int | None, size: int) -> bool | int | None:
+    return {size: True, 1: False}.get(reshard, reshard) if type(reshard) is int else reshard

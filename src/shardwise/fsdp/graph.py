@@ -1,0 +1,118 @@
+"""A unit in the autograd graph.
+
+    shards -> _Collect -> _Gather -> gathered parameters -> the module -> _Gate -> outputs
+                             \\___________________ token ___________________/
+
+`_Gather` is one node for all parameters, and its backward starts their reduction. `_Collect` waits for the result:
+being a node of its own, it can run later. `_Gate` tells the unit that backward is about to enter it. The token
+makes every rank reach `_Gather`, even one that used none of the parameters.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.fsdp import buckets
+from shardwise.fsdp.buckets import Gradients, Member
+from shardwise.fsdp.reduction import Reduction
+
+Start = Callable[[Callable[[], Any]], Callable[[], Any]]  # takes a job, and returns the function that waits for it
+
+
+def at_once(job: Callable[[], Any]) -> Callable[[], Any]:
+    result = job()
+    return lambda: result
+
+
+class Link:
+    """What the nodes of one gather share."""
+
+    def __init__(
+        self, members: Sequence[Member], reduction: Reduction, start: Start, on_leaving: Callable[[], None] | None
+    ) -> None:
+        self.members, self.reduction, self.start, self.on_leaving = members, reduction, start, on_leaving
+        self.wait: Callable[[], Gradients] | None = None
+
+
+def attach(link: Link, shards: Sequence[Tensor], gathered: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The token, and aliases of `gathered` that autograd knows to come from `shards`."""
+    return _Gather.apply(_Collect.apply(link, *shards), link, gathered)
+
+
+def gate(output: Tensor, token: Tensor | None, on_entering: Callable[[], None]) -> Tensor:
+    return _Gate.apply(output, token, on_entering)
+
+
+def _nothing(link: Link) -> Tensor:
+    return torch.empty(0, dtype=torch.float32, device=link.members[0].sharding.mesh.device)
+
+
+class _Collect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, link: Link, *shards: Tensor) -> Tensor:
+        ctx.link = link
+        return _nothing(link)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        wait, ctx.link.wait = ctx.link.wait, None
+        return None, *wait()
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, collected: Tensor, link: Link, gathered: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        ctx.link = link
+        ctx.set_materialize_grads(False)
+        return _nothing(link), *[tensor.detach() for tensor in gathered]
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor, None, None]:
+        link = ctx.link
+        if link.on_leaving:
+            link.on_leaving()
+        if torch.is_grad_enabled():
+            link.wait = at_once(lambda: _Reduce.apply(link, _nothing(link).requires_grad_(), *gradients))
+        else:
+            link.wait = link.start(link.reduction.job(link.members, list(gradients)))
+        return _nothing(link), None, None
+
+
+class _Reduce(torch.autograd.Function):
+    """The backward of `_Gather` under `create_graph`. Its own is a gather again.
+
+    Averaging needs no transpose: every gradient of a rank's own activations is that many times too large.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, link: Link, on_every_rank: Tensor, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.link = link
+        return tuple([g if g is None else g.detach() for g in link.reduction.job(link.members, list(gradients))()])
+
+    @staticmethod
+    def backward(ctx: Any, *shards: Tensor | None) -> tuple[Tensor | None, ...]:
+        members, reduction = ctx.link.members, ctx.link.reduction
+        filled = [torch.zeros_like(m.parameter._local) if s is None else s for m, s in zip(members, shards)]
+        with torch.no_grad():
+            gathered = buckets.gather(members, filled, reduction.tag)
+        _, *tracked = attach(Link(members, reduction, at_once, None), filled, gathered)
+        return None, None, *[g if needed else None for g, needed in zip(tracked, ctx.needs_input_grad[2:])]
+
+
+class _Gate(torch.autograd.Function):
+    """A node, not a hook: an in-place operator on a view would drop a hook."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, token: Tensor | None, on_entering: Callable[[], None]) -> Tensor:
+        ctx.on_entering, ctx.device = on_entering, None if token is None else token.device
+        ctx.set_materialize_grads(False)
+        return output.detach()  # autograd forbids writing to a view that a custom function returns
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, Tensor | None, None]:
+        ctx.on_entering()
+        return gradient, ctx.device and torch.empty(0, dtype=torch.float32, device=ctx.device), None

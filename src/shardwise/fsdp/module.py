@@ -1,0 +1,163 @@
+"""The methods that a sharded module gains."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+
+from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
+from shardwise.fsdp import visit
+from shardwise.fsdp.unit import Unit
+
+
+class UnshardHandle:
+    """A gather that is under way."""
+
+    def __init__(self, unit: Unit) -> None:
+        self._unit: Unit | None = unit
+
+    def wait(self) -> None:
+        """Gives the module its gathered parameters."""
+        unit, self._unit = self._unit, None
+        if unit is not None:
+            visit.unshard(unit)
+
+
+class FSDPModule:
+    """What `fully_shard` adds to a module's class. All ranks must call these methods alike."""
+
+    _unit: Unit
+    _unsharded_class: type
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """A slice of a `Sequential` is made by calling its class, and is not sharded itself."""
+        return cls._unsharded_class(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _blank, (self._unsharded_class,), self.__getstate__()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _run(self, super().__call__, *args, **kwargs)  # type: ignore[misc]
+
+    def unshard(self, async_op: bool = False) -> UnshardHandle | None:
+        """Gathers this module's own parameters, and shows them until `reshard` or the end of the next forward."""
+        handle = UnshardHandle(self._unit)
+        if not async_op:
+            return handle.wait()  # type: ignore[func-returns-value]
+        self._unit.request(self._unit.members()[0])
+        return handle
+
+    def reshard(self) -> None:
+        """Frees this module's own gathered parameters. What was written to them reaches the shards."""
+        visit.end_unshard(self._unit)
+        self._unit.release()
+
+    def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
+        """While False, backward piles whole gradients up on each rank. The next one with True reduces them all."""
+        for unit in self._units(recurse):
+            unit.reduction.scatters = unit.reduction.all_reduces = requires_gradient_sync
+
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        """While False, backward on a 2-D mesh reduce-scatters, and puts off the sum over the replicas."""
+        for unit in self._units(recurse):
+            unit.reduction.all_reduces = requires_all_reduce
+
+    def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        """Changes the option of that name."""
+        if not isinstance(reshard_after_forward, bool):
+            raise ShardwiseValueError(f"set_reshard_after_forward takes True or False, not {reshard_after_forward!r}.")
+        for unit in self._units(recurse):
+            unit.reshard_after_forward = reshard_after_forward
+
+    def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
+        """While False, gathered parameters are kept for the next forward, which uses them if no shard has changed."""
+        for unit in self._units(recurse):
+            unit.reshard_after_backward = reshard_after_backward
+
+    def set_modules_to_forward_prefetch(self, modules: list[FSDPModule]) -> None:
+        """Gathers `modules` while this one's forward runs, instead of the one that came next last time."""
+        self._unit.forward_prefetch = _units_of(modules)
+
+    def set_modules_to_backward_prefetch(self, modules: list[FSDPModule]) -> None:
+        """Gathers `modules` while this one's backward runs, instead of the one that came before it in forward."""
+        self._unit.backward_prefetch = _units_of(modules)
+
+    def set_gradient_divide_factor(self, factor: float) -> None:
+        """Divides the sum of this module's own gradients by `factor`, instead of by the number of ranks."""
+        if not factor > 0:
+            raise ShardwiseValueError(f"The gradient divide factor must be positive, and is {factor}.")
+        self._unit.reduction.divisor = factor
+
+    set_reduce_scatter_divide_factor = set_gradient_divide_factor
+
+    def reset_iter_state(self) -> None:
+        """Abandons a step: frees what is gathered, and drops gradients that were piled up without sync."""
+        for unit in self._units(recurse=True):
+            visit.end_unshard(unit)
+            unit.release()
+            unit.reduction.forget()
+
+    # PyTorch needs to be told these. Here they always hold, so that they are accepted and change nothing.
+
+    def set_is_last_backward(self, is_last_backward: bool) -> None:
+        """Every backward finishes its own reductions."""
+
+    def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
+        """Reductions are always sums, which are divided afterwards."""
+
+    def set_reduce_scatter_unused_params(self, reduce_scatter_unused_params: bool, *, recurse: bool = True) -> None:
+        """Ranks may always use different parameters of a module."""
+
+    def set_post_optim_event(self, event: Any) -> None:
+        """A gather always waits for the stream that the optimizer ran on."""
+
+    def _units(self, recurse: bool) -> list[Unit]:
+        modules = self.modules() if recurse else [self]  # type: ignore[attr-defined]
+        return [module._unit for module in modules if isinstance(module, FSDPModule)]
+
+
+def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+    """Makes a method gather the module's parameters once, as its forward does. Does nothing if it is not sharded.
+
+    Without this the method still works, but each operator gathers the parameters that it needs.
+    """
+    if not isinstance(module, FSDPModule):
+        return
+    method = getattr(module, method_name, None)
+    if not callable(method):
+        raise ShardwiseValueError(f"{type(module).__name__} has no method named {method_name!r}.")
+    setattr(module, method_name, functools.update_wrapper(functools.partial(_run, module, method), method))
+
+
+def enlist(module: nn.Module, unit: Unit) -> None:
+    module.__class__ = _sharded_class(type(module))
+    module._unit = unit  # type: ignore[assignment]
+    if unit.scheme.own_batches:
+        # Transformers' `generate` looks for the first, to keep finished ranks in step. Dynamo then wants the second.
+        vars(module).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+
+
+def _run(module: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return visit.run(module._unit, module, method, args, kwargs)
+
+
+@functools.cache
+def _sharded_class(original: type) -> type:
+    # Transformers looks classes up by their printed name, which is made of the module and the qualified name.
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "_unsharded_class": original}
+    return type(f"FSDP{original.__name__}", (FSDPModule, original), names)
+
+
+def _blank(original: type) -> Any:
+    return object.__new__(_sharded_class(original))
+
+
+def _units_of(modules: Iterable[FSDPModule]) -> list[Unit]:
+    modules = list(modules)
+    for module in modules:
+        if not isinstance(module, FSDPModule):
+            raise ShardwiseTypeError(f"Cannot prefetch a {type(module).__name__}: call fully_shard on it first.")
+    return [module._unit for module in modules]

@@ -1,0 +1,83 @@
+"""From the gradients of gathered parameters to those of their shards."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from shardwise.fsdp import buckets
+from shardwise.fsdp.buckets import Gradients, Member
+
+
+class Reduction:
+    """A unit's reduce-scatter, then its all-reduce. While a stage is off, gradients pile up in front of it."""
+
+    def __init__(self, tag: int) -> None:
+        self.tag = tag
+        self.scatters = self.all_reduces = True
+        self.divisor: float | None = None  # by default, the number of batches
+        # By id of the parameter. None is an entry too, so that all ranks agree on whether something is owed.
+        self._piles: tuple[dict[int, Tensor | None], dict[int, Tensor | None]] = ({}, {})
+
+    @property
+    def is_on(self) -> bool:
+        return self.scatters and self.all_reduces
+
+    @property
+    def owes(self) -> bool:
+        return any(self._piles)
+
+    def like(self, tag: int) -> Reduction:
+        """The same settings, with nothing piled up."""
+        twin = Reduction(tag)
+        twin.scatters, twin.all_reduces, twin.divisor = self.scatters, self.all_reduces, self.divisor
+        return twin
+
+    def forget(self) -> None:
+        self._piles = ({}, {})
+
+    def job(self, members: Sequence[Member], gradients: Gradients) -> Callable[[], Gradients]:
+        """The reduction under the present settings, which may run in the background."""
+        return functools.partial(self._run, members, gradients, self.scatters, self.all_reduces)
+
+    def _run(self, members: Sequence[Member], gradients: Gradients, *stages_on: bool) -> Gradients:
+        gradients = [None if g is None else self._prepared(member, g) for member, g in zip(members, gradients)]
+        for stage, pile, is_on in zip((buckets.scatter_sum, buckets.replica_sum), self._piles, stages_on):
+            if pile or not is_on:
+                gradients = [_pile_up(pile, member, g) for member, g in zip(members, gradients)]
+            if not is_on:
+                return [None] * len(members)
+            pile.clear()
+            gradients = stage(members, gradients, self.tag)
+        return [None if g is None else self._finished(member, g) for member, g in zip(members, gradients)]
+
+    def _prepared(self, member: Member, gradient: Tensor) -> Tensor:
+        gradient = gradient.to_dense() if gradient.is_sparse else gradient
+        early = _early_divisor(member)
+        return gradient if early == 1 else gradient.to(member.reduce_dtype) / early
+
+    def _finished(self, member: Member, total: Tensor) -> Tensor:
+        shard, sharding = member.parameter._local, member.sharding
+        divisor = (self.divisor or sharding.batches) / _early_divisor(member)
+        is_ours = sharding.scatter_group.size > 1 or sharding.replica_group.size > 1
+        total = total.to(shard.dtype)
+        if divisor != 1:
+            total = total.div_(divisor) if is_ours else total / divisor
+        return total.to(shard.device)
+
+
+def _early_divisor(member: Member) -> int:
+    """A float16 sum overflows easily, and its terms underflow. So about half of the averaging comes before it."""
+    return 1 << (member.sharding.batches.bit_length() // 2) if member.reduce_dtype is torch.float16 else 1
+
+
+def _pile_up(pile: dict[int, Tensor | None], member: Member, gradient: Tensor | None) -> Tensor | None:
+    total = pile.get(id(member.parameter))
+    if gradient is not None:
+        # The first one is copied, since autograd may share a gradient among several tensors.
+        total = gradient.to(member.reduce_dtype, copy=True) if total is None else total.add_(gradient)
+    pile[id(member.parameter)] = total
+    return total

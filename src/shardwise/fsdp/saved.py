@@ -1,0 +1,66 @@
+"""Keeping gathered parameters out of what autograd saves for backward.
+
+Autograd gets a note of where in the parameter a saved tensor lies, and the data is looked up again when backward
+asks for it. Nothing is freed by force, so a view that the module keeps or returns stays valid.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.base import torch_private
+from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.tensor.aliasing import version_of
+
+Fetch = Callable[[int], Tensor]  # a gathered parameter, by its index
+
+_replaceable: dict[int, tuple[Fetch, int, torch.dtype, Tensor]] = {}  # by address: fetch, index, dtype, shard
+
+
+@contextlib.contextmanager
+def by_reference(gathered: Sequence[Tensor], shards: Sequence[Tensor], fetch: Fetch) -> Iterator[None]:
+    entries = {
+        tensor.data_ptr(): (fetch, index, tensor.dtype, shard)
+        for index, (tensor, shard) in enumerate(zip(gathered, shards))
+        if tensor.numel() and tensor.data_ptr() not in _replaceable
+    }
+    _replaceable.update(entries)
+    # Hooks that are in force stay so. They are an outer unit's, or a checkpoint's, which saves nothing at all.
+    is_free = torch_private.saved_tensor_hooks_allowed() and torch_private.saved_tensor_hooks(True) is None
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack) if is_free else contextlib.nullcontext():
+            yield
+    finally:
+        for address in entries:
+            del _replaceable[address]
+
+
+def _pack(tensor: Tensor) -> tuple[Tensor, int, Any]:
+    """The tensor whose version matters, that version, and where to find the data if it is not in that tensor."""
+    try:
+        entry = _replaceable.get(tensor.untyped_storage().data_ptr())
+    except RuntimeError:  # sparse tensors and wrappers have no storage
+        entry = None
+    if entry is None or tensor.dtype is not entry[2] or tensor.is_conj() or tensor.is_neg():
+        return tensor.detach(), version_of(tensor), None
+    fetch, index, _, shard = entry
+    return shard, version_of(shard), (fetch, index, tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _unpack(packed: tuple[Tensor, int, Any]) -> Tensor:
+    tensor, version, place = packed
+    if version_of(tensor) != version:  # under hooks, autograd leaves this check to them
+        raise ShardwiseRuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"a {'parameter shard' if place else 'tensor'} of shape {tuple(tensor.shape)} is at version "
+            f"{version_of(tensor)}; expected version {version} instead. Change it after backward, or change a clone."
+        )
+    if place is None:
+        return tensor
+    fetch, index, *geometry = place
+    return fetch(index).as_strided(*geometry)

@@ -1,0 +1,166 @@
+"""The order among units: what to gather ahead, and when backward is done with a unit.
+
+Every decision rests on the order of the calls, which is the same on all ranks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardwise.base import torch_private
+from shardwise.fsdp.unit import Unit
+
+if TYPE_CHECKING:
+    from shardwise.fsdp.visit import Visit
+
+
+def in_backward() -> bool:
+    return torch_private.backward_id() != -1
+
+
+class Schedule:
+    """One for the process, since autograd runs an accelerator's backward on threads of its own."""
+
+    def __init__(self) -> None:
+        self.tick = itertools.count().__next__
+        self._depth = 0
+        self._started: Unit | None = None  # last, in this forward
+        self._finished: Unit | None = None
+        self._vacated = 0  # see `postpone`
+        self._loose: dict[Unit, None] = {}  # have a copy that nobody may come for
+        self._open: list[Visit] = []  # lent for backward
+        self._owing: dict[Unit, None] = {}  # have piled gradients up
+        self._watched: set[int] = set()  # the backward passes whose end we will hear of
+
+    @contextlib.contextmanager
+    def forward(self, unit: Unit) -> Iterator[None]:
+        if not in_backward():
+            if self._started is not None:
+                self._started.successor = unit
+            self._started = unit
+            self._loose.pop(unit, None)
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            if not (self._depth or in_backward()):
+                if self._started is not None:
+                    self._started.successor = None
+                self._started = self._finished = None
+                self._release_loose(keep=unit)
+
+    def finish(self, unit: Unit) -> Unit | None:
+        """Returns the unit that finished before this one, which backward will enter after it."""
+        if in_backward():
+            return None
+        before, self._finished = self._finished, unit
+        return before
+
+    def postpone(self, collect: Any) -> None:
+        """Lets a reduction run beside the backward of the unit before.
+
+        Autograd runs the newest of the ready nodes. So the node that waits takes the place of that unit's.
+        """
+        self._vacated = torch_private.renumber(collect, self._vacated)
+
+    def prefetch_forward(self, unit: Unit) -> None:
+        if not in_backward():
+            self._prefetch(unit.forward_prefetch, unit.successor)
+
+    def prefetch_backward(self, unit: Unit, predecessor: Unit | None) -> None:
+        self._prefetch(unit.backward_prefetch, predecessor)
+
+    def _prefetch(self, chosen: Iterable[Unit] | None, guess: Unit | None) -> None:
+        if chosen is None:
+            chosen = [guess] if guess is not None and guess.overlaps else []
+        for unit in chosen:
+            if not unit.has_copy:
+                unit.request(unit.members()[0])
+                self.release_later(unit)
+
+    def release_later(self, unit: Unit) -> None:
+        """At the end of this forward or backward pass, unless it is used before."""
+        self._loose[unit] = None
+        if in_backward():
+            self._watch_backward()
+
+    def open(self, visit: Visit) -> None:
+        self._watch_backward()
+        visit.lend()
+        self._open.append(visit)
+        self._loose.pop(visit.unit, None)
+
+    def close(self, visit: Visit) -> None:
+        if visit in self._open:
+            self._open.remove(visit)
+            visit.take_back()
+            visit.forget()
+        if visit.unit.reshard_after_backward:
+            visit.unit.release()
+
+    def close_begun_after(self, time: int) -> None:
+        """Backward has got back to `time`. This is how we learn that it has left a unit that it does not train."""
+        for visit in [visit for visit in self._open if visit.began > time]:
+            self.close(visit)
+
+    def note_reduction(self, unit: Unit) -> None:
+        if unit.reduction.is_on:
+            self._owing.pop(unit, None)
+        else:
+            self._owing[unit] = None
+
+    def _watch_backward(self) -> None:
+        backward = torch_private.backward_id()
+        if backward not in self._watched:
+            self._watched.add(backward)
+            torch_private.after_backward(_Ending(functools.partial(self._end_backward, backward, list(self._open))))
+
+    def _end_backward(self, backward: int, opened_before: list[Visit], succeeded: bool) -> None:
+        self._watched.remove(backward)
+        for visit in [visit for visit in self._open if visit not in opened_before]:
+            self.close(visit)
+        if not self._watched:
+            self._release_loose()
+            if succeeded:
+                self._settle()
+
+    def _release_loose(self, keep: Unit | None = None) -> None:
+        for unit in self._loose:
+            if unit is not keep:
+                unit.release()
+        self._loose.clear()
+
+    def _settle(self) -> None:
+        """Reduces what is piled up in units that the synchronizing backward did not reach."""
+        for unit in [unit for unit in self._owing if unit.reduction.is_on]:
+            del self._owing[unit]
+            members = [member for member in unit.members()[0] if member.parameter.requires_grad]
+            if members and unit.reduction.owes:
+                gradients = unit.start(unit.reduction.job(members, [None] * len(members)))()
+                found = [(m.parameter._local, g) for m, g in zip(members, gradients) if g is not None]
+                torch.autograd.backward([shard for shard, _ in found], [gradient for _, gradient in found])
+
+
+class _Ending:
+    """Autograd calls this after a backward pass. After one that fails it only drops it."""
+
+    def __init__(self, end: Callable[[bool], None]) -> None:
+        self._end: Callable[[bool], None] | None = end
+
+    def __call__(self, succeeded: bool = True) -> None:
+        end, self._end = self._end, None
+        if end is not None:
+            end(succeeded)
+
+    def __del__(self) -> None:
+        self(succeeded=False)
+
+
+schedule = Schedule()

@@ -1,0 +1,167 @@
+"""How one parameter is sharded: the layout in which it rests, and the one in which it is used."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.base.errors import ShardwiseValueError
+from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.comm.group import Group
+from shardwise.fsdp.policies import CPUOffloadPolicy, OffloadPolicy
+from shardwise.layout import cut as cuts
+from shardwise.layout import runs
+from shardwise.layout.layout import Layout, Shape
+from shardwise.layout.mesh import Axes, Mesh
+from shardwise.layout.placements import CustomShard, Placement, Replicate, Shard, normalize
+from shardwise.tensor import autograd
+from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.meshes import layout_on
+from shardwise.tensor.rebinding import adopt
+from shardwise.tensor.spec import spec_of
+
+PlacementFn = Callable[[nn.Parameter], Placement | None]
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """A parameter is gathered over `scattered`. Its gradient is reduce-scattered back, and summed over `replicated`."""
+
+    mesh: DeviceMesh
+    layout: Layout
+    scattered: Axes
+    replicated: Axes
+    dim: int
+    sizes: tuple[int, ...]  # along `dim`, of the pieces that this rank gathers
+    shape: Shape  # of the local tensor that they make
+    used_as: tuple[DeviceMesh, Layout] | None  # None for a plain tensor
+    batch_axes: Axes  # as in `Spec`
+
+    @property
+    def scatter_group(self) -> Group:
+        return self.mesh.group(self.scattered)
+
+    @property
+    def replica_group(self) -> Group:
+        return self.mesh.group(self.replicated)
+
+    @functools.cached_property
+    def batches(self) -> int:
+        """How many batches the gradient is averaged over."""
+        return self.mesh.root.grid.size(self.batch_axes)
+
+    def pieces(self, gathered: Tensor) -> tuple[Tensor, ...]:
+        """A view for each member of the scatter group."""
+        return tuple(gathered.split_with_sizes(self.sizes, self.dim)) if self.scattered else (gathered,)
+
+    def describes(self, parameter: Tensor) -> bool:
+        return (
+            isinstance(parameter, DTensor) and parameter._layout == self.layout and parameter.device_mesh == self.mesh
+        )
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a unit shards its parameters. `shard_modules` explains the fields."""
+
+    mesh: DeviceMesh
+    shard_axes: Axes
+    replica_axes: Axes | Callable[[nn.Parameter], Axes]
+    own_batches: bool
+    placement_fn: PlacementFn | None
+    offload: OffloadPolicy
+
+    def plan(self, parameter: Tensor) -> Sharding:
+        """Checks all that can be wrong, and changes nothing. A parameter that another unit has sharded stays so."""
+        known = getattr(parameter, "_sharding", None)
+        if known is not None and known.describes(parameter):
+            return self._shared(known)
+        mesh, gathered = self._starting_point(parameter)
+        dim = self._dim(parameter)
+        replica_axes = self.replica_axes(parameter) if callable(self.replica_axes) else self.replica_axes  # type: ignore[arg-type]
+        free = [axis for axis in dict.fromkeys(self.shard_axes + replica_axes) if axis not in gathered.cut_axes]
+        scattered = () if dim is None else tuple(axis for axis in free if axis in self.shard_axes)
+        replicated = tuple(sorted(axis for axis in free if axis not in scattered))
+        dim, shape = dim or 0, gathered.local_shape(mesh.coordinate)
+        layout, sizes = gathered, ()
+        if scattered:
+            layout = layout.with_cut(dim, cuts.subdivided(layout.cuts[dim], layout.shape[dim], mesh.grid, scattered))
+            sizes = tuple(map(runs.length, cuts.chunked(shape[dim], mesh.grid, scattered)[0].pieces))  # type: ignore[assignment]
+        used_as: tuple[DeviceMesh, Layout] | None = mesh, gathered._replace(marked=tuple(sorted(free)))
+        if self.own_batches:
+            used_as = (parameter.device_mesh, parameter._layout) if isinstance(parameter, DTensor) else None
+        return Sharding(mesh, layout, scattered, replicated, dim, sizes, shape, used_as, self._batch_axes)
+
+    def apply(self, parameter: Tensor, sharding: Sharding) -> None:
+        """Makes `parameter` a DTensor of this rank's shard, in place."""
+        is_cut = sharding.describes(parameter)
+        if not (is_cut and parameter._spec.batch_axes == sharding.batch_axes):  # type: ignore[attr-defined]
+            local = autograd.unwrap(parameter).data  # no view, which would keep the parameter from being swapped
+            local = self._stored(local if is_cut else sharding.pieces(local)[sharding.scatter_group.index])
+            spec = spec_of(sharding.mesh, sharding.layout, None, local.dtype, local.device, sharding.batch_axes)
+            adopt(parameter, wrap(local, spec))
+        parameter._sharding = sharding  # type: ignore[attr-defined]
+
+    @property
+    def _batch_axes(self) -> Axes:
+        return tuple(sorted(sum(self.mesh.root_axes, ()))) if self.own_batches else ()
+
+    def _stored(self, piece: Tensor) -> Tensor:
+        device = piece.device if piece.is_meta else self.mesh.device
+        if isinstance(self.offload, CPUOffloadPolicy) and not piece.is_meta:
+            pinned = self.offload.pin_memory and device.type != "cpu"
+            return torch.empty(piece.shape, dtype=piece.dtype, device="cpu", pin_memory=pinned).copy_(piece)
+        return piece.to(device, copy=True, memory_format=torch.contiguous_format)
+
+    def _shared(self, known: Sharding) -> Sharding:
+        if known.batch_axes != self._batch_axes or known.mesh.root.grid != self.mesh.root.grid:
+            raise ShardwiseValueError(
+                f"A parameter of shape {known.layout.shape} is already sharded over {known.mesh}, so it cannot be "
+                f"sharded over {self.mesh} too. Give modules that share a parameter the same mesh."
+            )
+        return known
+
+    def _starting_point(self, parameter: Tensor) -> tuple[DeviceMesh, Layout]:
+        """The mesh on which the parameter will live, and its present layout there. That mesh starts with our axes."""
+        if nn.parameter.is_lazy(parameter) or parameter.layout is not torch.strided:
+            raise ShardwiseValueError(
+                "Cannot shard a lazy or sparse parameter. Run a lazy module once first, or list it in ignored_params."
+            )
+        if not isinstance(parameter, DTensor):
+            return self.mesh, Layout.replicated(self.mesh.grid, parameter.shape)
+        mesh = _joined(self.mesh, parameter.device_mesh) if self.own_batches else self.mesh
+        layout = None if mesh is None else layout_on(parameter._spec, mesh)
+        if mesh is None or layout is None or layout.partial:
+            raise ShardwiseValueError(
+                f"A parameter of shape {tuple(parameter.shape)} is {parameter.placements} on {parameter.device_mesh}, "
+                f"so it cannot be sharded over {self.mesh} too. Slice both meshes from one, along different dims, "
+                'as in parallelize_module(model, mesh["tp"], plan) and fully_shard(model, mesh=mesh["dp"]).'
+            )
+        return mesh, layout
+
+    def _dim(self, parameter: Tensor) -> int | None:
+        """The dim to cut, or None for a parameter that stays whole."""
+        chosen = self.placement_fn(parameter) if self.placement_fn else None  # type: ignore[arg-type]
+        if chosen is None:
+            return 0 if parameter.ndim else None
+        if not isinstance(chosen, Shard | Replicate) or isinstance(chosen, CustomShard):
+            raise ShardwiseValueError(
+                f"shard_placement_fn returned {chosen!r} for a parameter of shape {tuple(parameter.shape)}. "
+                "Return Shard(dim), Replicate() or None."
+            )
+        (chosen,) = normalize([chosen], Mesh((1,)), parameter.shape)
+        return getattr(chosen, "dim", None)
+
+
+def _joined(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh | None:
+    """The mesh with the dims of both, if they are different slices of one."""
+    spanned = sum(outer.root_axes + inner.root_axes, ())
+    if outer.root.grid != inner.root.grid or len(set(spanned)) != len(spanned):
+        return None
+    names = (outer.mesh_dim_names or ()) + (inner.mesh_dim_names or ())
+    named = len(set(names)) == outer.ndim + inner.ndim
+    return outer.root._derive(outer.root_axes + inner.root_axes, names if named else None)

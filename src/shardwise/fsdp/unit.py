@@ -1,0 +1,149 @@
+"""A unit: parameters that are gathered together, and the gathered copy of them that may exist."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.comm import background, world
+from shardwise.comm.group import group_of
+from shardwise.comm.transport.shared_memory import SharedMemoryTransport
+from shardwise.fsdp import buckets, graph
+from shardwise.fsdp.buckets import Member
+from shardwise.fsdp.policies import MixedPrecisionPolicy
+from shardwise.fsdp.reduction import Reduction
+from shardwise.fsdp.sharding import Scheme
+from shardwise.fsdp.slots import Slot
+from shardwise.fsdp.stand_ins import stamp
+
+if TYPE_CHECKING:
+    from shardwise.fsdp.visit import Visit
+
+_units_made: dict[tuple[int, ...], int] = world.cache()  # by set of ranks, which therefore agree on the count
+
+
+class Unit:
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        slots: list[Slot],
+        scheme: Scheme,
+        precision: MixedPrecisionPolicy,
+        reshard_after_forward: bool | int | None,
+    ) -> None:
+        self.modules, self.slots, self.scheme, self.precision = list(modules), slots, scheme, precision
+        self.reshard_after_forward, self.reshard_after_backward = reshard_after_forward, True
+        self.is_root = True
+        self.forward_prefetch: list[Unit] | None = None
+        self.backward_prefetch: list[Unit] | None = None
+        ranks = scheme.mesh.grid.ranks
+        _units_made[ranks] = _units_made.get(ranks, 0) + 1
+        # The tag is on each of the unit's collectives, so that ranks in different units cannot mix weights up.
+        self.reduction = Reduction(tag=_units_made[ranks])
+        self._clones = 0
+        vars(self).update(self._idle_state())
+
+    users: int  # visits that have lent the copy to the modules
+    successor: Unit | None  # what ran next in the last forward
+    unfinished: Visit | None  # has run some of `modules`, and waits for the others
+    unsharded: Visit | None  # opened by `unshard`
+    _copy: tuple[object, Callable[[], list[Tensor]]] | None  # the shards' stamps, and a function that waits for it
+    _remnant: tuple[object, Callable[[], list[Tensor]]] | None  # the same, for gathering among fewer ranks
+
+    @staticmethod
+    def _idle_state() -> dict[str, Any]:
+        return {"users": 0} | dict.fromkeys(("successor", "unfinished", "unsharded", "_copy", "_remnant"))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a model starts with nothing gathered, and with a tag of its own."""
+        self._clones += 1
+        reduction = self.reduction.like(tag=hash((self.reduction.tag, self._clones)))
+        return vars(self) | self._idle_state() | {"reduction": reduction, "_clones": 0}
+
+    @property
+    def reshards(self) -> bool:
+        """Backward starts in the root, so by default that keeps its copy."""
+        return not self.is_root if self.reshard_after_forward is None else bool(self.reshard_after_forward)
+
+    @property
+    def has_copy(self) -> bool:
+        return self._copy is not None
+
+    def members(self) -> tuple[list[Member], list[tuple[Slot, int]]]:
+        """The parameters as they are now, and for each slot the index of the one in it."""
+        members: list[Member] = []
+        indices: dict[int, int] = {}
+        places = []
+        for slot in self.slots:
+            if (parameter := slot.parameter) is not None:
+                if id(parameter) not in indices:
+                    indices[id(parameter)] = len(members)
+                    members.append(self._member(slot, parameter))
+                places.append((slot, indices[id(parameter)]))
+        return members, places
+
+    def _member(self, slot: Slot, parameter: Any) -> Member:
+        if getattr(parameter, "_sharding", None) is not slot.sharding or not slot.sharding.describes(parameter):
+            if not slot.sharding.describes(parameter):  # the module has been given another parameter
+                slot.sharding = self.scheme.plan(parameter)
+            self.scheme.apply(parameter, slot.sharding)
+        if parameter.is_meta:
+            raise ShardwiseRuntimeError(
+                f"{type(slot.owner).__name__}.{slot.name} is still on the meta device. Call "
+                "model.to_empty(device=...), and then initialize the weights or load them."
+            )
+        if not parameter.dtype.is_floating_point:
+            return Member(parameter, slot.sharding, parameter.dtype, parameter.dtype)
+        dtype = self.precision.param_dtype or parameter.dtype
+        return Member(parameter, slot.sharding, dtype, self.precision.reduce_dtype or dtype)
+
+    @functools.cached_property
+    def overlaps(self) -> bool:
+        """Whether collectives can run beside computation. In shared memory they are computation."""
+        shardings = [slot.sharding for slot in self.slots]
+        groups = dict.fromkeys(group for s in shardings for group in (s.scatter_group, s.replica_group))
+        return any(group.transport not in ("none", SharedMemoryTransport.name) for group in groups)
+
+    def start(self, job: Callable[[], Any]) -> Callable[[], Any]:
+        return background.start(job, self.scheme.mesh.device).wait if self.overlaps else graph.at_once(job)
+
+    def request(self, members: Sequence[Member]) -> Callable[[], list[Tensor]]:
+        """Starts gathering, unless an up-to-date copy is here or under way. Returns the function that waits for it."""
+        stamps = _stamps(members)
+        if self._copy is None or self._copy[0] != stamps:
+            remnant, self._copy, self._remnant = self._remnant, None, None
+            shards = [member.parameter._local for member in members]
+            job: Callable[[], list[Tensor]] = functools.partial(buckets.gather, members, shards, self.reduction.tag)
+            # Tensors made in inference mode would have no version counter, and could not be used in training.
+            with torch.inference_mode(False), torch.no_grad():
+                self._copy = stamps, self.start(remnant[1] if remnant and remnant[0] == stamps else job)
+        return self._copy[1]
+
+    def release(self) -> None:
+        """Lets go of the copy, unless it is lent out."""
+        if not self.users:
+            if self.unfinished is not None:
+                self.unfinished.forget()
+            self._copy = self._remnant = self.unfinished = None
+
+    def release_until_backward(self, members: Sequence[Member]) -> None:
+        """With a number for `reshard_after_forward`, that many neighbouring ranks keep the copy between them."""
+        copy, count = self._copy, self.reshard_after_forward
+        self.release()
+        if copy is None or self.users or type(count) is not int:
+            return
+        everyone = self.scheme.mesh.group(self.scheme.shard_axes)
+        first = everyone.index // count * count
+        group, tag = group_of(everyone.ranks[first : first + count], everyone.device), self.reduction.tag
+        parts = [tensor.view(-1).tensor_split(count)[group.index].clone() for tensor in copy[1]()]
+        shapes = [member.sharding.shape for member in members]
+        self._remnant = copy[0], functools.partial(buckets.gather_flat, group, parts, shapes, tag)
+
+
+def _stamps(members: Sequence[Member]) -> object:
+    return [(id(member.parameter), member.dtype, stamp(member.parameter)) for member in members]

@@ -1,0 +1,184 @@
+"""One use of a unit's parameters, from its forward to its backward."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.fsdp import containers, graph, saved, slots, stand_ins
+from shardwise.fsdp.schedule import in_backward, schedule
+from shardwise.fsdp.unit import Unit
+from shardwise.tensor import aliasing, autograd
+from shardwise.tensor.dtensor import DTensor
+
+
+def run(unit: Unit, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Calls a method of one of the unit's modules with its parameters gathered."""
+    with contextlib.ExitStack() as stack:
+        visit, args, kwargs = _enter(stack, unit, module, args, kwargs)
+        return visit.conclude(function(*args, **kwargs))
+
+
+def _enter(stack: contextlib.ExitStack[Any], unit: Unit, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    end_unshard(unit)
+    stack.enter_context(schedule.forward(unit))
+    visit, unit.unfinished = unit.unfinished, None
+    if visit is not None and not visit.can_serve(module):
+        visit.forget()
+        visit = None
+    visit = visit or Visit(unit)
+    visit.lend()
+    stack.callback(visit.leave_forward, module)
+    schedule.prefetch_forward(unit)
+    if unit.reshards and torch.is_grad_enabled() and not in_backward():
+        shards = [member.parameter._local for member in visit.members]
+        stack.enter_context(saved.by_reference(visit.gathered, shards, visit.fetch))
+    if unit.precision.param_dtype and unit.precision.cast_forward_inputs:
+        args, kwargs = stack.enter_context(containers.cast_meanwhile((args, kwargs), unit.precision.param_dtype))
+    return visit, args, kwargs
+
+
+def unshard(unit: Unit) -> None:
+    """Lends the gathered parameters until `end_unshard`."""
+    if unit.unsharded is None:
+        visit = Visit(unit)
+        visit.lend()
+        unit.unsharded = visit
+
+
+def end_unshard(unit: Unit) -> None:
+    visit, unit.unsharded = unit.unsharded, None
+    if visit is not None:
+        try:
+            visit.keep_edits()
+        finally:
+            visit.take_back()
+            visit.forget()
+
+
+class Visit:
+    """The graph holds on to it. So between forward and backward it holds no tensor, and no node of that graph."""
+
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
+        self.members, self._places = unit.members()
+        self.began = schedule.tick()
+        self.is_lent = False
+        self._awaited = {id(module) for module in unit.modules}
+        self._tracked = torch.is_grad_enabled()
+        self._has_graph = self._was_attached = False
+        self.forget()
+
+    def forget(self) -> None:
+        self.gathered: list[Tensor] = []
+        self._stand_ins: list[Tensor] = []
+        self._token: Tensor | None = None
+
+    def can_serve(self, module: nn.Module) -> bool:
+        """The modules of a list share one node, and so one reduce-scatter."""
+        return id(module) in self._awaited and self._tracked == torch.is_grad_enabled()
+
+    def lend(self) -> None:
+        gathered = self.unit.request(self.members)()
+        if gathered is not self.gathered:
+            self.gathered = gathered
+            with torch.inference_mode(False), torch.enable_grad():
+                self._attach()
+        self._stamps = list(map(stand_ins.stamp, self._stand_ins))
+        slots.lend((slot, self._stand_ins[index]) for slot, index in self._places)
+        self.is_lent = True
+        self.unit.users += 1
+
+    def take_back(self) -> None:
+        slots.take_back((slot, self._stand_ins[index]) for slot, index in self._places)
+        self.is_lent = False
+        self.unit.users -= 1
+
+    def _attach(self) -> None:
+        """Makes the stand-ins. Those made for backward serve a checkpoint inside the module, which reads them again."""
+        unit, tensors = self.unit, [tensor.detach() for tensor in self.gathered]
+        trained = [index for index, member in enumerate(self.members) if member.parameter._local.requires_grad]
+        if trained:
+            members = [self.members[index] for index in trained]
+            link = graph.Link(members, unit.reduction, unit.start, None if self._was_attached else self._reducing)
+            shards = [member.parameter._local for member in members]
+            self._token, *tracked = graph.attach(link, shards, [tensors[index] for index in trained])
+            for index, tensor in zip(trained, tracked):
+                tensors[index] = tensor
+            if unit.overlaps and not in_backward():
+                schedule.postpone(self._token.grad_fn.next_functions[0][0])  # type: ignore[union-attr]
+        self._was_attached = True
+        self._stand_ins = list(map(stand_ins.stand_in, self.members, tensors))
+
+    # Forward
+
+    def conclude(self, output: Any) -> Any:
+        self.keep_edits()
+        if self.unit.precision.output_dtype:
+            output = containers.cast(output, self.unit.precision.output_dtype)
+        return self._gated(output) if self.members and not torch.is_inference_mode_enabled() else output
+
+    def keep_edits(self) -> None:
+        edited = [i for i, tensor in enumerate(self._stand_ins) if stand_ins.stamp(tensor) != self._stamps[i]]
+        if edited:
+            members, tensors = [self.members[i] for i in edited], [self._stand_ins[i] for i in edited]
+            stand_ins.write_back(members, tensors, self.unit.reduction.tag)
+
+    def _gated(self, output: Any) -> Any:
+        found: list[Tensor] = []
+        containers.replace_tensors(lambda tensor: found.append(tensor) or tensor, output)  # type: ignore[func-returns-value]
+        chosen = [tensor for tensor in found if tensor.requires_grad]
+        if not chosen and self._tracked and self._token is not None:  # other ranks may have used the parameters
+            chosen = [tensor for tensor in found if tensor.is_floating_point()]
+        self._has_graph = self._tracked and (bool(chosen) or not found)
+        if not (chosen and self._tracked):
+            return output
+        entering = functools.partial(self._enter_backward, schedule.tick(), schedule.finish(self.unit))
+        gated = {key: self._gate(tensor, entering) for key, tensor in {id(x): x for x in chosen}.items()}
+        return containers.replace_tensors(lambda tensor: gated.get(id(tensor), tensor), output)
+
+    def _gate(self, output: Tensor, entering: Callable[[], None]) -> Tensor:
+        local = graph.gate(autograd.unwrap(output), self._token, entering)
+        return aliasing.view_of(output, local, output._spec) if isinstance(output, DTensor) else local
+
+    def leave_forward(self, module: nn.Module) -> None:
+        unit = self.unit
+        self.take_back()
+        self._awaited.discard(id(module))
+        if self._awaited and not in_backward():
+            unit.unfinished = self
+            schedule.release_later(unit)
+            return
+        self.forget()
+        if in_backward():  # a checkpoint's recomputation, whose backward is next
+            schedule.release_later(unit)
+        elif self._has_graph and unit.reshards:
+            unit.release_until_backward(self.members)
+        elif not self._has_graph and unit.reshard_after_forward is not False:
+            unit.release()
+
+    # Backward
+
+    def fetch(self, index: int) -> Tensor:
+        """Backward may bypass the gates, as from a loss on an activation that a hook has caught."""
+        if self.is_lent:
+            return self.gathered[index]
+        if not in_backward():
+            return self.unit.request(self.members)()[index]
+        schedule.open(self)
+        return self.gathered[index]
+
+    def _enter_backward(self, time: int, predecessor: Unit | None) -> None:
+        schedule.close_begun_after(time)
+        if not self.is_lent:
+            schedule.open(self)
+            schedule.prefetch_backward(self.unit, predecessor)
+
+    def _reducing(self) -> None:
+        schedule.close(self)
+        schedule.note_reduction(self.unit)

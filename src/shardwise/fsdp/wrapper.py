@@ -1,0 +1,237 @@
+"""`FullyShardedDataParallel`: the arguments of PyTorch's older class, on top of `fully_shard`.
+
+Its option objects are read by their attributes, so PyTorch's own work here without being imported.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
+from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.fsdp.api import default_mesh, fully_shard
+from shardwise.fsdp.module import FSDPModule
+from shardwise.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from shardwise.layout.placements import Replicate
+from shardwise.tensor.dtensor import DTensor
+
+_RESHARDS = {  # by strategy
+    "FULL_SHARD": None,
+    "SHARD_GRAD_OP": False,
+    "NO_SHARD": False,
+    "HYBRID_SHARD": None,
+    "_HYBRID_SHARD_ZERO2": False,
+}
+
+
+class FullyShardedDataParallel(nn.Module):
+    """Shards `module` in place and wraps it. New code should call `fully_shard`.
+
+    Args:
+        process_group, device_mesh: the ranks; by default all. The hybrid strategies need a 2-D `device_mesh`.
+        sharding_strategy: a `ShardingStrategy`, or its name.
+        cpu_offload: a bool, a `CPUOffload` or a `CPUOffloadPolicy`.
+        auto_wrap_policy: which submodules become units of their own. A set of classes, a `ModuleWrapPolicy`, or a
+            function of `(module, recurse, nonwrapped_numel)`.
+        mixed_precision: a `MixedPrecision` or a `MixedPrecisionPolicy`.
+        param_init_fn: gives a module on the meta device its values. By default, its `reset_parameters`.
+        device_id: this rank's device, or its index. The current device is neither read nor changed.
+        sync_module_states: whether all ranks take the parameters and buffers of the first.
+        backward_prefetch, forward_prefetch, limit_all_gathers, use_orig_params: accepted, and without effect.
+            One unit is always prefetched, and parameters always keep their identity.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        process_group: Any = None,
+        sharding_strategy: Any = None,
+        cpu_offload: Any = None,
+        auto_wrap_policy: Any = None,
+        backward_prefetch: Any = None,
+        mixed_precision: Any = None,
+        ignored_modules: Iterable[nn.Module] | None = None,
+        param_init_fn: Callable[[nn.Module], None] | None = None,
+        device_id: int | str | torch.device | None = None,
+        sync_module_states: bool = False,
+        forward_prefetch: bool = False,
+        limit_all_gathers: bool = True,
+        use_orig_params: bool = True,
+        ignored_states: Iterable[nn.Module | nn.Parameter] | None = None,
+        device_mesh: DeviceMesh | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(module, nn.Module):
+            raise ShardwiseTypeError(f"FullyShardedDataParallel wraps a module, and got a {type(module).__name__}.")
+        mesh = _mesh(module, process_group, device_id, device_mesh)
+        ignored = {p for x in (*(ignored_modules or ()), *(ignored_states or ())) for p in _parameters_in(x)}
+        options = _strategy(sharding_strategy, mesh) | {
+            "mp_policy": _precision(mixed_precision),
+            "offload_policy": _offload(cpu_offload),
+            "ignored_params": ignored,
+        }
+        chosen: list[nn.Module] = []
+        _choose(module, _as_function(auto_wrap_policy), chosen)
+        for unit in dict.fromkeys([*chosen, module]):  # one at a time, so that the device never holds the whole model
+            for part in unit.modules():
+                _prepare(part, mesh, param_init_fn, sync_module_states, ignored)
+            fully_shard(unit, mesh=mesh, **options)
+        self.module = module
+        self.register_state_dict_post_hook(_as_full_state)
+        self.register_load_state_dict_pre_hook(_from_full_state)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("module"), name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.module[key]  # type: ignore[index]
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes inside pile gradients up on each rank. The first one after it reduces them."""
+        self.set_requires_gradient_sync(False)
+        try:
+            yield
+        finally:
+            self.set_requires_gradient_sync(True)
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clips by the norm of the whole gradient, and returns that norm as a plain tensor."""
+        return _plain(nn.utils.clip_grad_norm_(self.parameters(), max_norm, norm_type))
+
+    @staticmethod
+    @contextlib.contextmanager
+    def summon_full_params(module: nn.Module, recurse: bool = True) -> Iterator[None]:
+        """Inside, the module has whole parameters. What is written to them is kept."""
+        top = module.module if isinstance(module, FullyShardedDataParallel) else module
+        with contextlib.ExitStack() as stack:
+            for part in top.modules() if recurse else [top]:
+                if isinstance(part, FSDPModule):
+                    stack.callback(part.reshard)
+                    part.unshard()
+            yield
+
+
+def _mesh(module: nn.Module, group: Any, device_id: Any, mesh: DeviceMesh | None) -> DeviceMesh:
+    if isinstance(device_id, int):  # the type of accelerator that torch was built for, not the current device
+        accelerator = torch.accelerator.current_accelerator(True)
+        device_id = torch.device(accelerator.type, device_id) if accelerator else "cpu"
+    device = None if device_id is None else torch.device(device_id)
+    if mesh is None:
+        everyone = default_mesh([module], device)
+        return everyone if group is None else DeviceMesh.from_group(group, everyone.device)
+    if group is not None:
+        raise ShardwiseValueError("Pass either process_group or device_mesh, not both.")
+    if device is not None and device.type != "cpu" and device not in (mesh.device, torch.device(mesh.device_type)):
+        raise ShardwiseValueError(f"device_id is {device}, but device_mesh is on {mesh.device}. Leave one of them out.")
+    return mesh
+
+
+def _strategy(strategy: Any, mesh: DeviceMesh) -> dict[str, Any]:
+    name = "FULL_SHARD" if strategy is None else getattr(strategy, "name", strategy)
+    if name not in _RESHARDS:
+        raise ShardwiseValueError(f"Unknown sharding_strategy {strategy!r}. Use one of {', '.join(_RESHARDS)}.")
+    if "HYBRID" in name and mesh.ndim != 2:
+        raise ShardwiseValueError(f"{name} needs a 2-D device_mesh of (replicate, shard), and the mesh is {mesh}.")
+    placement = (lambda _: Replicate()) if name == "NO_SHARD" else None
+    return {"reshard_after_forward": _RESHARDS[name], "shard_placement_fn": placement}
+
+
+def _precision(given: Any) -> MixedPrecisionPolicy:
+    if given is None or isinstance(given, MixedPrecisionPolicy):
+        return given or MixedPrecisionPolicy()
+    if not hasattr(given, "param_dtype"):
+        raise ShardwiseTypeError(f"mixed_precision takes a MixedPrecisionPolicy, and got {given!r}.")
+    return MixedPrecisionPolicy(given.param_dtype, given.reduce_dtype)
+
+
+def _offload(given: Any) -> OffloadPolicy:
+    if isinstance(given, OffloadPolicy):
+        return given
+    return CPUOffloadPolicy() if getattr(given, "offload_params", given) else OffloadPolicy()
+
+
+def _parameters_in(state: nn.Module | nn.Parameter) -> Iterable[nn.Parameter]:
+    return state.parameters() if isinstance(state, nn.Module) else [state]
+
+
+def _as_function(policy: Any) -> Callable[..., bool]:
+    if callable(policy) and not isinstance(policy, type):
+        return policy
+    classes = (policy,) if isinstance(policy, type) else () if policy is None else policy
+    if not isinstance(classes, Iterable) or not all(isinstance(kind, type) for kind in classes):
+        raise ShardwiseTypeError(f"auto_wrap_policy takes a function or a set of module classes, and got {policy!r}.")
+    return lambda module, recurse, nonwrapped_numel: recurse or isinstance(module, tuple(classes))
+
+
+def _choose(module: nn.Module, policy: Callable[..., bool], chosen: list[nn.Module]) -> int:
+    """Lists what the policy wraps, innermost first. Returns how many of the module's elements that covers."""
+    total = sum(parameter.numel() for parameter in module.parameters())
+    if isinstance(module, FSDPModule | FullyShardedDataParallel):
+        return total
+    if not policy(module=module, recurse=True, nonwrapped_numel=total):
+        return 0
+    covered = sum([_choose(child, policy, chosen) for child in module.children()])
+    has_forward = type(module).forward is not nn.Module.forward
+    if not (has_forward and policy(module=module, recurse=False, nonwrapped_numel=total - covered)):
+        return covered
+    chosen.append(module)
+    return total
+
+
+def _prepare(module: nn.Module, mesh: DeviceMesh, initialize: Any, synchronize: bool, ignored: set[Any]) -> None:
+    """Gives the module's own tensors their first values, unless an inner unit has done so."""
+
+    def own() -> list[Tensor]:
+        tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+        return [tensor for tensor in tensors if not isinstance(tensor, DTensor) and tensor not in ignored]
+
+    if any(tensor.is_meta for tensor in own()):
+        if initialize is None and not hasattr(module, "reset_parameters"):
+            raise ShardwiseValueError(
+                f"A {type(module).__name__} is on the meta device and has no reset_parameters. Pass param_init_fn."
+            )
+        with torch.no_grad():
+            if initialize is None:
+                _materialize(filter(lambda tensor: tensor.is_meta, own()), mesh.device)
+                module.reset_parameters()  # type: ignore[operator]
+            else:
+                initialize(module)
+    for tensor in own() if synchronize else ():
+        moved = tensor.detach().to(mesh.device)
+        mesh.group(tuple(range(mesh.ndim))).broadcast(moved, 0)
+        tensor.detach().copy_(moved)
+
+
+def _materialize(tensors: Iterable[Tensor], device: torch.device) -> None:
+    """`to_empty`, but ties hold."""
+    for tensor in tensors:
+        empty = torch.empty_like(tensor, device=device)
+        is_parameter = isinstance(tensor, nn.Parameter)
+        torch.utils.swap_tensors(tensor, nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty)
+
+
+def _plain(value: Any) -> Any:
+    return value.full_tensor() if isinstance(value, DTensor) else value
+
+
+def _as_full_state(wrapper: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """As in the older class: whole tensors, under the names that the bare module gives them."""
+    for key in [key for key in state if key.startswith(f"{prefix}module.")]:
+        state[prefix + key.removeprefix(f"{prefix}module.")] = _plain(state.pop(key))
+
+
+def _from_full_state(wrapper: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    ours = {key: state.pop(key) for key in list(state) if key.startswith(prefix)}
+    state.update({f"{prefix}module.{key.removeprefix(prefix)}": value for key, value in ours.items()})
