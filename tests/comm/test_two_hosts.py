@@ -1,5 +1,6 @@
 """Two hosts of two ranks each, under torchrun. The hosts are network namespaces, joined only to each other."""
 
+import contextlib
 import json
 import os
 import pathlib
@@ -7,14 +8,18 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
+
+from tests.ranks import HANG_SECONDS
 
 ISOLATED = ["unshare", "--map-root-user", "--net"]
 # Runs as the first host, and makes the second. Arguments: Python, the script, and the folder for reports.
 HOSTS = """
 set -e
-unshare --net sleep 600 & second=$!
+unshare --net sleep 600 >/dev/null & second=$!
 while [ "$(readlink /proc/$second/ns/net)" = "$(readlink /proc/$$/ns/net)" ]; do sleep 0.01; done
 there="nsenter --target $second --net"
 ip link add wire type veth peer name wire netns $second
@@ -34,6 +39,14 @@ def why_not_possible():
     return probe.returncode and f"cannot make network namespaces: {probe.stderr.strip()}"
 
 
+def stop(hosts, grace_seconds):
+    """torchrun needs a moment to stop its ranks, and may itself be stuck on the cut link."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(hosts.pid, signal.SIGTERM)
+        time.sleep(grace_seconds)
+        os.killpg(hosts.pid, signal.SIGKILL)
+
+
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
     if reason := why_not_possible():
@@ -43,9 +56,12 @@ def reports(tmp_path_factory):
     command = [*ISOLATED, "sh", "-c", HOSTS, "hosts", sys.executable, script, folder]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as hosts:
         try:  # with the link cut, the launchers cannot agree to end, so they are stopped
+            deadline = threading.Timer(HANG_SECONDS * 2, stop, (hosts, 5))
+            deadline.start()
             lines = [hosts.stdout.readline() for _ in range(4)]
         finally:
-            os.killpg(hosts.pid, signal.SIGTERM)
+            deadline.cancel()
+            stop(hosts, 0 if len(list(folder.glob("*.json"))) == 4 else 5)
     assert lines == ["done\n"] * 4
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(4)]
 
@@ -58,6 +74,11 @@ def test_collectives_cross_hosts(reports):
     assert [report["sums"] for report in reports] == [
         {"tp": tp, "dp": dp, "all": 6} for tp, dp in [(1, 2), (1, 4), (5, 2), (5, 4)]
     ]
+
+
+def test_fsdp_across_hosts_over_tensor_parallel_within_them_equals_one_process(reports):
+    for moved, error in (report["training"] for report in reports):
+        assert moved > 1e-3 and error < 1e-12
 
 
 def test_a_cut_link_raises_at_the_timeout(reports):
