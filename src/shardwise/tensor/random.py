@@ -155,8 +155,8 @@ def dropout(call: Call) -> Function:
 
 
 def _dropout_on_cpu(x: DTensor, p: float, train: bool) -> Tensor:
-    """The commonest case, spelled out: following PyTorch's definition takes five times as long on small tensors."""
-    return x * torch.empty_like(x).bernoulli_(1 - p).div_(1 - p)
+    """The commonest case, spelled out: following PyTorch's definition takes several times as long on small tensors."""
+    return x * torch.ops.aten.empty_like.default(x).bernoulli_(1 - p).div_(1 - p)
 
 
 @rule("native_dropout", always=True)
