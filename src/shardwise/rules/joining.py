@@ -1,19 +1,157 @@
-"""Joining and padding."""
+"""Joining, padding and repeating. Along a cut dim no data moves: the result is cut where its parts are."""
 
-from shardwise.rules.form import Call, Dim, Rule
+import functools
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.layout import cut as cuts
+from shardwise.layout import runs
+from shardwise.layout.cut import Cut, Factor
+from shardwise.layout.runs import Runs
+from shardwise.rules.form import Call, Derived, Dim, Function, Misfit, Operand, Rule, Site
 from shardwise.rules.registry import rule
+
+aten = torch.ops.aten
 
 
 @rule("cat", "concat", "concatenate")
 def concatenation(call: Call) -> Rule:
+    """Two parts cut as [0:2 | 2:4] make one cut as [0:2,4:6 | 2:4,6:8], as in a packed projection."""
     parts = [x for x in call.tensors if x.shape != (0,)] or call.tensors  # PyTorch skips these, whatever the ndim
-    dims = parts[0].labels([call.dim])
-    return Rule(dict.fromkeys(parts, dims), [dims], unread=[x for x in call.tensors if x not in parts])
+    dim, skipped = parts[0].dim(call.dim), [x for x in call.tensors if x not in parts]
+    others = parts[0].labels([dim])
+    if any(x.ndim != parts[0].ndim for x in parts):
+        raise Misfit
+    if not any(x.is_cut(dim) for x in parts):
+        return Rule(dict.fromkeys(parts, others), [others], unread=skipped, takes_empty=True)
+    # One part carries the label. The others follow it onto the same axes, each with bounds of its own.
+    leader = max((x for x in parts if x.is_cut(dim)), key=lambda x: x.shape[dim])
+
+    def cut_of(x: Operand, cut: Cut) -> Cut:
+        own, axes = x.layout.cuts[dim], cuts.axes_of(cut)
+        if x is leader:
+            return cut
+        return own if cuts.axes_of(own) == axes else cuts.chunked(x.shape[dim], x.layout.mesh, axes)
+
+    def joined(cut: Cut) -> Cut | None:
+        if cuts.as_one_factor(cut).size != leader.shape[dim]:
+            return None
+        factors = [cuts.as_one_factor(cut_of(x, cut)) for x in parts]
+        *starts, size = itertools.accumulate((factor.size for factor in factors), initial=0)
+        pieces = [
+            runs.coalesce((a + start, b + start) for start, piece in zip(starts, held) for a, b in piece)
+            for held in zip(*(factor.pieces for factor in factors))
+        ]
+        return (Factor(size, factors[0].axes, tuple(pieces)),)
+
+    def with_dim(label: Dim) -> list[Dim]:
+        return [*others[:dim], label, *others[dim + 1 :]]
+
+    dims = {x: with_dim(dim if x is leader else Derived(dim, functools.partial(cut_of, x))) for x in parts}
+    return Rule(dims, [with_dim(Derived(dim, joined))], unread=skipped, takes_empty=True)
 
 
 @rule("stack")
 def stack(call: Call) -> Rule:
     dims = call.tensors[0].labels()
+    if any(x.ndim != len(dims) for x in call.tensors):
+        raise Misfit
     result: list[Dim] = dims.copy()
     result.insert(call.dim % (len(dims) + 1), None)
     return Rule(dict.fromkeys(call.tensors, dims), [result], takes_empty=True)
+
+
+@rule("block_diag")
+def block_diag(call: Call) -> Function:
+    if any(x.ndim > 2 for x in call.tensors):
+        raise Misfit
+
+    def by_rows(tensors: list[Tensor]) -> Tensor:
+        blocks = list(map(torch.atleast_2d, tensors))
+        *starts, width = itertools.accumulate((block.shape[1] for block in blocks), initial=0)
+        return torch.cat([aten.constant_pad_nd(x, (at, width - at - x.shape[1])) for x, at in zip(blocks, starts)])
+
+    return by_rows
+
+
+def _margins(x: Operand, widths: list[int]) -> dict[int, tuple[int, int]]:
+    """What is added before and after each padded dim, the last dim first."""
+    if len(widths) % 2 or len(widths) > 2 * x.ndim:
+        raise Misfit
+    return {x.ndim - 1 - index: margin for index, margin in enumerate(zip(widths[::2], widths[1::2]))}
+
+
+@rule("constant_pad_nd")
+def constant_pad(call: Call) -> Rule | Function:
+    """A margin goes to the rank that holds the element next to it."""
+    x, margins = call.self, _margins(call.self, call.pad)
+    crops = {dim: (max(-before, 0), max(-after, 0)) for dim, (before, after) in margins.items()}
+    if any(sum(crop) > x.shape[dim] for dim, crop in crops.items()):
+        raise Misfit
+    if any(width < 0 for width in call.pad):
+        kept = [slice(a, size - b) for dim, size in enumerate(x.shape) for a, b in [crops.get(dim, (0, 0))]]
+        return lambda x, pad, *args: aten.constant_pad_nd(x[tuple(kept)], [max(width, 0) for width in pad], *args)
+
+    def share(dim: int, piece: Runs) -> tuple[int, int]:
+        before, after = margins[dim]
+        return (before * (piece[0][0] == 0), after * (piece[-1][1] == x.shape[dim])) if piece else (0, 0)
+
+    def grown(dim: int, cut: Cut) -> Cut:
+        factor, (before, after) = cuts.as_one_factor(cut), margins[dim]
+        size, end = before + factor.size + after, before + factor.size
+        pieces = [
+            runs.coalesce([(0, first), *((a + before, b + before) for a, b in piece), (end, end + last)])
+            for piece in factor.pieces
+            for first, last in [share(dim, piece)]
+        ]
+        return (Factor(size, factor.axes, tuple(pieces)),)
+
+    def kernel(site: Site) -> Function:
+        widths = [w for dim in margins for w in (share(dim, site.runs(dim)) if site.is_cut(dim) else margins[dim])]
+        return lambda x, pad, *args: aten.constant_pad_nd.default(x, widths, *args)
+
+    dims = x.labels([dim for dim in margins if not x.shape[dim]])
+    result = [
+        Derived(dim, functools.partial(grown, dim)) if label is not None and any(margins.get(dim, ())) else label
+        for dim, label in enumerate(dims)
+    ]
+    return Rule({x: dims}, [result], kernel=kernel, takes_empty=True)
+
+
+@rule("_pad_circular", *(f"{mode}_pad{n}d" for mode in ("reflection", "replication") for n in (1, 2, 3)))
+def pad_from_contents(call: Call) -> Rule:
+    x = call.self
+    margins = _margins(x, call.arguments.get("pad") or call.arguments.get("padding", ()))
+    dims = x.labels([dim for dim, margin in margins.items() if any(margin)])
+    return Rule({x: dims}, [dims])
+
+
+@rule("repeat")
+def repeat(call: Call) -> Rule:
+    x, extra = call.self, len(call.repeats) - call.self.ndim
+    if extra < 0 or any(count <= 0 for count in call.repeats):
+        raise Misfit
+    sizes = {f"copy {dim}": count for dim, count in enumerate(call.repeats[extra:])}
+    result: list[Dim] = [None] * extra
+    result += [(f"copy {dim}", dim) for dim in range(x.ndim)]
+    return Rule({x: x.labels()}, [result], sizes=sizes)
+
+
+@rule("repeat_interleave.self_int")
+def repeat_interleave(call: Call) -> Rule | Function:
+    x, count = call.self, call.repeats
+    if call.dim is None:
+        return lambda x, count, dim=None, **kwargs: x.reshape(-1).repeat_interleave(count, 0, **kwargs)
+    dim = x.dim(call.dim)
+    if count <= 0 or call.output_size not in (None, count * x.shape[dim]):
+        raise Misfit
+    result = x.labels()
+    result[dim] = (dim, "copy")
+
+    def local(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return x.repeat_interleave(count, dim)
+
+    return Rule({x: x.labels()}, [result], sizes={"copy": count}, kernel=lambda site: local, takes_empty=True)

@@ -5,15 +5,18 @@ from typing import Any
 
 import torch
 
-from shardwise.rules.form import Call, Function, Operand, Rule
+from shardwise.base import torch_private
+from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.rules.form import Call, Function, Misfit, Operand, Rule
 from shardwise.rules.registry import rule
 from shardwise.rules.tools import broadcast, memory_order, sums_exactly
 
 # Elementwise, though PyTorch does not tag them so.
 _UNTAGGED = """
     __and__ __or__ __xor__ __lshift__ __rshift__ absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh clip
-    complex fill fix floor_divide greater greater_equal hardswish isclose isreal less less_equal log_sigmoid
-    masked_fill not_equal polar where.self where.Scalar where.ScalarSelf where.ScalarOther gelu _conj_physical
+    complex fix floor_divide greater greater_equal hardswish isclose isreal less less_equal log_sigmoid
+    not_equal polar where.self where.Scalar where.ScalarSelf where.ScalarOther gelu _conj_physical
+    _prelu_kernel
 """
 
 
@@ -21,8 +24,47 @@ _UNTAGGED = """
 def pointwise(call: Call, linear: Sequence[Operand] = (), operands: Sequence[Operand] = ()) -> Rule:
     operands = operands or call.operands
     labels, result = broadcast([x.shape for x in operands])
+    if labels[0] != result and torch_private.schema(call.op).is_mutable:
+        shape = torch.broadcast_shapes(*(x.shape for x in operands))
+        raise ShardwiseRuntimeError(
+            f"output with shape {list(operands[0].shape)} doesn't match the broadcast shape {list(shape)}: an in-place "
+            f"operator never broadcasts its target. Use the form of {call.op} that returns a new tensor."
+        )
     order = memory_order(operands, len(result), call.arguments.get("memory_format"))
     return Rule(dict(zip(operands, labels)), [result], linear=linear, order=order, takes_empty=True, any_floats=True)
+
+
+@rule("masked_fill")
+def masked_fill(call: Call) -> Rule:
+    filled = pointwise(call)
+    filled.order = None  # unlike the others, it gives a contiguous result
+    return filled
+
+
+@rule("equal")
+def equal(call: Call) -> Function:
+    """Tagged as pointwise, but its one answer covers every rank's elements."""
+    return lambda a, b: a.shape == b.shape and not int((a != b).sum())
+
+
+@rule("allclose")
+def allclose(call: Call) -> Function:
+    if call.self.dtype != call.other.dtype:
+        raise Misfit
+    return lambda *args, **kwargs: not int((~torch.isclose(*args, **kwargs)).sum())
+
+
+@rule("fill")
+def fill(call: Call) -> Rule | Function:
+    """The old values do not count, so a pending sum is not reduced first: one of its terms takes the value."""
+    x, value = call.self, call.value
+    if isinstance(value, Operand) and value.ndim:
+        raise Misfit
+    if not (x.layout.partial and torch_private.schema(call.op).is_mutable):
+        return pointwise(call)
+    if isinstance(value, Operand):
+        return lambda x, value: x.copy_(value.to(x.dtype))
+    return lambda x, value: x.copy_(torch.full((), value, dtype=x.dtype, device=x.device))
 
 
 @rule("add", "sub", "subtract", "rsub")

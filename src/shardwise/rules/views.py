@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from shardwise.base.errors import ShardwiseNotImplementedError
 from shardwise.layout import cut as cuts
 from shardwise.layout import runs
+from shardwise.layout.cut import Cut
 from shardwise.layout.layout import Shape
 from shardwise.rules.form import Call, Derived, Dim, Dims, Function, Label, Operand, Rule, Site
 from shardwise.rules.registry import rule
@@ -144,6 +146,16 @@ def selection(call: Call) -> Rule | Function:
     return lambda x, *args: x.narrow(dim, index, 1).squeeze(dim)
 
 
+@rule("unsafe_split", "unsafe_split_with_sizes")
+def unsafe_pieces(call: Call) -> Function:
+    return torch.split
+
+
+@rule("tensor_split.tensor_indices_or_sections")
+def pieces_by_tensor(call: Call) -> Function:
+    return lambda x, bounds, *args: x.tensor_split(bounds.tolist(), *args)
+
+
 @rule("narrow.default", "split", "split_with_sizes", "chunk", "tensor_split.sections")
 def pieces(call: Call) -> Rule | Function:
     x, dim = call.self, call.self.dim(call.dim)
@@ -163,8 +175,42 @@ def _slices(x: torch.Tensor, dim: int, start: int, lengths: Sequence[int]) -> li
 
 @rule("diagonal")
 def diagonal(call: Call) -> Rule:
-    dims = call.self.labels([call.dim1, call.dim2])
-    return _view(call.self, dims, [dim for dim in dims if dim is not None])
+    """One of the two dims may stay cut: a rank's rows then hold a stretch of the diagonal."""
+    x, first, second, offset = call.self, call.self.dim(call.dim1), call.self.dim(call.dim2), call.offset
+    dims = x.labels([first, second])
+    batch = [dim for dim in dims if dim is not None]
+    if not x.is_cut(first, second):
+        return _view(x, dims, batch)
+    if not x.is_cut(first):
+        first, second, offset = second, first, -offset
+    dims[first], start = first, max(0, -offset)
+    stop = start + call.viewed[0].shape[-1]
+
+    def stretch(cut: Cut) -> Cut | None:
+        contiguous = all(len(piece) < 2 for piece in cuts.as_one_factor(cut).pieces)
+        return cuts.sliced(cut, start, stop) if contiguous else None
+
+    def kernel(site: Site) -> Function:
+        held = site.runs(first)
+        return lambda x, *args, **kwargs: x.diagonal(offset + (held[0][0] if held else 0), first, second)
+
+    return _view(x, dims, [*batch, Derived(first, stretch)], kernel=kernel)
+
+
+@rule("as_strided")
+def as_strided(call: Call) -> Function | None:
+    """Its arguments address the single-device memory, and a gathered copy is contiguous. So order the dims alike."""
+    x = call.self
+    order = sorted(range(x.ndim), key=lambda dim: -x.strides[dim])
+    memory = torch.empty_strided(x.shape, x.strides, device="meta")
+    if memory.is_contiguous():
+        return None
+    if not memory.permute(order).is_contiguous():
+        raise ShardwiseNotImplementedError(
+            f"as_strided addresses memory, and this tensor of shape {x.shape} with strides {x.strides} is a view with "
+            "gaps or overlaps, whose memory is spread over ranks. Call as_strided on its base, or on contiguous()."
+        )
+    return lambda x, *args, **kwargs: x.permute(order).as_strided(*args, **kwargs)
 
 
 @rule("unfold")

@@ -61,7 +61,9 @@ def padded(
             dims = solution.result_dims(next(indices))
             if id(result) in originals:
                 return originals[id(result)]
-            return trim(result if contributes else result.masked_fill(result.new_ones((), dtype=torch.bool), 0), dims)
+            if not contributes:  # -0.0 is the one number that leaves every bit of a sum as it is
+                result = result.masked_fill(result.new_ones((), dtype=torch.bool), -0.0)
+            return trim(result, dims)
 
         return map_leaves(finish, out)
 
@@ -109,8 +111,8 @@ class AbsentPlan(Plan):
         except RuntimeError as error:
             mesh = self.plan.mesh
             raise ShardwiseRuntimeError(
-                f"Rank {mesh.rank} is outside {mesh} and holds no values, and without them this operator fails: {error} "
-                "Call it only where mesh.get_coordinate() is not None."
+                f"Rank {mesh.rank} is outside {mesh} and holds no values, and without them this operator fails: "
+                f"{error} Call it only where mesh.get_coordinate() is not None."
             ) from error
 
 

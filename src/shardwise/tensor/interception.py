@@ -17,9 +17,11 @@ from shardwise.tensor.arguments import Args, Kwargs, leaves, map_leaves
 from shardwise.tensor.dispatch_state import DispatchState
 from shardwise.tensor.dtensor import DTensor
 
+_READS_MEMORY = "its data is not allocated yet"  # what C++ says when it asks a stand-in for its data pointer
+
 
 class NeedsWholeOperands(Exception):
-    """The function does something that stand-ins cannot follow without losing a gradient."""
+    """The function does something that stand-ins cannot follow: it reads their memory, or would lose a gradient."""
 
 
 class OnlyOperator(NamedTuple):
@@ -44,7 +46,12 @@ class Interception:
 
     def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = self._arguments = map_leaves(self._stand_in, (args, kwargs))
-        self._result = self._state.call_undecomposed(function, args, kwargs)
+        try:
+            self._result = self._state.call_undecomposed(function, args, kwargs)
+        except RuntimeError as error:
+            if _READS_MEMORY in str(error):
+                raise NeedsWholeOperands from error
+            raise
         return map_leaves(_real, self._result, StandIn)
 
     def only_operator(self) -> OnlyOperator | None:
@@ -84,7 +91,7 @@ class Interception:
         real = self._state.call_restored(op, real_args, real_kwargs)
         for stand_in in stand_ins.values() if writes else ():
             if (stand_in.shape, stand_in.stride()) != (stand_in.value.shape, stand_in.value.stride()):
-                stand_in.data = _like(stand_in.value)
+                _reshape(stand_in)
         result = map_leaves(lambda x: stand_ins[id(x)] if id(x) in stand_ins else self._stand_in(x), real)
         self._seen.append((op, args, kwargs, result, torch.is_grad_enabled()))
         return result
@@ -99,6 +106,10 @@ class StandIn(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first = args[0] if args and type(args[0]) is StandIn else leaves((args, kwargs), StandIn)[0]
         return first.interception.run(op, args, kwargs or {})
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        """Without values: PyTorch shows the arguments of each overload that it tries in vain, and then goes on."""
+        return f"tensor({self.dtype}{list(self.shape)})"
 
     def tolist(self) -> Any:
         return self.value.tolist()
@@ -117,6 +128,14 @@ def _like(value: Tensor) -> StandIn:
         False,
         value.requires_grad,
     )
+
+
+def _reshape(stand_in: StandIn) -> None:
+    """Follows an operator such as `squeeze_`. C++ callers hold the stand-in too, so it cannot be swapped."""
+    python = torch_private.DispatchKeySet(torch_private.DispatchKey.Python)
+    successor = _like(stand_in.value)
+    with torch_private.ForceDispatchKeyGuard(torch_private.included_keys(), torch_private.excluded_keys() | python):
+        stand_in.data = successor
 
 
 def _real(stand_in: StandIn) -> Tensor:

@@ -1,0 +1,36 @@
+"""Every entry of PyTorch's operator database. `SHARDWISE_SWEEP_SEED` picks other samples and layouts."""
+
+import os
+
+import pytest
+
+from tests import operator_page
+from tests.operator_sweep import entries, sweep
+from tests.ranks import on_ranks
+
+PARTS = 8
+SEED = int(os.environ.get("SHARDWISE_SWEEP_SEED", 0))
+_reports = {}  # the ranks keep them, so that the page costs no second sweep
+
+
+def report(mesh, part):
+    if part not in _reports:
+        _reports[part] = sweep(mesh, SEED, list(entries())[part::PARTS])
+    return _reports[part]
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+@on_ranks(operator_page.RANKS, timeout=600)
+def test_every_operator_gives_the_plain_result(mesh, part):
+    failures = report(mesh, part).failures
+    assert not failures, "\n".join(failures)
+
+
+@on_ranks(operator_page.RANKS, timeout=600)
+def test_most_operators_have_a_rule_and_the_page_lists_the_rest(mesh):
+    gathers = {name: found for part in range(PARTS) for name, found in report(mesh, part).gathers.items()}
+    assert operator_page.share_with_a_rule(gathers) >= 0.85
+    written = operator_page.PAGE.read_text().partition(operator_page.MARKER)[2]
+    if SEED or f"({operator_page.VERSION})" not in " ".join(written.split()):
+        pytest.skip("the page was made from other samples")
+    assert written == operator_page.generated(gathers), "run: python -m tests.operator_page"

@@ -1,0 +1,39 @@
+"""Ranks outside the mesh follow along, forward and backward."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+from shardwise import DeviceMesh, DTensor, Replicate, Shard
+from tests.oracle import check
+from tests.ranks import on_ranks
+from tests.rules import test_indexing, test_rearranging
+
+CASES = test_indexing.CASES | test_rearranging.CASES
+NAMES = [
+    *("index_select", "adjacent indices", "short gather", "take", "bag sum", "index_add", "scatter", "assignment"),
+    *("view scatters", "cat", "constant pad", "repeat", "roll", "triangles", "diagonals", "glu", "copies"),
+]
+
+
+@pytest.mark.parametrize("name", NAMES)
+@on_ranks(3)
+def test_an_operator_on_part_of_the_job(mesh, name):
+    part, (function, *tensors) = DeviceMesh("cpu", [2, 0]), CASES[name]()
+
+    def on_part(*operands):
+        moved = tree_map_only(DTensor, lambda x: x.redistribute(part, [Shard(0) if x.ndim else Replicate()]), operands)
+        return tree_map_only(DTensor, lambda x: x.redistribute(mesh, [Replicate()]), function(*moved))
+
+    check(mesh, on_part, *tensors, placements=[(Replicate(),)] * len(tensors))
+
+
+@on_ranks(3)
+def test_a_shape_that_depends_on_values_is_refused_outside_the_mesh(mesh):
+    part = DeviceMesh("cpu", [0, 1])
+    x = DTensor.from_local(torch.ones(2), part, [Shard(0)], shape=(4,))
+    if part.get_coordinate() is None:
+        with pytest.raises(RuntimeError, match="outside"):
+            x.nonzero()
+    else:
+        assert x.nonzero().shape == (4, 1)
