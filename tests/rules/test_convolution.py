@@ -22,6 +22,7 @@ CASES = {
     "convolution": lambda: (partial(F.conv2d, stride=(2, 1), padding=1), image(), leaf(2, 4, 3, 2), leaf(2)),
     "grouped": lambda: (partial(F.conv2d, groups=2, dilation=2, padding=2), image(), leaf(6, 2, 3, 3), leaf(6)),
     "same size": lambda: (partial(F.conv2d, padding="same", groups=4), image(), leaf(4, 1, 3, 3)),
+    "one by three": lambda: (partial(F.conv2d, padding=(0, 1)), image(), leaf(2, 4, 1, 3), leaf(2)),
     "unbatched": lambda: (F.conv1d, leaf(4, 7), leaf(2, 4, 3), leaf(2)),
     "transposed": lambda: (
         partial(F.conv_transpose2d, stride=2, padding=1, output_padding=1, groups=2),
@@ -50,6 +51,12 @@ CASES = {
 @on_ranks(3)
 def test_on_a_line(mesh, name):
     check_ruled(mesh, *CASES[name](), most=6, atol=1e-4)
+
+
+@on_ranks(1, 2)
+def test_with_an_axis_of_one_rank(mesh):
+    for case in CASES.values():
+        check_ruled(mesh, *case(), most=0, atol=1e-4)
 
 
 @on_ranks(2, 2)

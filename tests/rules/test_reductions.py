@@ -61,6 +61,12 @@ def test_on_a_line(mesh, name):
     check_ruled(mesh, *CASES[name]())
 
 
+@on_ranks(1, 2)
+def test_with_an_axis_of_one_rank(mesh):
+    for case in CASES.values():
+        check_ruled(mesh, *case(), most=0)
+
+
 @on_ranks(2, 2)
 def test_on_a_grid(mesh):
     for case in CASES.values():

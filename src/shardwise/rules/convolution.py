@@ -12,7 +12,7 @@ from shardwise.rules.stages import image_order, with_arguments
 from shardwise.rules.tools import sums_exactly
 
 
-def for_each_dim(values: Sequence[int], count: int) -> list[int]:
+def for_each_dim(values: int | Sequence[int], count: int) -> list[int]:
     """An argument that gives one value for all the spatial dims, or one for each."""
     values = [values] if isinstance(values, int) else list(values)
     if len(values) not in (1, count):
@@ -31,7 +31,8 @@ def convolution(call: Call) -> Rule | Function | None:
     spatial = weight.ndim - 2
     if spatial < 1 or x.ndim - spatial not in (1, 2) or groups < 1 or weight.shape[0] % groups:
         raise Misfit
-    if (dim := halo.cut_spatial_dim(x, spatial)) is not None:
+    points = _pointwise_dims(call, spatial)
+    if (dim := halo.cut_spatial_dim(x, spatial, but=[dim for dim in points if dim is not None])) is not None:
         return _with_halo(call, dim, transposed) if x.ndim == weight.ndim else None
 
     outer, inner = ("in", "out") if transposed else ("out", "in")
@@ -47,14 +48,22 @@ def convolution(call: Call) -> Rule | Function | None:
 
     batch = ["batch"] * (x.ndim == weight.ndim)
     return Rule(
-        {x: [*batch, channels("in")], weight: [channels(outer), inner], call.bias: [channels("out")]},
-        [[*batch, channels("out")]],
+        {x: [*batch, channels("in"), *points], weight: [channels(outer), inner], call.bias: [channels("out")]},
+        [[*batch, channels("out"), *points]],
         reduced=["in"] if sums_exactly(x.dtype) else [],
         sizes=sizes,
         addends=[call.bias],
         order=image_order(x, weight) if batch else None,
         kernel=kernel,
     )
+
+
+def _pointwise_dims(call: Call, spatial: int) -> list[Any]:
+    """The labels of the spatial dims. One passes through if each row of the result needs only that row."""
+    paddings = 0 if isinstance(call.padding, str) else call.padding
+    given = call.weight.shape[2:], call.stride, paddings, call.arguments.get("output_padding", 0)
+    along = zip(*(for_each_dim(each, spatial) for each in given))
+    return [dim if each == (1, 1, 0, 0) else None for dim, each in enumerate(along, call.input.ndim - spatial)]
 
 
 def _with_halo(call: Call, dim: int, transposed: bool) -> Rule | None:

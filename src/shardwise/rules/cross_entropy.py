@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.rules.form import Call, Dim, Function, Misfit, Rule, Site
+from shardwise.rules.form import Call, Function, Misfit, Rule, Site
 from shardwise.rules.losses import NONE, SUM, reduced
 from shardwise.rules.reductions import finite_or_zero
 from shardwise.rules.registry import rule
 from shardwise.rules.stages import by_name, result_dtype, summaries, wide, with_arguments
 from shardwise.rules.tools import settled, whole_along
+
+_CHUNKS = 8
 
 
 @rule("cross_entropy_loss", "nll_loss_nd", "nll_loss", "nll_loss2d")
@@ -25,20 +27,23 @@ def classification(call: Call) -> Rule | Function:
         raise Misfit
     if of_logits and target.shape == x.shape and target.dtype.is_floating_point and call.ignore_index < 0:
         return by_name(call, _of_probabilities)
-    batch: list[Dim] = [dim for dim in range(x.ndim) if dim != classes]
+    batch = [dim for dim in range(x.ndim) if dim != classes]
     if target.shape != x.shape[:classes] + x.shape[classes + 1 :] or target.dtype not in (torch.int64, torch.uint8):
         raise Misfit
     if x.is_cut(classes) and x.numel:
         return _over_cut_classes(call, classes, batch) if of_logits else _picked(call, classes)
+    dims = {x: x.labels([classes]), target: batch}
     if call.reduction == NONE:
-        return Rule({x: x.labels([classes]), target: batch}, [batch])
-    unreduced = with_arguments(call, reduction=NONE)
+        return Rule(dims, [batch])
+    unreduced, op, reduction = with_arguments(call, reduction=NONE), call.op, call.reduction
 
-    def over_rows(**arguments: Any) -> Tensor:
-        losses = unreduced(**arguments)
-        return _reduced(losses, _shares(**arguments), call.reduction).to(losses.dtype)
+    def of_piece(**arguments: Any) -> Tensor:
+        return _sums(unreduced(**arguments), _shares(**arguments), reduction)
 
-    return by_name(call, over_rows)
+    def finish(sums: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return _finished(sums, reduction).to(result_dtype(op, args[0] if args else kwargs["self"]))
+
+    return Rule(dims, [()], reduced=batch, kernel=lambda site: by_name(call, of_piece), then=finish)
 
 
 def _labels(target: Tensor, ignore_index: int) -> Tensor:
@@ -52,15 +57,24 @@ def _shares(target: Tensor, weight: Tensor | None, ignore_index: int, **_: Any) 
     return counted if weight is None else weight[_labels(target, ignore_index)] * counted
 
 
-def _reduced(losses: Tensor, shares: Tensor, reduction: int) -> Tensor:
-    if reduction == NONE:
-        return settled(losses)
+def _sums(losses: Tensor, shares: Tensor, reduction: int) -> Tensor:
+    """The sum of the losses; for a mean, stacked with that of the shares, so that one all-reduce serves both."""
     losses = losses.to(wide(losses.dtype))
     if reduction == SUM:
-        return settled(losses.sum())
-    both = torch.stack([losses, shares.to(losses.dtype)])  # one all-reduce for the two sums
-    total, count = settled(both.sum(list(range(1, both.ndim))) if losses.ndim else both).unbind()
+        return losses.sum()
+    both = torch.stack([losses, shares.to(losses.dtype)])
+    return both.sum(list(range(1, both.ndim))) if losses.ndim else both
+
+
+def _finished(sums: Tensor, reduction: int) -> Tensor:
+    if reduction == SUM:
+        return settled(sums)
+    total, count = settled(sums).unbind()
     return total / count.detach()
+
+
+def _reduced(losses: Tensor, shares: Tensor, reduction: int) -> Tensor:
+    return settled(losses) if reduction == NONE else _finished(_sums(losses, shares, reduction), reduction)
 
 
 def _picked(call: Call, classes: int) -> Function:
@@ -73,7 +87,7 @@ def _picked(call: Call, classes: int) -> Function:
     return by_name(call, pick)
 
 
-def _over_cut_classes(call: Call, classes: int, batch: list[Dim]) -> Rule:
+def _over_cut_classes(call: Call, classes: int, batch: list[int]) -> Rule:
     x, smoothing, count = call.self, call.label_smoothing, call.self.shape[classes]
 
     def kernel(site: Site) -> Function:
@@ -81,7 +95,7 @@ def _over_cut_classes(call: Call, classes: int, batch: list[Dim]) -> Rule:
             position, here = site.locate(classes, _labels(target, ignore_index).unsqueeze(classes))
             peak = self.detach().amax(classes, True).to(wide(self.dtype))
             shift = finite_or_zero(peak)
-            total, picked, _exponentials = _SumAndPick.apply(self, shift, position, classes)
+            total, picked, _kept = _SumAndPick.apply(self, shift, position, classes)
             parts = [peak, total, picked.masked_fill(~here, 0)]
             if smoothing:
                 scores = _weighted(self - shift, weight, classes).sum(classes, True)
@@ -124,9 +138,7 @@ class _SumAndPick(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, shift: Tensor, position: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
         picked = x.gather(dim, position).to(shift.dtype)
-        exponentials = (x - shift).exp_()
-        total = exponentials.sum(dim, True)
-        exponentials = exponentials.to(x.dtype)
+        exponentials, total = _exponentials(x, shift, dim)
         ctx.dim = dim
         ctx.save_for_backward(exponentials, position)
         ctx.set_materialize_grads(False)
@@ -144,6 +156,20 @@ class _SumAndPick(torch.autograd.Function):
             at_target = at_target + of_picked
         gradient = exponentials * factor.to(exponentials.dtype)
         return gradient.scatter_(ctx.dim, position, at_target.to(gradient.dtype)), None, None, None
+
+
+def _exponentials(x: Tensor, shift: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """`exp(x - shift)` in the dtype of `x`, and its sum along `dim` in that of `shift`."""
+    if x.dtype == shift.dtype or dim == 0:
+        precise = (x - shift).exp_()
+        return precise.to(x.dtype), precise.sum(dim, True)
+    # A few rows at a time, so that no float32 copy of all the logits exists.
+    kept, totals = torch.empty_like(x), []
+    for rows, by, into in zip(*(part.chunk(_CHUNKS) for part in (x, shift, kept))):
+        precise = rows.to(by.dtype).sub_(by).exp_()
+        totals.append(precise.sum(dim, True))
+        into.copy_(precise)
+    return kept, torch.cat(totals)
 
 
 def _of_probabilities(

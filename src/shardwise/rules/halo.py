@@ -11,7 +11,7 @@ with a kernel of 3 and a padding of 1:
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from shardwise.layout import cut as cuts
 from shardwise.layout import runs
-from shardwise.layout.cut import Cut, Factor
+from shardwise.layout.cut import WHOLE, Cut, Factor
 from shardwise.rules.form import Call, Derived, Function, Operand, Rule, Site
 from shardwise.rules.stages import image_order
 from shardwise.rules.tools import layout_of, relayout
@@ -44,9 +44,10 @@ class _Parcel(NamedTuple):
     repeated: bool = False
 
 
-def cut_spatial_dim(x: Operand, spatial: int) -> int | None:
+def cut_spatial_dim(x: Operand, spatial: int, but: Collection[int] = ()) -> int | None:
     """The first of the last `spatial` dims that is cut."""
-    return next((dim for dim in range(x.ndim - spatial, x.ndim) if x.is_cut(dim)), None) if x.numel else None
+    dims = range(x.ndim - spatial, x.ndim) if x.numel else ()
+    return next((dim for dim in dims if x.is_cut(dim) and dim not in but), None)
 
 
 def piece_count(x: Operand, dim: int) -> int:
@@ -84,7 +85,7 @@ def over_windows(call: Call, dim: int, windows: Windows, size: int, compute: Fun
 
     def finish(packed: Tensor, *args: Any, **kwargs: Any) -> Any:
         layout: Any = layout_of(packed)
-        by_receiver = cuts.from_sizes([windows.length] * count, cuts.axes_of(cut))
+        by_receiver = cuts.from_sizes([windows.length] * count, cuts.axes_of(cut)) if count > 1 else WHOLE
         batch = relayout(packed, layout.with_cut(dim, by_receiver)).unflatten(dim, (count, -1))
         batch = batch.movedim(dim, 1).flatten(0, 1)
         result = compute(batch, *args[1:], **kwargs) if args else compute(**{**kwargs, first: batch})

@@ -30,8 +30,14 @@ def by_name(call: Call, function: Function) -> Function:
 
 def with_arguments(call: Call, **changes: Any) -> Function:
     """The operator with some of its arguments replaced."""
-    op = call.op
-    return by_name(call, lambda **arguments: op(**{**arguments, **changes}))
+    op, known = call.op, call.arguments
+    positional = [argument.name for argument in torch_private.schema(op).arguments if not argument.kwarg_only]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        arguments = {**known, **dict(zip(known, args)), **kwargs, **changes}
+        return op(*[arguments.pop(name) for name in positional], **arguments)  # dispatch is quickest by position
+
+    return run
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
