@@ -17,6 +17,7 @@ from shardwise.models.parallelize import parallelize
 from shardwise.parallel.apply import loss_parallel, parallelize_module
 from shardwise.parallel.prepare import PrepareModuleInput, PrepareModuleInputOutput, PrepareModuleOutput
 from shardwise.parallel.styles import ColwiseParallel, ParallelStyle, RowwiseParallel, SequenceParallel
+from shardwise.tensor.compiler import frames as _frames
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.factories import empty, full, ones, rand, randn, zeros
 from shardwise.tensor.local_map import local_map
@@ -71,3 +72,5 @@ __all__ = [
     "transfer",
     "zeros",
 ]
+
+_frames.hide()

@@ -52,6 +52,7 @@ _PATHS = {
     "OutputGraph": "torch._dynamo.output_graph:OutputGraph",
     "TensorVariable": "torch._dynamo.variables.tensor:TensorVariable",
     "VariableTracker": "torch._dynamo.variables.base:VariableTracker",
+    "eval_frame": "torch._C:_dynamo.eval_frame",
     "GlobalSource": "torch._dynamo.source:GlobalSource",
     "checkpoint_operator": "torch._higher_order_ops.wrap:tag_activation_checkpoint",
     # Process groups
@@ -139,6 +140,18 @@ def runs_while_tracing(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True
     return function
+
+
+def breaks_the_graph(function: Any) -> Any:
+    """Dynamo does not inline `function`. Unlike `torch.compiler.disable`, this lets it compile what that calls."""
+    function._torchdynamo_disable, function._torchdynamo_disable_msg = True, "Shardwise runs this outside the graph"
+    return function
+
+
+def skip_frames(code: Any, and_callees: bool) -> None:
+    frames = globals().get("eval_frame") or __getattr__("eval_frame")
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip if and_callees else default))
 
 
 def is_float_input(placeholder: Any) -> bool:

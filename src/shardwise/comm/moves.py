@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from shardwise.base import torch_private
-from shardwise.comm import background
+from shardwise.comm import background, graph_ops
 from shardwise.comm.execute import Action, actions, local_shape
 from shardwise.layout.layout import Layout
 from shardwise.plan.planner import plan
@@ -79,6 +79,10 @@ class Move:
 
     def run(self, local: Tensor) -> Tensor:
         """The move itself, unseen by autograd."""
+        if type(local) is not Tensor and graph_ops.is_being_traced(local) and self.plan.steps:
+            kind, shape = "+".join(step.kind for step in self.plan.steps), local_shape(self.target, self.rank)
+            key = self.source, self.target, self.source_device, self.target_device
+            return graph_ops.record(kind, key, self.run, local, shape, self.target_device)
         for action in self.prepare() if self._actions is None else self._actions:
             local = action(local)
         return local

@@ -11,6 +11,7 @@ rule states facts about the operator alone; the solver chooses the layouts.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -176,12 +177,12 @@ class Site:
 
         An index outside the dim is left as it is, so that the kernel rejects it on every rank.
         """
-        here = torch.zeros_like(index, dtype=torch.bool)
-        position = index.masked_fill((index >= 0) & (index < self.sizes[label]), 0)
-        offset = 0
-        for start, stop in self.runs(label):
-            inside = (index >= start) & (index < stop)
-            position = torch.where(inside, index + (offset - start), position)
-            here |= inside
-            offset += stop - start
-        return position, here
+        held, valid = self.runs(label), (index >= 0) & (index < self.sizes[label])
+        if len(held) == 1:
+            here, shift = (index >= held[0][0]) & (index < held[0][1]), held[0][0]
+        else:
+            bounds = torch.tensor([bound for run in held for bound in run], dtype=index.dtype, device=index.device)
+            passed = torch.bucketize(index.contiguous(), bounds, right=True)
+            gaps = [start - end for (_, end), (start, _) in itertools.pairwise(((0, 0), *held))]
+            here, shift = passed % 2 == 1, bounds.new_tensor([*itertools.accumulate(gaps), 0])[passed // 2]
+        return torch.where(here, index - shift, index.masked_fill(valid, 0)), here

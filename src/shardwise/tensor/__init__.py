@@ -7,8 +7,11 @@ from shardwise.tensor import (
     dispatch,
     functions,
     lists,  # noqa: F401
+    ragged,  # noqa: F401
     random,  # noqa: F401
+    rebinding,
 )
 
 dispatch.install()
 functions.install()
+rebinding.keep_parameters_in_conversions()

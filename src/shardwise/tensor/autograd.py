@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.tensor import redistribute
+from shardwise.tensor.compiler import traced
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.overrides import override
 from shardwise.tensor.spec import Spec
@@ -38,7 +39,10 @@ def bridged(tensor: DTensor) -> Tensor:
     if not tensor._local.requires_grad:
         with _raw():
             node = _raw_grad_fn(tensor)
-        if node is not None:
+        if node is not None and traced.is_dynamos(tensor):
+            with torch.enable_grad():
+                tensor._local = tensor._local.requires_grad_().clone()
+        elif node is not None:
             _check_ends_in_plain_tensors(node)
             with torch.enable_grad():
                 tensor._local = native_apply.__get__(None, _Bridge)(tensor)
@@ -97,7 +101,8 @@ def spec_or_none(value: Any) -> Spec | None:
 def unwrap(value: Any) -> Any:
     if not isinstance(value, DTensor):
         return value
-    local_of(value)
+    if not traced.is_dynamos(value):
+        local_of(value)
     return bridged(value)
 
 
@@ -109,7 +114,11 @@ def set_requires_grad(tensor: DTensor, value: bool) -> None:
 
 
 def set_grad(tensor: DTensor, value: Tensor | None) -> None:
-    local = tensor._local.grad = unwrap_gradient(value, tensor._spec)
+    if value is not None and traced.is_dynamos(tensor):
+        local = value._local  # type: ignore[attr-defined]
+    else:
+        local = unwrap_gradient(value, tensor._spec)
+    tensor._local.grad = local
     tensor._grad_wrapper = value if isinstance(value, DTensor) and value._local is local else None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -10,17 +11,22 @@ import torch
 from torch import Tensor
 
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
+from shardwise.comm import graph_ops
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.comm.moves import between
 from shardwise.layout import cut as cuts
+from shardwise.layout import runs
 from shardwise.layout.layout import Layout, Shape
 from shardwise.layout.placements import CustomShard, Placement, normalize, to_layout
 from shardwise.tensor import aliasing, autograd
+from shardwise.tensor.compiler import traced
+from shardwise.tensor.compiler.nodes import one_node
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.meshes import given_or_current
 from shardwise.tensor.spec import Spec, spec_of
 
 
+@one_node
 def from_local(
     local: Tensor,
     mesh: DeviceMesh | None,
@@ -39,7 +45,11 @@ def from_local(
     if shape is not None:
         layout = to_layout(placements, mesh.grid, shape)
     else:
-        layout = _layout_of_pieces(tuple(local.shape), mesh, normalize(placements, mesh.grid, local.shape))
+        checked = normalize(placements, mesh.grid, local.shape)
+        layout = _layout_of_pieces(tuple(local.shape), mesh, checked, assume_equal=traced.phase.lowering)
+        if graph_ops.is_being_traced(local) and any(layout.cuts):
+            check = functools.partial(_check_assumed_layout, mesh, checked, layout)
+            graph_ops.record("check_sizes", (id(mesh), layout), check, local.detach(), (0,), local.device)
     if mesh.coordinate is None:
         local = local.flatten()[:0]
     elif local.shape != layout.local_shape(mesh.coordinate):
@@ -109,12 +119,14 @@ def _gradient_layout(spec: Spec, placements: Sequence[Placement] | None) -> Layo
     return layout.settled()._replace(partial=to_layout(declared, layout.mesh, layout.shape).partial)
 
 
-def _layout_of_pieces(mine: Shape, mesh: DeviceMesh, placements: tuple[Placement, ...]) -> Layout:
+def _layout_of_pieces(
+    mine: Shape, mesh: DeviceMesh, placements: tuple[Placement, ...], assume_equal: bool = False
+) -> Layout:
     grid = mesh.grid
     axes = [tuple(axis for axis, p in enumerate(placements) if p.is_shard(dim)) for dim in range(len(mine))]
     custom = {p.dim: cuts.as_one_factor(p.cut).size for p in placements if isinstance(p, CustomShard)}
-    if mesh.coordinate is None or all(dim in custom for dim, cut_by in enumerate(axes) if cut_by):
-        # A rank outside the mesh hears nothing, and takes the pieces to be equal.
+    if assume_equal or mesh.coordinate is None or all(dim in custom for dim, cut_by in enumerate(axes) if cut_by):
+        # Neither a rank outside the mesh nor a compiler hears from the others.
         shape = [custom.get(dim, size * grid.size(axes[dim])) for dim, size in enumerate(mine)]
         return to_layout(placements, grid, shape)
     messages = mesh.group(tuple(range(grid.ndim))).exchange(json.dumps(mine).encode())
@@ -135,6 +147,18 @@ def _layout_of_pieces(mine: Shape, mesh: DeviceMesh, placements: tuple[Placement
         if cut_by and dim not in custom:
             layout = layout.with_cut(dim, cuts.from_sizes(lengths[dim], cut_by))
     return layout
+
+
+def _check_assumed_layout(
+    mesh: DeviceMesh, placements: tuple[Placement, ...], assumed: Layout, local: Tensor
+) -> Tensor:
+    found = _layout_of_pieces(tuple(local.shape), mesh, placements)
+    if any(len(set(map(runs.length, factor.pieces))) > 1 for cut in found.cuts for factor in cut):
+        raise ShardwiseValueError(
+            f"Under torch.compile, from_local takes the pieces to be equal, making a tensor of shape {assumed.shape}, "
+            f"but they make one of shape {found.shape}. Pass shape=, or call from_local outside the compiled code."
+        )
+    return local.new_empty(0)
 
 
 def _first_replica(local: Tensor, mesh: DeviceMesh, layout: Layout) -> Tensor:

@@ -19,7 +19,8 @@ from shardwise.base import errors, torch_private
 from shardwise.base.modes import state
 from shardwise.tensor import audit, autograd, planning, rebinding
 from shardwise.tensor.arguments import Args, Kwargs, leads, leaves, map_leaves, rebuild, substitute
-from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.compiler import traced
+from shardwise.tensor.dtensor import DTensor, Traced
 from shardwise.tensor.interception import Interception, NeedsWholeOperands, OnlyOperator
 from shardwise.tensor.overrides import OVERRIDES
 from shardwise.tensor.plans import Plan, Shortcut
@@ -63,31 +64,31 @@ def _method(func: Any) -> Any:
 
 
 def call(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-    if func in OVERRIDES:
-        return OVERRIDES[func](*args, **(kwargs or {}))
-    grad_enabled = _is_grad_enabled()
-    key: list[Any] = [func, grad_enabled]
     operands: list[Any] = []
-    floats: list[Any] = []
-    for arg in args:  # the commonest cases of `_describe`, without the call
-        kind = type(arg)
-        if kind is DTensor and arg._mirror is None and (not grad_enabled or arg._local.requires_grad):
-            key.append(arg._spec)
-            operands.append(arg)
-        elif kind is int or arg is None:
-            key.append(arg)
-        else:
-            _describe(arg, key, operands, floats)
-    if kwargs:
-        if kwargs.get("out") is not None:
-            return _call_with_out(func, args, kwargs)
-        _describe_keywords(kwargs, key, operands, floats)
-    else:
-        kwargs = {}
-    entry = _cache.get(tuple(key))
-    if entry is _BY_VALUE:
-        entry = _cache.get((*key, *floats))
     try:
+        if func in OVERRIDES:
+            return OVERRIDES[func](*args, **(kwargs or {}))
+        grad_enabled = _is_grad_enabled()
+        key: list[Any] = [func, grad_enabled]
+        floats: list[Any] = []
+        for arg in args:  # the commonest cases of `_describe`, without the call
+            kind = type(arg)
+            if kind is DTensor and arg._mirror is None and (not grad_enabled or arg._local.requires_grad):
+                key.append(arg._spec)
+                operands.append(arg)
+            elif kind is int or arg is None:
+                key.append(arg)
+            else:
+                _describe(arg, key, operands, floats)
+        if kwargs:
+            if kwargs.get("out") is not None:
+                return _call_with_out(func, args, kwargs)
+            _describe_keywords(kwargs, key, operands, floats)
+        else:
+            kwargs = {}
+        entry = _cache.get(tuple(key))
+        if entry is _BY_VALUE:
+            entry = _cache.get((*key, *floats))
         if entry is not None and not (state.checked or state.strict):
             return entry[0](operands, args, kwargs)
         if not isinstance(func, torch_private.OpOverload):
@@ -99,8 +100,10 @@ def call(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -
         if state.checked or state.strict:
             return audit.run(func, entry[0], entry[1], operands, args, kwargs)
         return entry[0](operands, args, kwargs)
+    except Traced:
+        return traced.run_operator(func, args, kwargs or {})
     except Exception as error:
-        if type(error) not in _OUR_TYPES:
+        if type(error) not in _OUR_TYPES or not operands:
             raise
         shown = ", ".join(map(audit.describe, operands))
         raise _OUR_TYPES[type(error)](f"{error}\nIn {audit.name_of(func)}, on {shown}.") from error

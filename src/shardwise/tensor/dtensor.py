@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -12,11 +13,11 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from shardwise.base import torch_private
-from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError
+from shardwise.base.errors import ShardwiseTypeError
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.layout.layout import Layout
 from shardwise.layout.placements import Placement
-from shardwise.tensor.spec import Spec, spec_of
+from shardwise.tensor.spec import Spec
 
 if TYPE_CHECKING:
     from shardwise.tensor.aliasing import Cell, Mirror
@@ -44,6 +45,10 @@ def _from_whole(name: str) -> Any:
 
     method.__doc__ = f"`Tensor.{name}` of the global value. Communicates unless the tensor is replicated."
     return method
+
+
+class Traced(Exception):
+    """Something asked for the values of a DTensor that `torch.compile` is tracing with."""
 
 
 class DTensor(Tensor):
@@ -140,9 +145,12 @@ class DTensor(Tensor):
     is_floating_point, is_complex = _from_local("is_floating_point"), _from_local("is_complex")
     is_conj, is_neg, is_inference = _from_local("is_conj"), _from_local("is_neg"), _from_local("is_inference")
     element_size, is_pinned, is_shared = _from_local("element_size"), _from_local("is_pinned"), _from_local("is_shared")
-    data_ptr, untyped_storage = _from_local("data_ptr"), _from_local("untyped_storage")
-    record_stream, _version, _is_view = _from_local("record_stream"), _from_local("_version"), _from_local("_is_view")
-    is_contiguous, numel = _from_spec("meta.is_contiguous"), _from_spec("shape.numel")
+    data_ptr = _from_local("data_ptr")
+    record_stream, _version = _from_local("record_stream"), _from_local("_version")
+    is_contiguous = _from_spec("meta.is_contiguous")
+
+    def numel(self) -> int:
+        return math.prod(self._spec.shape)
 
     def dim(self) -> int:
         return self._spec.ndim
@@ -158,6 +166,13 @@ class DTensor(Tensor):
 
     def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
         return self if self.is_contiguous(memory_format=memory_format) else self.clone(memory_format=memory_format)
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """That of the local tensor, by which libraries find tied weights. A compiler needs the wrapper's own."""
+        if not torch.compiler.is_compiling():
+            return self._local.untyped_storage()
+        with torch_private.DisableTorchFunctionSubclass():
+            return Tensor.untyped_storage(self)
 
     def share_memory_(self) -> DTensor:
         self._local.share_memory_()
@@ -250,17 +265,24 @@ class DTensor(Tensor):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        spec, local = self._spec, autograd.local_of(self)
-        piece = local.detach().requires_grad_(local.requires_grad)
-        return _unpickle, (
-            piece,
-            spec.mesh,
-            spec.layout,
-            spec.strides,
-            spec.batch_axes,
-            spec.mesh.rank,
-            self._attributes(),
-        )
+        return pickling.reduce(self)
+
+    # torch.compile
+
+    @property
+    def _piece(self) -> Tensor:
+        return traced.piece_of(self)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        from shardwise.tensor.compiler import dynamo
+
+        if torch.compiler.is_compiling():
+            dynamo.install()
+        return traced.flatten(self)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> DTensor:
+        return traced.unflatten(inner["_piece"], context, shape, strides)
 
 
 def wrap(local: Tensor, spec: Spec) -> DTensor:
@@ -272,19 +294,7 @@ def wrap(local: Tensor, spec: Spec) -> DTensor:
     return tensor
 
 
-def _unpickle(
-    local: Tensor, mesh: DeviceMesh, layout: Layout, strides: Any, batch_axes: Any, rank: int, attributes: Any
-) -> DTensor:
-    if rank != mesh.rank and not layout.is_replicated:
-        raise ShardwiseRuntimeError(
-            f"This DTensor was pickled on rank {rank} and holds that rank's piece, so rank {mesh.rank} cannot use it. "
-            "Pickle its full_tensor(), or save it with shardwise.save."
-        )
-    tensor = wrap(local, spec_of(mesh, layout, strides, local.dtype, local.device, batch_axes))
-    vars(tensor).update(attributes)
-    return tensor
-
-
 # These modules implement the methods above, and need the class.
-from shardwise.tensor import aliasing, autograd, boundary, dispatch, rebinding  # noqa: E402
+from shardwise.tensor import aliasing, autograd, boundary, dispatch, pickling, rebinding  # noqa: E402
 from shardwise.tensor import redistribute as redistribution  # noqa: E402
+from shardwise.tensor.compiler import traced  # noqa: E402

@@ -25,6 +25,7 @@ from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.interception import Interception, NeedsWholeOperands
 from shardwise.tensor.meshes import common_mesh, layout_on
 from shardwise.tensor.plans import LocalPlan, Plan, ViewPlan, WritePlan
+from shardwise.tensor.spec import Spec
 
 aten = torch.ops.aten
 _WHOLE = Rule({}, [()], any_floats=True)  # names no dim, so every operand is gathered
@@ -175,17 +176,22 @@ def _kernel(call: Call, mesh: DeviceMesh, solution: Solution, written: Sequence[
 
 
 def _gathering_plan(call: Call, mesh: DeviceMesh) -> Plan:
-    cut = [x for x in call.operands if any(x.layout.cuts)]
-    if cut and call.op not in _warned and _facts(call.op).returns_tensors:
-        _warned.add(call.op)
-        size = sum(cost(x.layout, Layout.replicated(mesh.grid, x.shape)) * x.dtype.itemsize for x in cut)
+    if _facts(call.op).returns_tensors:
+        _warn_of_gathering(call.op, call.operands)
+    return _local_plan(call, mesh, dataclasses.replace(_WHOLE, any_floats=not call.viewed))
+
+
+def _warn_of_gathering(op: Any, operands: Sequence[Operand | Spec]) -> None:
+    cut = [x for x in operands if any(x.layout.cuts)]
+    if cut and op not in _warned:
+        _warned.add(op)
+        size = sum(cost(x.layout, Layout.replicated(x.layout.mesh, x.shape)) * x.dtype.itemsize for x in cut)
         warnings.warn(
-            f"{call.op} has no sharding rule for these operands, so each rank gathers them, {size:,.0f} bytes, and "
+            f"{op} has no sharding rule for these operands, so each rank gathers them, {size:,.0f} bytes, and "
             "computes the whole result. shardwise.register_rule can give it a rule.",
             GatherWarning,
             stacklevel=1,
         )
-    return _local_plan(call, mesh, dataclasses.replace(_WHOLE, any_floats=not call.viewed))
 
 
 def decompose(op: Any, kernel: Function, *args: Any, **kwargs: Any) -> Any:
@@ -200,6 +206,7 @@ def decompose(op: Any, kernel: Function, *args: Any, **kwargs: Any) -> Any:
 def run_whole(function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Runs any function on the gathered operands. Its results are replicated, and its writes are copied back."""
     tensors = leaves((args, kwargs), DTensor)
+    _warn_of_gathering(function, [x._spec for x in tensors])
     copies = [torch.empty_like(x._spec.meta, device=x.device).copy_(redistribute.whole(x)) for x in tensors]
     versions = list(map(aliasing.version_of, copies))
     args, kwargs = substitute((args, kwargs), copies, DTensor)
@@ -241,6 +248,12 @@ def _apart(target: Any, source: Any) -> bool:
 
 
 def _copy_between_meshes(target: DTensor, source: DTensor, non_blocking: bool = False) -> Tensor:
-    spec = target._spec.with_layout(target._layout.settled())
-    local = redistribute.conform(source.expand(target.shape), spec)
+    source.expand(target.shape)  # raises unless it broadcasts
+    layout, skipped = target._layout, target.ndim - source.ndim
+    kept = [
+        cut if have == want else ()
+        for cut, have, want in zip(layout.cuts[skipped:], source.shape, layout.shape[skipped:])
+    ]
+    spec = target._spec.with_layout(Layout(layout.mesh, tuple(source.shape), tuple(kept)))
+    local = redistribute.conform(source, spec)
     return target.copy_(wrap(local, spec.holding(local)))

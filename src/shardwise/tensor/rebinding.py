@@ -69,6 +69,12 @@ def _can_set_data(tensor: Tensor, value: Tensor) -> bool:
     return isinstance(tensor, DTensor)
 
 
+def keep_parameters_in_conversions() -> None:
+    """`Module.to` swaps out a tensor that `torch.compile` can trace, which loses its hooks and attributes."""
+    traceable = nn.modules.module.is_traceable_wrapper_subclass
+    nn.modules.module.is_traceable_wrapper_subclass = lambda x: not isinstance(x, DTensor) and traceable(x)  # type: ignore[assignment]
+
+
 def adopt(parameter: Tensor, value: DTensor) -> None:
     """Turns a parameter or buffer into `value`, in place. Its attributes, hooks and gradient come along."""
     gradient, requires_grad = parameter.grad, parameter.requires_grad

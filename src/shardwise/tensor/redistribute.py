@@ -16,6 +16,7 @@ from shardwise.comm.moves import Move, between
 from shardwise.layout.layout import Layout
 from shardwise.layout.placements import Placement, normalize, to_layout
 from shardwise.tensor import aliasing, audit, autograd
+from shardwise.tensor.compiler import traced
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.meshes import endpoints, given_or_current
 from shardwise.tensor.spec import Spec, spec_of
@@ -42,7 +43,7 @@ def redistribute(
     if forward_dtype is not None:
         target = spec_of(mesh, target.layout, target.strides, forward_dtype, target.device)
 
-    if async_op and move.communicates:
+    if async_op and move.communicates and not traced.phase.lowering:
         return _arriving(move.start(local, forward_dtype, backward_dtype), target, local)
     if not move.aliases:
         return wrap(move(local, forward_dtype, backward_dtype), target)

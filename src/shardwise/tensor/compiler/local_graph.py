@@ -1,0 +1,125 @@
+"""From Dynamo's graph on DTensors to the backend's graph on local tensors."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils.checkpoint import checkpoint
+
+from shardwise.base import torch_private
+from shardwise.base.errors import ShardwiseNotImplementedError
+from shardwise.tensor import aliasing, autograd
+from shardwise.tensor.compiler.traced import lowering
+from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.spec import Spec
+
+Backend = Callable[[fx.GraphModule, list[Tensor]], Callable[..., Any]]
+_KEPT = 256  # compiled variants of one graph
+
+
+class LocalGraph:
+    """Runs in the place of the backend's result. Pieces depend on sizes, so it compiles once for each set of them."""
+
+    def __init__(self, graph: fx.GraphModule, backend: Backend) -> None:
+        self.graph, self.backend = graph, backend
+        self.is_float = [torch_private.is_float_input(node) for node in graph.graph.find_nodes(op="placeholder")]
+        self.variants: dict[tuple[Any, ...], _Variant] = {}
+        _inline_checkpoints(graph)
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        key: list[Any] = []
+        tensors, local = [], []
+        for value, is_float in zip(inputs, self.is_float):
+            if is_float or not isinstance(value, Tensor):
+                key.append(value.item() if is_float else value)
+                continue
+            piece = autograd.local_of(value) if type(value) is DTensor else value
+            key.append((autograd.spec_or_none(value), piece.shape, piece.stride(), piece.requires_grad))
+            tensors.append(value)
+            local.append(piece)
+        variant = self.variants.get(tuple(key))
+        if variant is None:
+            if len(self.variants) >= _KEPT:
+                del self.variants[next(iter(self.variants))]
+            variant = self.variants[tuple(key)] = _Variant(self, key, local)
+        return variant.run(tensors, local)
+
+
+class _Variant:
+    def __init__(self, owner: LocalGraph, key: list[Any], local: list[Tensor]) -> None:
+        self.graph, self.inputs = owner.graph, list(zip(key, owner.is_float))
+        self.outputs: list[Any] = []  # a `_Result` for each tensor, and other values as they are
+        self.written: list[int] = []
+
+        def on_local_tensors(*local: Tensor) -> list[Tensor]:
+            return self._lower(local)
+
+        graph = fx.Graph()
+        placeholders = tuple(graph.placeholder(f"local_{index}") for index in range(len(local)))
+        graph.output(graph.call_function(on_local_tensors, placeholders))
+        self.compiled = owner.backend(fx.GraphModule(torch.nn.Module(), graph), local)
+
+    def _lower(self, local: Sequence[Tensor]) -> list[Tensor]:
+        """The backend traces this. It also notes what `run` needs in order to wrap the results."""
+        pieces, inputs, cells = iter(local), [], {}
+        for entry, is_float in self.inputs:
+            if not isinstance(entry, tuple):
+                inputs.append(types.SimpleNamespace(item=functools.partial(float, entry)) if is_float else entry)
+            else:
+                inputs.append(next(pieces) if entry[0] is None else wrap(next(pieces), entry[0]))
+        for index, tensor in enumerate(x for x in inputs if isinstance(x, Tensor)):
+            if isinstance(tensor, DTensor):
+                cells[aliasing.cell_of(tensor)] = index
+        with lowering():
+            outputs = self.graph(*inputs)
+        _refuse_shared_mirrors([x for x in outputs if isinstance(x, DTensor)], cells)
+        self.written = [index for cell, index in cells.items() if cell.writes]
+        self.outputs = [_Result(x, cells) if isinstance(x, Tensor) else x for x in outputs]
+        return [autograd.unwrap(x) for x in outputs if isinstance(x, Tensor)]
+
+    def run(self, tensors: list[Any], local: list[Tensor]) -> list[Any]:
+        pieces = iter(self.compiled(*local))
+        for index in self.written:
+            aliasing.note_write(tensors[index])
+        return [x.around(next(pieces), tensors) if type(x) is _Result else x for x in self.outputs]
+
+
+class _Result:
+    def __init__(self, tensor: Tensor, cells: dict[Any, int]) -> None:
+        self.spec: Spec | None = autograd.spec_or_none(tensor)
+        self.base = cells.get(getattr(tensor, "_cell", None))  # the input that it is a view of
+
+    def around(self, local: Tensor, inputs: list[Any]) -> Tensor:
+        if self.spec is None:
+            return local
+        return wrap(local, self.spec) if self.base is None else aliasing.view_of(inputs[self.base], local, self.spec)
+
+
+def _refuse_shared_mirrors(outputs: list[DTensor], inputs: dict[Any, int]) -> None:
+    """A view that needed a copy cannot stay tied to a base that outlives the graph."""
+    for view in outputs:
+        if view._mirror and (
+            view._cell in inputs or any(x._cell is view._cell and x._mirror is not view._mirror for x in outputs)
+        ):
+            raise ShardwiseNotImplementedError(
+                f"A compiled function returns a view of shape {tuple(view.shape)} that needed communication, and its "
+                "base is an input or another output. A write to one would not reach the other. Return its clone()."
+            )
+
+
+def _inline_checkpoints(graph: fx.GraphModule) -> None:
+    """Dynamo's checkpoint operator takes no tensor subclass that it does not know. The function does."""
+
+    def recomputed(body: Any, *args: Any, **options: Any) -> Any:
+        return checkpoint(body, *args, use_reentrant=False, preserve_rng_state=False)
+
+    for module in graph.modules():
+        if isinstance(module, fx.GraphModule):
+            for node in module.graph.find_nodes(op="call_function", target=torch_private.checkpoint_operator):
+                node.target, node.kwargs = recomputed, {}
+            module.recompile()
