@@ -1,0 +1,173 @@
+import math
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+import shardwise
+from shardwise import DeviceMesh, DTensor, Partial, Replicate, Shard
+from shardwise.checkpoint import assignment, reading, tensor_file
+from shardwise.layout import cut as cuts
+from shardwise.layout.layout import Layout
+from shardwise.tensor import placing
+from tests.checkpoint.states import data_files
+from tests.oracle import layouts, place, same
+from tests.ranks import on_ranks
+
+
+def exact(got, want):
+    same(got, want, rtol=0, atol=0)
+
+
+def scattered(tensor, mesh, rng):
+    """A layout in which each mesh axis deals out the indices of some dim at random, or replicates."""
+    dims = [rng.randrange(tensor.ndim + 1) for _ in range(mesh.ndim)]
+    layout = Layout.replicated(mesh.grid, tensor.shape)
+    for dim, size in enumerate(tensor.shape):
+        if axes := tuple(axis for axis in range(mesh.ndim) if dims[axis] == dim):
+            owners = [rng.randrange(mesh.grid.size(axes)) for _ in range(size)]
+            pieces = [[(i, i + 1) for i in range(size) if owners[i] == owner] for owner in range(mesh.grid.size(axes))]
+            layout = layout.with_cut(dim, (cuts.Factor(size, axes, tuple(map(cuts.runs.coalesce, pieces))),))
+    return placing.place(tensor, mesh, layout, None)
+
+
+@on_ranks(2, 2)
+def test_every_placement_to_every_other(mesh, tmp_path):
+    wholes = [torch.randn(shape).round() for shape in [(5, 3), (1, 7), (), (0, 3)]]
+    cases = [(x, a, b) for x in wholes for a in layouts(x, mesh) for b in layouts(x, mesh)]
+    shardwise.save({str(i): place(x, mesh, *a) for i, (x, a, _) in enumerate(cases)}, tmp_path)
+    state = {str(i): place(x + 1, mesh, *b) for i, (x, _, b) in enumerate(cases)}
+    shardwise.load(state, tmp_path)
+    for tensor, (x, _, b) in zip(state.values(), cases):
+        assert tensor.placements == b
+        exact(tensor, x)
+
+
+@pytest.mark.parametrize("slab", [8, 40, 1 << 20])
+@on_ranks(2, 2)
+def test_scattered_pieces_in_slabs_and_blocks_of_any_size(mesh, tmp_path, slab):
+    rng, line = random.Random(slab), DeviceMesh("cpu", [3, 0, 2])
+    wholes = [torch.randn([rng.randrange(1, 7) for _ in range(rng.randrange(1, 4))]) for _ in range(30)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(reading, "SLAB_BYTES", slab)
+        patch.setattr(tensor_file, "BLOCK", 28)
+        patch.setattr(assignment, "SPLIT_BYTES", 16)
+        reading._route.cache_clear()
+        meshes = [mesh, line, mesh["tp"]]
+        shardwise.save({"x": [scattered(x, rng.choice(meshes), rng) for x in wholes]}, tmp_path)
+        state = {"x": [scattered(x * 0, rng.choice(meshes), rng) for x in wholes]}
+        plain = {"x": [torch.zeros(x.shape[::-1]).permute(*reversed(range(x.ndim))) for x in wholes]}
+        shardwise.load(state, tmp_path)
+        shardwise.load(plain, tmp_path)
+        reading._route.cache_clear()
+    exact(plain["x"], wholes)
+    for tensor, x in zip(state["x"], wholes):
+        if tensor.device_mesh.get_coordinate() is not None:
+            exact(tensor, x)
+
+
+@on_ranks(2, 2)
+def test_ragged_and_flattened_tensors(mesh, tmp_path):
+    x, line = torch.randn(6, 4), mesh.flatten()
+    ragged = DTensor.from_local(x.split([0, 4, 0, 2])[mesh.rank].clone(), line, [Shard(0)])
+    shardwise.save({"ragged": ragged, "flat": place(x, mesh, Shard(0), Shard(1)).flatten()}, tmp_path)
+    state = {"ragged": place(x * 0, line, Shard(1)), "flat": place(x * 0, mesh, Shard(1), Shard(0)).flatten()}
+    shardwise.load(state, tmp_path)
+    exact(state, {"ragged": x, "flat": x.flatten()})
+
+
+@pytest.mark.parametrize("op", ["sum", "avg", "max", "product"])
+@on_ranks(3)
+def test_a_partial_target_reduces_to_the_saved_value(mesh, tmp_path, op):
+    x = torch.tensor([3.0, -6.0])
+    shardwise.save({"x": x}, tmp_path)
+    state = {"x": DTensor.from_local(torch.full((2,), 5.0), mesh, [Partial(op)])}
+    state["x"] + 1  # leaves a memo of the reduction
+    shardwise.load(state, tmp_path)
+    same(state["x"] + 1, x + 1)
+
+
+@on_ranks(2, 2)
+def test_replicas_are_written_once_and_spread(mesh, tmp_path):
+    large = torch.randn(2100, 1024)
+    small = {f"s{i}": place(torch.randn(64, 64), mesh, Replicate(), Shard(0)) for i in range(16)}
+    shardwise.save({"large": large, **small}, tmp_path)
+    sizes = [sum(piece.nbytes for piece in load_file(file).values()) for file in data_files(tmp_path)]
+    assert sizes == [(large.nbytes + 16 * 64 * 64 * 4) // 4] * 4
+
+
+@on_ranks(3)
+def test_a_rank_reads_its_share_and_sends_no_tensor(mesh, tmp_path):
+    x = torch.randn(3072, 1024)
+    state, counted = {"x": place(x * 0, mesh, Shard(0))}, []
+    shardwise.save({"x": place(x, DeviceMesh("cpu", [0, 1]), Shard(0))}, tmp_path)
+    with pytest.MonkeyPatch.context() as patch, shardwise.trace() as trace:
+        fill = tensor_file.TensorFile._fill
+        patch.setattr(tensor_file.TensorFile, "_fill", lambda *args: counted.append(len(args[-1])) or fill(*args))
+        shardwise.load(state, tmp_path)
+    assert not trace.collectives
+    assert sum(counted) == 2 * x.nbytes // 3  # once to check, once to fill
+    exact(state["x"], x)
+
+
+@on_ranks(3)
+def test_values_that_differ_by_rank_return_to_their_ranks(mesh, tmp_path):
+    def state(shift):
+        own = mesh.rank + shift
+        return {
+            "position": own,
+            "statistics": torch.full((mesh.rank + 1,), own),
+            f"stage{mesh.rank}": torch.ones(1) * own,
+        }
+
+    shardwise.save(state(1), tmp_path)
+    loaded = state(10)
+    shardwise.load(loaded, tmp_path)
+    exact(loaded, state(1))
+
+
+def test_values_that_differ_by_rank_warn_in_another_job(tmp_path):
+    @on_ranks(3)
+    def save(tmp_path):
+        shardwise.save({"position": dist.get_rank() + 1, "mean": torch.ones(2) * (dist.get_rank() + 1)}, tmp_path)
+
+    save(tmp_path)
+    state = {"position": 0, "mean": torch.zeros(2)}
+    with pytest.warns(UserWarning, match="differed among the 3 ranks.*'position', 'mean'"):
+        shardwise.load(state, tmp_path)
+    exact(state, {"position": 1, "mean": torch.ones(2)})
+
+
+@on_ranks(3)
+def test_ranks_that_disagree_all_raise(mesh, tmp_path):
+    x = shardwise.zeros(6, device_mesh=mesh, placements=[Shard(0)])
+    with pytest.raises(shardwise.ShardwiseError, match="pieces of 'x' and left it out"):
+        shardwise.save({"x": x} if mesh.rank else {}, tmp_path)
+    with pytest.raises(shardwise.ShardwiseError, match="disagree about 'x'"):
+        shardwise.save({"x": x if mesh.rank else x.double()}, tmp_path)
+    with pytest.raises(shardwise.ShardwiseError, match="same path"):
+        shardwise.save({"x": x}, tmp_path / str(mesh.rank))
+    with pytest.raises(TypeError, match="Cannot save 'x', of type object"):
+        shardwise.save({"x": object() if mesh.rank == 1 else 0}, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_every_dtype_keeps_its_bits(tmp_path):
+    dtypes = [*tensor_file.CODE_OF, torch.complex128, torch.float8_e4m3fnuz]
+    bits = {dtype: torch.randint(2 if dtype is torch.bool else 256, (3, 16), dtype=torch.uint8) for dtype in dtypes}
+    shardwise.save({str(dtype): x.view(dtype) for dtype, x in bits.items()}, tmp_path)
+    state = {str(dtype): torch.zeros_like(x).view(dtype) for dtype, x in bits.items()}
+    shardwise.load(state, tmp_path)
+    exact([x.view(torch.uint8) for x in state.values()], list(bits.values()))
+    assert len(load_file(*data_files(tmp_path))) == len(dtypes)
+
+
+def test_lazy_views_are_saved_by_value(tmp_path):
+    z = torch.randn(4, dtype=torch.complex64)
+    views = {"conj": z.conj(), "neg": z.conj().imag, "wide": torch.tensor(math.pi).expand(3, 2)}
+    shardwise.save(views, tmp_path)
+    state = {"conj": torch.zeros_like(z).conj(), "neg": torch.zeros(4), "wide": torch.zeros(3, 2)}
+    shardwise.load(state, tmp_path)
+    exact(state, views)
