@@ -34,14 +34,14 @@ def gather(members: Sequence[Member], shards: Sequence[Tensor], tag: int) -> lis
     gathered = [shard.new_empty(member.sharding.shape) for member, shard in zip(members, mine)]
     for group, indices in _bucketed(member.sharding.scatter_group for member in members).items():
         outs = [members[index].sharding.pieces(gathered[index]) for index in indices]
-        _all_gather(group, [mine[index] for index in indices], outs, tag)
+        group.all_gather_many([mine[index] for index in indices], outs, tag=tag)
     return gathered
 
 
 def gather_flat(group: Group, parts: Sequence[Tensor], shapes: Sequence[Sequence[int]], tag: int) -> list[Tensor]:
     """Tensors of `shapes`, of which each member of `group` holds its `tensor_split` of the elements."""
     gathered = [part.new_empty(shape) for part, shape in zip(parts, shapes)]
-    _all_gather(group, parts, [tensor.view(-1).tensor_split(group.size) for tensor in gathered], tag)
+    group.all_gather_many(parts, [tensor.view(-1).tensor_split(group.size) for tensor in gathered], tag=tag)
     return gathered
 
 
@@ -50,7 +50,7 @@ def scatter_sum(members: Sequence[Member], gradients: Gradients, tag: int) -> Gr
 
     def reduce(group: Group, bucket: list[Member], terms: list[Tensor], counts: Tensor) -> list[Tensor]:
         pieces = [member.sharding.pieces(term) for member, term in zip(bucket, terms)]
-        return _reduce_scatter(group, [*pieces, (counts,) * group.size], tag)
+        return group.reduce_scatter_many([*pieces, (counts,) * group.size], tag=tag)
 
     groups, shapes = zip(*[(member.sharding.scatter_group, member.sharding.shape) for member in members])
     return _summed(members, gradients, groups, shapes, reduce)
@@ -60,7 +60,9 @@ def replica_sum(members: Sequence[Member], gradients: Gradients, tag: int) -> Gr
     """Each shard's sum over its replicas."""
 
     def reduce(group: Group, bucket: list[Member], terms: list[Tensor], counts: Tensor) -> list[Tensor]:
-        return _unpacked(group.all_reduce(_packed([*terms, counts]), tag=tag), [*terms, counts])
+        terms = [*terms, counts]
+        totals = group.all_reduce(torch.cat([term.reshape(-1) for term in terms]), tag=tag)
+        return [total.view(term.shape) for total, term in zip(totals.split([term.numel() for term in terms]), terms)]
 
     groups, shapes = zip(*[(member.sharding.replica_group, member.parameter._spec.local_shape) for member in members])
     return _summed(members, gradients, groups, shapes, reduce)
@@ -96,28 +98,3 @@ def _bucketed(keys: Iterable[Hashable]) -> dict[Any, list[int]]:
     for index, key in enumerate(keys):
         buckets.setdefault(key, []).append(index)
     return buckets
-
-
-def _packed(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in tensors])
-
-
-def _unpacked(message: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:
-    parts = message.split_with_sizes([like.numel() for like in likes])
-    return [part.view(like.shape) for part, like in zip(parts, likes)]
-
-
-def _all_gather(group: Group, mine: Sequence[Tensor], outs: Sequence[Sequence[Tensor]], tag: int) -> None:
-    for indices in _bucketed(tensor.dtype for tensor in mine).values():
-        columns = list(zip(*[outs[index] for index in indices]))
-        sent = _packed([mine[index] for index in indices])
-        rows = [sent if i == group.index else sent.new_empty(sum(x.numel() for x in c)) for i, c in enumerate(columns)]
-        group.all_gather(sent, rows, tag=tag)
-        for row, column in zip(rows, columns):
-            for out, part in zip(column, _unpacked(row, column)):
-                out.copy_(part)
-
-
-def _reduce_scatter(group: Group, pieces: Sequence[Sequence[Tensor]], tag: int) -> list[Tensor]:
-    columns = list(zip(*pieces))
-    return _unpacked(group.reduce_scatter([_packed(column) for column in columns], tag=tag), columns[group.index])

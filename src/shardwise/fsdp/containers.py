@@ -42,6 +42,17 @@ def replace_tensors(function: Callable[[Tensor], Tensor], value: Any, seen: set[
     return value
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    found = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    replace_tensors(note, value)
+    return found
+
+
 def cast(value: Any, dtype: torch.dtype) -> Any:
     return replace_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, value)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
 from shardwise.fsdp import visit
 from shardwise.fsdp.unit import Unit
@@ -39,6 +40,7 @@ class FSDPModule:
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (self._unsharded_class,), self.__getstate__()
 
+    @torch_private.breaks_the_graph
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _run(self, super().__call__, *args, **kwargs)  # type: ignore[misc]
 
@@ -47,6 +49,7 @@ class FSDPModule:
         handle = UnshardHandle(self._unit)
         if not async_op:
             return handle.wait()  # type: ignore[func-returns-value]
+        self._unit.expire()
         self._unit.request(self._unit.members()[0])
         return handle
 
@@ -140,6 +143,7 @@ def enlist(module: nn.Module, unit: Unit) -> None:
         vars(module).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
 
 
+@torch_private.breaks_the_graph
 def _run(module: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return visit.run(module._unit, module, method, args, kwargs)
 

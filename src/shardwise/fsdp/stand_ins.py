@@ -42,10 +42,11 @@ def stand_in(member: Member, gathered: Tensor) -> Tensor:
     return gathered
 
 
-def stamp(tensor: Tensor) -> tuple[int, ...]:
+def stamp(tensor: Tensor) -> tuple[object, ...]:
     """Changes with every write to a parameter or a stand-in."""
     if isinstance(tensor, DTensor):
-        return tensor._local.data_ptr(), aliasing.version_of(tensor._local), aliasing.cell_of(tensor).writes
+        cell = aliasing.cell_of(tensor)
+        return tensor._local.data_ptr(), aliasing.version_of(tensor._local), cell, cell.writes
     aliases = getattr(tensor, "_aliases", ())
     return tensor.data_ptr(), aliasing.version_of(tensor), sum(map(aliasing.version_of, aliases))
 

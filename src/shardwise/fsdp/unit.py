@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,14 @@ if TYPE_CHECKING:
 _units_made: dict[tuple[int, ...], int] = world.cache()  # by set of ranks, which therefore agree on the count
 
 
+class _Copy(NamedTuple):
+    stamps: object  # of the shards that it was gathered from
+    get: Callable[[], list[Tensor]]
+
+
 class Unit:
+    """The settings of one `fully_shard` call, and its state between visits."""
+
     def __init__(
         self,
         modules: Sequence[nn.Module],
@@ -52,23 +59,20 @@ class Unit:
     successor: Unit | None  # what ran next in the last forward
     unfinished: Visit | None  # has run some of `modules`, and waits for the others
     unsharded: Visit | None  # opened by `unshard`
-    _copy: tuple[object, Callable[[], list[Tensor]]] | None  # the shards' stamps, and a function that waits for it
-    _remnant: tuple[object, Callable[[], list[Tensor]]] | None  # the same, for gathering among fewer ranks
+    _copy: _Copy | None
+    _remnant: _Copy | None  # gathers among fewer ranks
+    _is_for_backward: bool
 
     @staticmethod
     def _idle_state() -> dict[str, Any]:
-        return {"users": 0} | dict.fromkeys(("successor", "unfinished", "unsharded", "_copy", "_remnant"))
+        nothing = "successor", "unfinished", "unsharded", "_copy", "_remnant"
+        return {"users": 0, "_is_for_backward": False} | dict.fromkeys(nothing)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a model starts with nothing gathered, and with a tag of its own."""
         self._clones += 1
         reduction = self.reduction.like(tag=hash((self.reduction.tag, self._clones)))
         return vars(self) | self._idle_state() | {"reduction": reduction, "_clones": 0}
-
-    @property
-    def reshards(self) -> bool:
-        """Backward starts in the root, so by default that keeps its copy."""
-        return not self.is_root if self.reshard_after_forward is None else bool(self.reshard_after_forward)
 
     @property
     def has_copy(self) -> bool:
@@ -114,15 +118,15 @@ class Unit:
 
     def request(self, members: Sequence[Member]) -> Callable[[], list[Tensor]]:
         """Starts gathering, unless an up-to-date copy is here or under way. Returns the function that waits for it."""
-        stamps = _stamps(members)
-        if self._copy is None or self._copy[0] != stamps:
+        stamps, self._is_for_backward = _stamps(members), False
+        if self._copy is None or self._copy.stamps != stamps:
             remnant, self._copy, self._remnant = self._remnant, None, None
             shards = [member.parameter._local for member in members]
             job: Callable[[], list[Tensor]] = functools.partial(buckets.gather, members, shards, self.reduction.tag)
             # Tensors made in inference mode would have no version counter, and could not be used in training.
             with torch.inference_mode(False), torch.no_grad():
-                self._copy = stamps, self.start(remnant[1] if remnant and remnant[0] == stamps else job)
-        return self._copy[1]
+                self._copy = _Copy(stamps, self.start(remnant.get if remnant and remnant.stamps == stamps else job))
+        return self._copy.get
 
     def release(self) -> None:
         """Lets go of the copy, unless it is lent out."""
@@ -130,19 +134,32 @@ class Unit:
             if self.unfinished is not None:
                 self.unfinished.forget()
             self._copy = self._remnant = self.unfinished = None
+            self._is_for_backward = False
 
-    def release_until_backward(self, members: Sequence[Member]) -> None:
-        """With a number for `reshard_after_forward`, that many neighbouring ranks keep the copy between them."""
-        copy, count = self._copy, self.reshard_after_forward
-        self.release()
-        if copy is None or self.users or type(count) is not int:
+    def await_backward(self, members: Sequence[Member]) -> None:
+        """Keeps what `reshard_after_forward` says. Backward starts in the root, so by default that keeps its copy."""
+        copy, choice = self._copy, self.reshard_after_forward
+        if copy is None or self.users or choice is False:
             return
+        if not (choice is None and self.is_root):
+            self.release()
+        if type(choice) is int:
+            self._keep_remnant(members, copy, choice)
+        self._is_for_backward = True
+
+    def expire(self) -> None:
+        """A new forward does not use what was kept for a backward: stamps miss writes to `.data.to_local()`."""
+        if self._is_for_backward:
+            self.release()
+
+    def _keep_remnant(self, members: Sequence[Member], copy: _Copy, count: int) -> None:
+        """`count` neighbouring ranks keep the copy between them."""
         everyone = self.scheme.mesh.group(self.scheme.shard_axes)
         first = everyone.index // count * count
         group, tag = group_of(everyone.ranks[first : first + count], everyone.device), self.reduction.tag
-        parts = [tensor.view(-1).tensor_split(count)[group.index].clone() for tensor in copy[1]()]
+        parts = [tensor.view(-1).tensor_split(count)[group.index].clone() for tensor in copy.get()]
         shapes = [member.sharding.shape for member in members]
-        self._remnant = copy[0], functools.partial(buckets.gather_flat, group, parts, shapes, tag)
+        self._remnant = _Copy(copy.stamps, functools.partial(buckets.gather_flat, group, parts, shapes, tag))
 
 
 def _stamps(members: Sequence[Member]) -> object:

@@ -26,6 +26,8 @@ def run(unit: Unit, module: nn.Module, function: Callable[..., Any], args: Any, 
 
 def _enter(stack: contextlib.ExitStack[Any], unit: Unit, module: nn.Module, args: Any, kwargs: Any) -> Any:
     end_unshard(unit)
+    if not in_backward():
+        unit.expire()
     stack.enter_context(schedule.forward(unit))
     visit, unit.unfinished = unit.unfinished, None
     if visit is not None and not visit.can_serve(module):
@@ -35,7 +37,7 @@ def _enter(stack: contextlib.ExitStack[Any], unit: Unit, module: nn.Module, args
     visit.lend()
     stack.callback(visit.leave_forward, module)
     schedule.prefetch_forward(unit)
-    if unit.reshards and torch.is_grad_enabled() and not in_backward():
+    if unit.reshard_after_forward is not False and torch.is_grad_enabled() and not in_backward():
         shards = [member.parameter._local for member in visit.members]
         stack.enter_context(saved.by_reference(visit.gathered, shards, visit.fetch))
     if unit.precision.param_dtype and unit.precision.cast_forward_inputs:
@@ -46,6 +48,7 @@ def _enter(stack: contextlib.ExitStack[Any], unit: Unit, module: nn.Module, args
 def unshard(unit: Unit) -> None:
     """Lends the gathered parameters until `end_unshard`."""
     if unit.unsharded is None:
+        unit.expire()
         visit = Visit(unit)
         visit.lend()
         unit.unsharded = visit
@@ -81,7 +84,8 @@ class Visit:
 
     def can_serve(self, module: nn.Module) -> bool:
         """The modules of a list share one node, and so one reduce-scatter."""
-        return id(module) in self._awaited and self._tracked == torch.is_grad_enabled()
+        holds_same = all(slot.parameter is self.members[index].parameter for slot, index in self._places)
+        return id(module) in self._awaited and self._tracked == torch.is_grad_enabled() and holds_same
 
     def lend(self) -> None:
         gathered = self.unit.request(self.members)()
@@ -130,8 +134,7 @@ class Visit:
             stand_ins.write_back(members, tensors, self.unit.reduction.tag)
 
     def _gated(self, output: Any) -> Any:
-        found: list[Tensor] = []
-        containers.replace_tensors(lambda tensor: found.append(tensor) or tensor, output)  # type: ignore[func-returns-value]
+        found = containers.tensors_in(output)
         chosen = [tensor for tensor in found if tensor.requires_grad]
         if not chosen and self._tracked and self._token is not None:  # other ranks may have used the parameters
             chosen = [tensor for tensor in found if tensor.is_floating_point()]
@@ -157,9 +160,9 @@ class Visit:
         self.forget()
         if in_backward():  # a checkpoint's recomputation, whose backward is next
             schedule.release_later(unit)
-        elif self._has_graph and unit.reshards:
-            unit.release_until_backward(self.members)
-        elif not self._has_graph and unit.reshard_after_forward is not False:
+        elif self._has_graph:
+            unit.await_backward(self.members)
+        elif unit.reshard_after_forward is not False:
             unit.release()
 
     # Backward

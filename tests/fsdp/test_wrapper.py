@@ -1,0 +1,75 @@
+"""`FullyShardedDataParallel`, with the option objects of PyTorch's class."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import CPUOffload, MixedPrecision, ShardingStrategy
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy, size_based_auto_wrap_policy
+
+from shardwise import DTensor, FSDPModule, ShardwiseError
+from shardwise import FullyShardedDataParallel as FSDP
+from tests.fsdp.common import backward, check_gradients, check_training, mlp, twins, weights
+from tests.oracle import same
+from tests.ranks import on_ranks
+
+
+@pytest.mark.parametrize(
+    ("policy", "units"),
+    [
+        (None, []),
+        ({nn.Linear}, [0, 2, 4]),
+        (ModuleWrapPolicy({nn.Linear}), [0, 2, 4]),
+        (functools.partial(size_based_auto_wrap_policy, min_num_params=50), [2]),
+    ],
+)
+@on_ranks(3)
+def test_wrap_policies(mesh, policy, units):
+    model, reference = twins(mlp())
+    FSDP(model, auto_wrap_policy=policy, cpu_offload=CPUOffload(False))
+    assert [index for index, layer in enumerate(model) if isinstance(layer, FSDPModule)] == units
+    check_training(model, reference, mesh)
+
+
+@pytest.mark.parametrize("strategy", list(ShardingStrategy))
+@on_ranks(2, 2)
+def test_strategies_accumulation_and_clipping(mesh, strategy):
+    model, reference = twins(mlp())
+    wrapper = FSDP(model, sharding_strategy=strategy, device_mesh=mesh if "HYBRID" in strategy.name else None)
+    with wrapper.no_sync():
+        backward(wrapper, reference, mesh)
+    assert wrapper[0].weight.grad is None
+    check_gradients(model, reference, mesh)
+    same(wrapper.clip_grad_norm_(0.01), nn.utils.clip_grad_norm_(reference.parameters(), 0.01))
+
+
+@on_ranks(3)
+def test_state_dicts_are_those_of_the_bare_module(mesh):
+    model, reference = twins(mlp())
+    wrapper = FSDP(model, mixed_precision=MixedPrecision(torch.bfloat16), device_id="cpu")
+    assert wrapper(torch.randn(2, 5)).dtype == torch.bfloat16
+    assert not any(isinstance(value, DTensor) for value in wrapper.state_dict().values())
+    same(dict(wrapper.state_dict()), dict(reference.state_dict()))
+    other = mlp()
+    wrapper.load_state_dict(other.state_dict())
+    with FSDP.summon_full_params(wrapper), torch.no_grad():
+        model[0].bias.zero_(), other[0].bias.zero_()
+    same(weights(model), weights(other))
+
+
+@on_ranks(3)
+def test_meta_modules_and_synchronized_states(mesh):
+    with torch.device("meta"):
+        model = mlp()
+    torch.manual_seed(mesh.get_rank())
+    FSDP(model, auto_wrap_policy={nn.Linear}, sync_module_states=True)
+    torch.manual_seed(0)
+    same(weights(model), weights(mlp()))
+
+
+@on_ranks(3)
+def test_bad_options(mesh):
+    for options in ({"sharding_strategy": "ALL"}, {"sharding_strategy": "HYBRID_SHARD"}, {"auto_wrap_policy": 3}):
+        with pytest.raises(ShardwiseError, match=r"strategy|HYBRID_SHARD|auto_wrap_policy"):
+            FSDP(mlp(), **options)
