@@ -62,6 +62,7 @@ class Channels:
         self.uses: dict[Use, None] = {}  # in order of first use
         self.tables: dict[str, None] = {}  # looked up as embeddings
         self.broadcasts: set[tuple[str, Side]] = set()  # a parameter that is applied alike to all heads of a side
+        self.pinned: set[Side] = set()  # to stay whole
         self.reached: set[str] = set()
         self._sides: list[Side] = []
         self._starts: list[int] = []
@@ -110,7 +111,7 @@ class Channels:
 
 
 class Follower(torch_private.TorchDispatchMode):
-    """Records into `channels`. Under `inference_mode` it sees operators whole. Products with weights are not computed."""
+    """Records into `channels`. Under `inference_mode` it sees operators whole. It skips products with weights."""
 
     def __init__(self, channels: Channels) -> None:
         super().__init__()
@@ -136,8 +137,7 @@ class Follower(torch_private.TorchDispatchMode):
         if name in _PRODUCTS:
             return self._by_head(traced, result)
         if name.startswith("conv"):
-            for grid in _origin(args[0]).grids:
-                self.channels.collapse(grid, range(grid.ndim))
+            self._convolution(*args[:2], result)
         elif (op.is_view or name in _RESHAPES) and name not in _COPIES:
             _follow_view(op, args, kwargs, result)
         elif name in ("cat", "concat", "concatenate", "stack"):
@@ -171,6 +171,12 @@ class Follower(torch_private.TorchDispatchMode):
         self.channels.tables[self.channels.side_of(origin.grids[0]).name] = None
         columns = [grid.flatten() for grid in origin.grids if grids.varying(grid) == (-1,)]
         return _tag(table.new_zeros(*indices.shape, table.shape[-1]), Origin(columns))
+
+    def _convolution(self, x: Tensor, kernel: Tensor, result: Tensor) -> None:
+        """Convolutions are not cut, and so neither are the channels around them."""
+        outputs = [grid.reshape(-1, *[1] * (kernel.ndim - 2)) for grid in _origin(kernel).grids[:1]]
+        self.channels.pinned.update(map(self.channels.side_of, _origin(x).grids + outputs))
+        _tag(result, Origin([grid for grid in outputs if grids.fits(grid, result.shape)]))
 
     def _by_head(self, operands: list[Tensor], result: Tensor) -> Tensor:
         """A product of activations needs the last two dims of each whole."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.modes import state
@@ -23,6 +24,7 @@ from shardwise.layout.placements import Replicate, Shard
 from shardwise.models.build import Build, InputStep
 from shardwise.parallel.activations import distributed
 from shardwise.tensor.arguments import Args, Kwargs, leaves, map_leaves
+from shardwise.tensor.compiler.nodes import one_node
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.random_stream import first_rank_stream
 
@@ -36,7 +38,7 @@ _generating = contextvars.ContextVar("generating", default=False)
 
 
 def is_generating() -> bool:
-    return _generating.get()
+    return not is_dynamo_compiling() and _generating.get()
 
 
 def install(build: Build) -> None:
@@ -63,11 +65,17 @@ class _Entry:
         self.compared = 0
 
     def forward(self, method: Any, module: nn.Module, names: Sequence[str], /, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.nullcontext() if _inside.get() else self._entered((args, kwargs), module.training):
-            if self.batch_axes or self.input_steps:
-                args, kwargs = self._laid_out(names, args, kwargs)
-            output = method(*args, **kwargs)
-        return _with_whole_logits(output) if _generating.get() else output
+        if is_dynamo_compiling() or _inside.get():
+            output = self._call(method, names, args, kwargs)
+        else:
+            with self._entered((args, kwargs), module.training):
+                output = self._call(method, names, args, kwargs)
+        return _with_whole_logits(output) if is_generating() else output
+
+    def _call(self, method: Any, names: Sequence[str], args: Args, kwargs: Kwargs) -> Any:
+        if self.batch_axes or self.input_steps:
+            args, kwargs = self._laid_out(names, args, kwargs)
+        return method(*args, **kwargs)
 
     def generate(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Only the model runs distributed. The search around it runs on plain tensors, alike on every rank."""
@@ -100,8 +108,8 @@ class _Entry:
             f"    shardwise.DTensor.from_local(part, mesh, {placements})"
         )
         raise ShardwiseValueError(
-            f"Ranks {differing} passed other plain tensors to the model than rank {group.ranks[0]} did; this rank's have "
-            f"shapes {[tuple(x.shape) for x in plain]}. A model from parallelize runs the single-device program, so "
+            f"Ranks {differing} passed other plain tensors to the model than rank {group.ranks[0]} did. Here their "
+            f"shapes are {[tuple(x.shape) for x in plain]}. A parallelized model runs the single-device program, so "
             "every rank passes the whole batch: seed the ranks alike, and use no DistributedSampler."
             + (own_part if self.batch_axes else "")
         )
@@ -115,7 +123,8 @@ class _Entry:
         def lay_out(name: str, x: Tensor) -> Tensor:
             if id(x) not in done:
                 is_batch = self.batch_axes and x.ndim and x.shape[self._dim(x)] == rows and not _is_side_input(name)
-                new = self._cut(x) if is_batch and not isinstance(x, DTensor) else x
+                is_whole = is_batch and not isinstance(x, DTensor)
+                new = _cut_batch(x, self.mesh, self._dim(x), self.batch_axes) if is_whole else x
                 for step in self.input_steps:
                     new = step(name, new)
                 done[id(x)] = new
@@ -128,10 +137,11 @@ class _Entry:
     def _dim(self, x: Tensor) -> int:
         return min(self.batch_dim, x.ndim - 1)
 
-    def _cut(self, x: Tensor) -> DTensor:
-        dim, grid = self._dim(x), self.mesh.grid
-        layout = Layout.replicated(grid, x.shape).with_cut(dim, cuts.chunked(x.shape[dim], grid, self.batch_axes))
-        return distributed(x.to(self.mesh.device), self.mesh)._relayout(layout)
+
+@one_node
+def _cut_batch(x: Tensor, mesh: DeviceMesh, dim: int, axes: Axes) -> DTensor:
+    layout = Layout.replicated(mesh.grid, x.shape).with_cut(dim, cuts.chunked(x.shape[dim], mesh.grid, axes))
+    return distributed(x.to(mesh.device), mesh)._relayout(layout)
 
 
 def _is_side_input(name: str) -> bool:

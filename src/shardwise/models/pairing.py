@@ -32,6 +32,7 @@ class Cuts:
     columns: set[str] = field(default_factory=set)  # matrices whose output is cut
     rows: set[str] = field(default_factory=set)  # matrices and tables whose output is a partial sum
     shared: set[str] = field(default_factory=set)  # replicated, and applied to each rank's heads
+    keys: set[str] = field(default_factory=set)  # replicated matrices that make key heads for all ranks
 
 
 @dataclass
@@ -42,11 +43,16 @@ class _Space:
 
 
 def choose(channels: Channels, shapes: Mapping[str, Shape], ranks: int) -> Cuts:
-    """Cuts as many of the parameters in `shapes` as it can, each in one dim. The others are not to be touched."""
+    """Cuts as many of the parameters in `shapes` as it can, each in one dim."""
+    with torch.device("cpu"):  # the caller's default device may be meta
+        return _choose(channels, shapes, ranks)
+
+
+def _choose(channels: Channels, shapes: Mapping[str, Shape], ranks: int) -> Cuts:
     uses, chosen = list(channels.uses), Cuts()
     units = _components(channels.count, channels.joins + channels.loose_joins)
     heads = _components(channels.count, channels.joins)
-    tables = {name: math.prod(shapes[name]) for name in channels.tables if name in shapes}
+    tables = {name: math.prod(shapes[name]) for name in channels.tables}
     vocabularies = {shapes[name][0] for name in tables}
 
     def is_vocabulary(space: _Space) -> bool:
@@ -56,7 +62,7 @@ def choose(channels: Channels, shapes: Mapping[str, Shape], ranks: int) -> Cuts:
         largest = max(math.prod(shapes[side.name]) for side in space.sides)
         return not is_vocabulary(space), not space.readers, -largest, space.writers[0]
 
-    spaces = [s for s in _spaces(channels, units) if s.writers and all(side.name in shapes for side in s.sides)]
+    spaces = [s for s in _spaces(channels, units) if s.writers and channels.pinned.isdisjoint(s.sides)]
     for space in sorted(spaces, key=priority):
         names = [side.name for side in space.sides]
         if len(set(names)) < len(names) or not chosen.dims.keys().isdisjoint(names):
@@ -66,6 +72,7 @@ def choose(channels: Channels, shapes: Mapping[str, Shape], ranks: int) -> Cuts:
         if space.readers or widens or is_vocabulary(space):
             cuts = _deal(channels, space, units, heads, ranks)
             chosen.dims.update({side.name: (side.dim, cut) for side, cut in cuts.items()})
+            chosen.keys.update(side.name for side in space.sides if cuts and side not in cuts)
     total = sum(map(math.prod, shapes.values()))
     for name, size in tables.items():
         if name not in chosen.dims and (size == max(tables.values()) or size >= total * _SMALL_TABLE):
@@ -74,8 +81,9 @@ def choose(channels: Channels, shapes: Mapping[str, Shape], ranks: int) -> Cuts:
     chosen.columns = {use.writes.name for use in uses if use.writes in cut_sides}
     chosen.rows = {use.reads.name for use in uses if use.reads in cut_sides}
     chosen.rows |= {name for name in tables if Side(name, 0) in cut_sides}
-    chosen.shared = {name for name, side in channels.broadcasts if side in cut_sides}
-    chosen.shared -= {*chosen.dims, *(use.writes.name for use in uses)}
+    broadcast = {name for name, side in channels.broadcasts if side in cut_sides and name not in chosen.dims}
+    matrices = {use.writes.name for use in uses}
+    chosen.shared, chosen.keys = broadcast - matrices, (broadcast | chosen.keys) & matrices
     return chosen
 
 

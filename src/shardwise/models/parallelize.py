@@ -9,9 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
-from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.fsdp.api import shard_modules
@@ -21,6 +19,7 @@ from shardwise.layout.mesh import Axes
 from shardwise.models import agreement, entry, probe, report, tensor_parallel
 from shardwise.models.build import Build, blocks_of
 from shardwise.models.channels import Channels
+from shardwise.models.recompute import recompute_blocks
 from shardwise.parallel import buckets
 from shardwise.parallel.apply import checked_steps, matching, parallelize_module
 from shardwise.parallel.styles import ParallelStyle
@@ -95,7 +94,7 @@ def parallelize(
     for name in active:
         STEPS[name](build, names.index(name))
     if activation_checkpointing:
-        _recompute_blocks(model)
+        recompute_blocks(model)
     entry.install(build)
     _manage_parameters(build, precision)
     model.parallel_plan = report.describe(model, mesh)  # type: ignore[assignment]
@@ -163,20 +162,6 @@ def _apply_overrides(build: Build, styles: Mapping[str, ParallelStyle], kept_who
     build.claimed.update(parameter for parameter in build.model.parameters() if isinstance(parameter, DTensor))
 
 
-def _recompute_blocks(model: Any) -> None:
-    if getattr(model, "supports_gradient_checkpointing", False):  # which also keeps the KV cache from filling twice
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-        return
-    for block in blocks_of(model) or [model]:
-        torch_private.wrap_call(block, _recomputed)
-
-
-def _recomputed(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return call(*args, **kwargs)
-    return checkpoint(functools.partial(call, **kwargs), *args, use_reentrant=False)
-
-
 def _manage_parameters(build: Build, precision: MixedPrecisionPolicy) -> None:
     """Gathers, casts and sums gradients block by block. Where none of that is needed, forward has nothing added."""
     model, mesh = build.model, build.mesh
@@ -216,7 +201,7 @@ def _warn_if_little_is_cut(model: Any) -> None:
     whole = sum(parameters[name].numel() for name in model.parallel_plan.unrecognized)
     if whole > sum(parameter.numel() for parameter in parameters.values()) / 2:
         warnings.warn(
-            f"parallelize found no way to cut most of this {type(model).__name__} over 'tp'. That part is replicated, "
+            "parallelize found no way to cut most of this model over 'tp'. That part is replicated, "
             "which is correct but saves nothing. print(model.parallel_plan) lists it. If the model has pairs of linear "
             "layers, pass example_inputs= or overrides=.",
             stacklevel=3,

@@ -40,7 +40,7 @@ def follow(model: nn.Module, example: Example | None = None) -> Channels:
                 _run(twin, channels, *map_leaves(_on_cpu, _as_call(example)))
             except Exception as error:
                 raise ShardwiseValueError(
-                    f"This {type(model).__name__} failed on example_inputs, in a copy with zeros for weights: {error!r}. "
+                    f"The model failed on example_inputs, in a copy with zeros for weights: {error!r}. "
                     "Pass a tensor, a tuple of positional arguments or a dict of keyword arguments for its forward."
                 ) from error
         names = {parameter: name for name, parameter in model.named_parameters()}

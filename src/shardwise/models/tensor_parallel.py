@@ -13,7 +13,7 @@ from shardwise.layout.placements import Shard
 from shardwise.models import entry, pairing
 from shardwise.models.build import Build
 from shardwise.parallel import styles, weights
-from shardwise.parallel.activations import REPLICATE, arranged, handed_out
+from shardwise.parallel.activations import REPLICATE, arranged, for_split_work, handed_out
 from shardwise.tensor.dtensor import DTensor
 
 
@@ -25,23 +25,35 @@ def step(build: Build, axis: int) -> None:
     free = {name: p for name, p in parameters.items() if p not in build.claimed}
     for name, parameter in free.items():
         weights.lay_out(parameter, line, None, *cuts.dims.get(name, ()))
-        on_cut_activations = name in cuts.shared or (build.sequence_parallel and name not in build.channels.tables)
-        if on_cut_activations and name not in cuts.dims:
-            build.summed[parameter] += (axis,)
+    whole = free.keys() - cuts.dims.keys() - cuts.keys - build.channels.tables.keys()
+    for name in whole if build.sequence_parallel else whole & cuts.shared:
+        build.summed[free[name]] += (axis,)
 
-    columns, rows = ({free[name] for name in names if name in free} for names in (cuts.columns, cuts.rows))
+    gathering = cuts.columns | cuts.keys if build.sequence_parallel else cuts.columns
+    columns, rows = ({free[name] for name in names if name in free} for names in (gathering, cuts.rows))
+    sum_output = functools.partial(_sum_output, line, 1 - build.batch_dim if build.sequence_parallel else None)
     for module in model.modules():
-        if weights.output_dim(module) is None:
+        if isinstance(module, nn.MultiheadAttention) and module.out_proj.weight in rows:  # it calls no submodule
+            module.register_forward_pre_hook(functools.partial(_gather_inputs, line))
+            module.register_forward_hook(sum_output)
+        elif weights.output_dim(module) is None:
             continue
-        if module.weight in rows and (isinstance(module, nn.Embedding) or module.weight not in columns):
-            sequence_dim = 1 - build.batch_dim if build.sequence_parallel else None
-            module.register_forward_hook(functools.partial(_sum_output, line, sequence_dim))
         elif module.weight in columns and not isinstance(module, nn.Embedding):
             styles.gather_input(module, line)
+        elif module.weight in rows:
+            module.register_forward_hook(sum_output)
+
+
+def _gather_inputs(line: DeviceMesh, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Query, key and value. Those that were one tensor stay one."""
+    gathered = {id(x): for_split_work(x, line) for x in args[:3]}
+    return tuple(gathered.get(id(x), x) for x in args)
 
 
 def _sum_output(line: DeviceMesh, sequence_dim: int | None, module: nn.Module, args: Any, output: Any) -> Any:
     """A replicated result goes on as a plain tensor, so the code between the layers runs at full speed."""
+    if isinstance(output, tuple):
+        return _sum_output(line, sequence_dim, module, args, output[0]), *output[1:]
     if not isinstance(output, DTensor):
         return output
     if sequence_dim is None or output.ndim < 2 or entry.is_generating():

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.comm.device_mesh import DeviceMesh
@@ -21,15 +22,17 @@ from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Axes, Mesh
 from shardwise.layout.placements import Partial, Placement, Replicate, Shard, normalize
 from shardwise.tensor import aliasing, autograd, rebinding
+from shardwise.tensor.compiler.nodes import one_node
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.meshes import common_mesh, layout_on
 from shardwise.tensor.spec import Spec, spec_of
 
 REPLICATE = Replicate()
 
-_marks = WeakIdKeyDictionary()  # of plain activations: their version, and their marked alias
+_readers = WeakIdKeyDictionary()  # what `for_split_work` made of an activation, and when
 
 
+@one_node
 def distributed(x: Tensor, line: DeviceMesh, placement: Placement = REPLICATE) -> DTensor:
     """A plain `x` is this rank's piece under `placement`."""
     if isinstance(x, DTensor):
@@ -39,6 +42,7 @@ def distributed(x: Tensor, line: DeviceMesh, placement: Placement = REPLICATE) -
     return DTensor.from_local(x, line, [placement])
 
 
+@one_node
 def arranged(x: DTensor, line: DeviceMesh, placement: Placement, *, marked: bool = False) -> DTensor:
     """`x` with `placement` along `line`. If it is cut on the right dim already, it keeps that cut.
 
@@ -52,20 +56,32 @@ def arranged(x: DTensor, line: DeviceMesh, placement: Placement, *, marked: bool
     return wrap(local.clone() if move.aliases else local, target)
 
 
+@one_node
 def for_split_work(x: Tensor, line: DeviceMesh) -> Tensor:
     """`x` whole along `line` and marked, to be read only. All readers share one gather, and one sum in backward."""
-    if isinstance(x, DTensor):
-        target, _ = _resolve(x._spec, line, id(line), REPLICATE, x.is_floating_point())
-        return on_mesh(x, target.mesh)._relayout(target.layout)
-    if x.is_leaf or not torch.is_grad_enabled():
+    tracked = torch.is_grad_enabled() and x.requires_grad
+    if not isinstance(x, DTensor):
+        if not tracked or x.is_leaf:
+            return x
+        return _remembered(x, (id(line), aliasing.version_of(x)), lambda: for_split_work(distributed(x, line), line))
+    target, move = _resolve(x._spec, line, id(line), REPLICATE, tracked)
+    if move is None:
         return x
-    version, marked = _marks.get(x, (None, x))
-    if version != aliasing.version_of(x):
-        marked = for_split_work(distributed(x, line), line)
-        _marks[x] = aliasing.version_of(x), marked
-    return marked
+    cell = aliasing.cell_of(x)
+    if tracked or cell.exposed or isinstance(x, nn.Parameter):
+        return on_mesh(x, target.mesh)._relayout(target.layout)  # which remembers a result that has a graph
+    stamp = target, cell.writes, aliasing.version_of(autograd.local_of(x)), torch.is_inference_mode_enabled()
+    return _remembered(x, stamp, lambda: wrap(move.run(x._local.detach()), target))
 
 
+def _remembered(x: Tensor, stamp: object, make: Callable[[], Tensor]) -> Tensor:
+    known = _readers.get(x)
+    if known is None or known[0] != stamp:
+        known = _readers[x] = stamp, make()
+    return known[1]
+
+
+@one_node
 def handed_out(x: DTensor, use_local: bool | None) -> Tensor:
     """With None, only a replicated tensor becomes plain: a plain tensor counts as replicated wherever it goes."""
     if use_local or (use_local is None and x._layout.is_replicated):

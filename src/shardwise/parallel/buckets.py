@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from shardwise.base import torch_private
 from shardwise.comm.device_mesh import DeviceMesh
@@ -56,6 +57,8 @@ class Bucket:
         module.register_forward_hook(self._restore, prepend=True, always_call=True)
 
     def _lend(self, module: nn.Module, args: Any) -> None:
+        if is_dynamo_compiling():  # the compiled graph sums each gradient where it is made
+            return
         lent: list[tuple[dict[str, Any], str, DTensor]] = []
         self._lent.append(lent)
         if not torch.is_grad_enabled():
@@ -69,6 +72,8 @@ class Bucket:
             table[name] = aliases[id(parameter)]
 
     def _restore(self, module: nn.Module, args: Any, output: Any) -> None:
+        if is_dynamo_compiling():
+            return
         for table, name, parameter in self._lent.pop() if self._lent else ():
             table[name] = parameter
 

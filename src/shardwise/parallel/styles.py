@@ -18,6 +18,7 @@ from shardwise.layout.placements import CustomShard, Placement, Shard
 from shardwise.parallel import weights
 from shardwise.parallel.activations import REPLICATE, arranged, distributed, for_split_work, handed_out
 from shardwise.tensor.arguments import map_leaves
+from shardwise.tensor.compiler.nodes import one_node
 from shardwise.tensor.dtensor import DTensor
 
 
@@ -176,7 +177,7 @@ def arrange_output(module: nn.Module, line: DeviceMesh, placement: Placement, us
 def _gather(line: DeviceMesh, given: Placement, module: nn.Module, args: tuple[Any, ...]) -> Any:
     if not args:
         return None
-    return for_split_work(args[0] if given == REPLICATE else distributed(args[0], line, given), line), *args[1:]
+    return for_split_work(args[0] if given.is_replicate() else distributed(args[0], line, given), line), *args[1:]
 
 
 def _arrange(line: DeviceMesh, placement: Placement, use_local: bool | None, module: Any, args: Any, out: Any) -> Any:
@@ -184,15 +185,17 @@ def _arrange(line: DeviceMesh, placement: Placement, use_local: bool | None, mod
 
 
 def _cut_features(line: DeviceMesh, given: Placement, cut: Cut, module: nn.Module, args: tuple[Any, ...]) -> Any:
-    if not args:
-        return None
-    x = args[0]
+    return (_with_cut_features(args[0], line, given, cut), *args[1:]) if args else None
+
+
+@one_node
+def _with_cut_features(x: Tensor, line: DeviceMesh, given: Placement, cut: Cut) -> DTensor:
     if not isinstance(x, DTensor):
         is_piece = given.is_shard(-1) or given.is_shard(x.ndim - 1)
         x = _from_features(x, line, cut) if is_piece else distributed(x, line, given)
     if x._layout.cuts[-1] or x._layout.is_replicated:
-        return x, *args[1:]  # the weight's cut decides
-    return arranged(x, line, Shard(-1)), *args[1:]
+        return x  # the weight's cut decides
+    return arranged(x, line, Shard(-1))
 
 
 def _from_features(x: Tensor, line: DeviceMesh, cut: Cut) -> DTensor:
