@@ -7,8 +7,10 @@ from shardwise.checkpoint.gathering import full_state_dict
 from shardwise.checkpoint.loading import load
 from shardwise.checkpoint.saving import save
 from shardwise.comm.device_mesh import DeviceMesh, init_device_mesh
+from shardwise.compat.converters import from_torch_dtensor, to_torch_dtensor
+from shardwise.compat.helpers import CommDebugMode, implicit_replication, register_sharding
 from shardwise.fsdp.api import fully_shard
-from shardwise.fsdp.module import FSDPModule, register_fsdp_forward_method
+from shardwise.fsdp.module import FSDPModule, UnshardHandle, register_fsdp_forward_method
 from shardwise.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from shardwise.fsdp.wrapper import FullyShardedDataParallel
 from shardwise.launch.spawn import spawn
@@ -29,6 +31,7 @@ from shardwise.tensor.user_rules import register_rule
 __all__ = [
     "CPUOffloadPolicy",
     "ColwiseParallel",
+    "CommDebugMode",
     "DTensor",
     "DeviceMesh",
     "FSDPModule",
@@ -46,13 +49,16 @@ __all__ = [
     "SequenceParallel",
     "Shard",
     "ShardwiseError",
+    "UnshardHandle",
     "checked",
     "distribute_module",
     "distribute_tensor",
     "empty",
+    "from_torch_dtensor",
     "full",
     "full_state_dict",
     "fully_shard",
+    "implicit_replication",
     "init_device_mesh",
     "load",
     "local_map",
@@ -64,10 +70,12 @@ __all__ = [
     "randn",
     "register_fsdp_forward_method",
     "register_rule",
+    "register_sharding",
     "save",
     "set_random_mode",
     "spawn",
     "strict",
+    "to_torch_dtensor",
     "trace",
     "transfer",
     "zeros",

@@ -104,14 +104,39 @@ def composite_kernel(op: Any) -> Callable[..., Any] | None:
     return functools.partial(op._op_dk, key) if __getattr__("has_kernel")(op.name(), key) else None
 
 
+def is_held_by_a_tensor(leaf: Any) -> bool:
+    """Whether a view or a graph refers to `leaf`. Its own accumulator, kept for a hook, does not count."""
+    import torch
+
+    if leaf._use_count() == 2 and leaf.requires_grad:
+        accumulator = torch.autograd.graph.get_gradient_edge(leaf).node  # makes one, unless that is the holder
+        accumulator.register_prehook(_refuse_stale_graph)
+        return leaf._use_count() > 2
+    return leaf._use_count() > 1
+
+
+def _refuse_stale_graph(gradients: Any) -> None:
+    raise ShardwiseRuntimeError("This graph was recorded before its parameters were sharded. Run the forward again.")
+
+
+def root_of_mesh(mesh: Any) -> Any:
+    """Of one of PyTorch's meshes, the mesh that it was sliced from."""
+    return mesh._get_root_mesh()
+
+
+def flattened_dims(root: Any) -> dict[str, tuple[str, ...]]:
+    """Of one of PyTorch's root meshes: each name that flattening has added, and the names of the dims that it joins."""
+
+    def joined(flat: Any) -> tuple[str, ...]:
+        ranks = set(flat.mesh.tolist())
+        return tuple(name for name in root.mesh_dim_names if set(root[name].mesh.tolist()) <= ranks)
+
+    return {name: joined(flat) for name, flat in root._flatten_mapping.items()}
+
+
 def hooks_of(tensor: Any) -> tuple[Any, Any]:
     """The dicts of a tensor's gradient hooks and post-accumulation hooks."""
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-
-
-def parameters_of(module: Any) -> dict[str, Any]:
-    """The dict in which a module keeps its own parameters."""
-    return module._parameters
 
 
 def parameters_of(module: Any) -> dict[str, Any]:

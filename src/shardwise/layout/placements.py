@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from shardwise.base.errors import ShardwiseAssertionError, ShardwiseTypeError, ShardwiseValueError
 from shardwise.layout import cut as cuts
@@ -75,6 +76,18 @@ class Partial(Placement):
         return f"Partial({self.reduce_op})"
 
 
+def from_pytorch(value: Any) -> Any:
+    """Our placement for one of PyTorch's. Anything else is returned as it is."""
+    kind = type(value)
+    if not kind.__module__.startswith("torch."):
+        return value
+    if kind.__name__ == "Shard":
+        return Shard(value.dim)
+    if kind.__name__ == "Partial":
+        return Partial(value.reduce_op)
+    return Replicate() if kind.__name__ == "Replicate" else value
+
+
 def normalize(placements: Sequence[Placement] | None, mesh: Mesh, shape: Sequence[int]) -> tuple[Placement, ...]:
     """Checks placements against a mesh and a tensor, and makes their dims non-negative."""
     if placements is None:
@@ -90,6 +103,7 @@ def normalize(placements: Sequence[Placement] | None, mesh: Mesh, shape: Sequenc
 
 
 def _normalized(placement: Placement, shape: Sequence[int]) -> Placement:
+    placement = from_pytorch(placement)
     if not isinstance(placement, Shard | Replicate | Partial):
         raise ShardwiseTypeError(f"{placement!r} is no placement. Use Shard(dim), Replicate() or Partial().")
     if not isinstance(placement, Shard) or 0 <= placement.dim < len(shape):

@@ -114,17 +114,17 @@ def set_requires_grad(tensor: DTensor, value: bool) -> None:
 
 
 def set_grad(tensor: DTensor, value: Tensor | None) -> None:
-    if value is not None and traced.is_dynamos(tensor):
-        local = value._local  # type: ignore[attr-defined]
-    else:
-        local = unwrap_gradient(value, tensor._spec)
-    tensor._local.grad = local
+    local = tensor._local.grad = unwrap(value) if traced.is_dynamos(tensor) else unwrap_gradient(value, tensor._spec)
     tensor._grad_wrapper = value if isinstance(value, DTensor) and value._local is local else None
 
 
 def register_hook(tensor: DTensor, hook: Callable[[Any], Tensor | None]) -> RemovableHandle:
     spec = tensor._spec  # not the tensor, which the hook would keep alive through its own graph
-    return unwrap(tensor).register_hook(lambda local: unwrap_gradient(hook(wrap_gradient(local, spec)), spec))
+
+    def on_local(local: Tensor | None) -> Tensor | None:
+        return None if local is None else unwrap_gradient(hook(wrap_gradient(local, spec)), spec)
+
+    return unwrap(tensor).register_hook(on_local)
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+from torch.distributed import device_mesh as pytorch_meshes
+
+from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseValueError
 from shardwise.comm.device_mesh import DeviceMesh, current_mesh
 from shardwise.layout.layout import Layout
@@ -9,13 +12,26 @@ from shardwise.layout.mesh import Axes
 from shardwise.tensor.spec import Spec
 
 
-def given_or_current(mesh: DeviceMesh | None) -> DeviceMesh:
+def given_or_current(mesh: DeviceMesh | pytorch_meshes.DeviceMesh | None) -> DeviceMesh:
     mesh = current_mesh() if mesh is None else mesh
+    if isinstance(mesh, pytorch_meshes.DeviceMesh):
+        return _from_pytorch(mesh)
     if not isinstance(mesh, DeviceMesh):
         raise ShardwiseValueError(
             f"Expected a DeviceMesh and got {mesh!r}. Pass one from init_device_mesh, or call inside `with mesh:`."
         )
     return mesh
+
+
+def _from_pytorch(mesh: pytorch_meshes.DeviceMesh) -> DeviceMesh:
+    """A slice stays a slice of its root, so that it can meet the other slices."""
+    root = torch_private.root_of_mesh(mesh)
+    ours = DeviceMesh(root.device_type, root.mesh, mesh_dim_names=root.mesh_dim_names)
+    if root is mesh:
+        return ours
+    for name, axes in torch_private.flattened_dims(root).items():
+        ours[axes].flatten(name)
+    return ours[mesh.mesh_dim_names or ()]
 
 
 def common_mesh(specs: Sequence[Spec], name: object) -> DeviceMesh:

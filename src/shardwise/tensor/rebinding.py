@@ -90,15 +90,17 @@ def adopt(parameter: Tensor, value: DTensor) -> None:
         parameter._cell = parameter._mirror = None
     else:
         hooks, successor = torch_private.hooks_of(parameter), wrap(autograd.local_of(value).detach(), value._spec)
-        successor = nn.Parameter(successor, requires_grad) if isinstance(parameter, nn.Parameter) else successor  # type: ignore[assignment]
-        vars(successor).update({**vars(parameter), **vars(successor)})
-        try:
-            torch.utils.swap_tensors(parameter, successor.requires_grad_(requires_grad))
-        except RuntimeError as error:
+        if torch_private.is_held_by_a_tensor(parameter):
             raise ShardwiseRuntimeError(
-                f"Cannot shard a parameter of shape {tuple(parameter.shape)} in place while a graph, a view or a weak "
-                "reference holds it. Shard the model before running it, or delete its earlier outputs first."
-            ) from error
+                f"Cannot shard a parameter of shape {tuple(parameter.shape)} in place while a graph or a view holds "
+                "it. Shard the model before running it, or delete its earlier outputs first."
+            )
+        if isinstance(parameter, nn.Parameter):
+            successor = nn.Parameter(successor, requires_grad)  # type: ignore[assignment]
+        # As `torch.utils.swap_tensors` does, but that refuses the weak references that RNNs keep, which stay valid.
+        torch_private.swap_tensor_impl(parameter, successor.requires_grad_(requires_grad))
+        parameter.__class__ = DTensor
+        vars(parameter).update(vars(successor))
         _carry_hooks(hooks, parameter)
     if gradient is not None:
         parameter.grad = gradient
@@ -112,7 +114,7 @@ def _carry_hooks(hooks: tuple[Any, Any], tensor: Tensor) -> None:
         return
 
     def run_all(table: dict[int, Callable[[Any], Any]], value: Any) -> Any:
-        for hook in list(table.values()):
+        for hook in list(table.values()) if value is not None else ():
             replaced = hook(value)
             value = value if replaced is None else replaced
         return value

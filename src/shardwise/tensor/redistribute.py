@@ -33,7 +33,7 @@ def redistribute(
     source = tensor._spec
     if type(mesh) is not DeviceMesh or type(placements) not in (list, tuple) or forward_dtype or backward_dtype:
         _check_arguments(mesh, placements, forward_dtype, backward_dtype)
-        mesh = mesh or source.mesh
+        mesh = source.mesh if mesh is None else given_or_current(mesh)
     try:
         target, move = _resolve(source, mesh, id(mesh), tuple(placements))  # type: ignore[arg-type]
     except TypeError:  # perhaps from hashing something that is no placement
@@ -59,8 +59,6 @@ def _check_arguments(mesh: object, placements: object, forward_dtype: object, ba
         raise ShardwiseRuntimeError(f"redistribute takes the mesh first. Write redistribute(placements={mesh!r}).")
     if not isinstance(placements, Sequence):
         raise ShardwiseRuntimeError(f"redistribute needs a list of placements, and got {placements!r}.")
-    if mesh is not None:
-        given_or_current(mesh)  # type: ignore[arg-type]
     for name, dtype in (("forward_dtype", forward_dtype), ("backward_dtype", backward_dtype)):
         if not isinstance(dtype, torch.dtype | None):
             raise ShardwiseTypeError(f"{name} must be a torch.dtype, such as torch.bfloat16, and is {dtype!r}.")

@@ -1,0 +1,1 @@
+"""For programs written against PyTorch's DTensor: converters, and its helpers on top of ours."""

@@ -1,0 +1,102 @@
+"""PyTorch's experimental and debugging helpers, each in terms of ours."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from shardwise.base.errors import ShardwiseValueError
+from shardwise.base.modes import strict
+from shardwise.base.trace import Trace, trace
+from shardwise.layout.placements import Partial, Shard, from_pytorch
+from shardwise.rules import registry
+from shardwise.rules.form import Call, Dim, Rule
+from shardwise.tensor import dispatch, user_rules
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def implicit_replication() -> contextlib.AbstractContextManager[None]:
+    """Plain tensors among DTensors count as replicated anyway. Inside `strict()`, this block allows them again."""
+    return strict(False)
+
+
+def register_sharding(op: Any) -> Callable[[F], F]:
+    """Gives an operator, or a list of them, a rule in PyTorch's form. `register_rule` is shorter.
+
+    The decorated function takes the operator's arguments, and lists the layouts in which it can run on one mesh
+    dim, each as `(placements of the results, placements of the arguments)`, with None for a non-tensor.
+    """
+    names = [name for one in (op if isinstance(op, list) else [op]) for name in user_rules._names(one)]
+
+    def register(strategies: F) -> F:
+        registry.rule(*names)(lambda call: _rule_of(user_rules._ask(strategies, call), call))
+        dispatch.forget_plans()
+        return strategies
+
+    return register
+
+
+def _rule_of(strategies: Iterable[Any], call: Call) -> Rule:
+    """Each strategy that shards becomes one label. One that a rule cannot say is left out, which only costs speed."""
+    operands: list[list[Dim]] = [[None] * x.ndim for x in call.operands]
+    results: dict[int, dict[int, int]] = collections.defaultdict(dict)
+    reduced, count = [], 1
+    for label, strategy in enumerate(strategies):
+        made, given = ([from_pytorch(p) for p in side if p is not None] for side in strategy)
+        if len(given) != len(operands):
+            raise ShardwiseValueError(
+                f"{strategy} has {len(given)} input placements, and {call.op} got {len(operands)} tensors."
+            )
+        count = len(made)
+        cut = [(dims, p.dim) for dims, p in zip(operands, given) if isinstance(p, Shard)]
+        summed = all(p == Partial() for p in made)
+        passed = all(isinstance(p, Shard) and p.dim >= 0 and p.dim not in results[i] for i, p in enumerate(made))
+        free = all(dims[dim] is None for dims, dim in cut)
+        if cut and free and (summed or passed) and not any(p.is_partial() for p in given):
+            for dims, dim in cut:
+                dims[dim] = label
+            for index, p in enumerate(made if passed else ()):
+                results[index][p.dim] = label
+            reduced += [label] * summed
+    shapes = [[results[i].get(dim) for dim in range(max(results[i], default=-1) + 1)] for i in range(count)]
+    return Rule(dict(zip(call.operands, operands)), shapes, reduced=reduced)
+
+
+class CommDebugMode:
+    """Counts the collectives in a `with` block. `trace()` tells more."""
+
+    _OPERATORS = {  # noqa: RUF012
+        "all_gather": "all_gather_into_tensor",
+        "reduce_scatter": "reduce_scatter_tensor",
+        "all_to_all": "all_to_all_single",
+        "all_reduce": "all_reduce",
+        "broadcast": "broadcast",
+    }
+
+    def __init__(self) -> None:
+        self._trace = Trace()
+
+    def __enter__(self) -> CommDebugMode:
+        self._block = trace()
+        self._trace = self._block.__enter__()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._block.__exit__(*exception)
+
+    def get_total_counts(self) -> int:
+        return len(self._trace.collectives)
+
+    def get_comm_counts(self) -> dict[Any, int]:
+        """By PyTorch's functional collective of the same kind, such as `torch.ops.c10d_functional.all_reduce`."""
+        import torch.distributed.tensor.debug  # defines those operators
+
+        kinds = (collective.kind for collective in self._trace.collectives)
+        namespace = torch.ops.c10d_functional
+        return collections.Counter(getattr(namespace, self._OPERATORS[k]) if k in self._OPERATORS else k for k in kinds)
+
+    def generate_comm_debug_tracing_table(self, noise_level: int = 3) -> str:
+        return str(self._trace)
