@@ -17,9 +17,9 @@ from shardwise.comm.moves import between
 from shardwise.layout import cut as cuts
 from shardwise.layout import runs
 from shardwise.layout.layout import Layout
-from shardwise.layout.placements import Placement, Replicate, to_layout
+from shardwise.layout.placements import Placement, Replicate, from_pytorch, to_layout
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.meshes import layout_on
+from shardwise.tensor.meshes import given_or_current, layout_on
 
 Placements = Sequence[Placement] | None
 
@@ -54,6 +54,8 @@ def local_map(
             device_mesh,
             redistribute_inputs=redistribute_inputs,
         )
+    out_placements, in_placements, in_grad_placements = _ours((out_placements, in_placements, in_grad_placements))
+    device_mesh = None if device_mesh is None else given_or_current(device_mesh)
     is_one = out_placements is None or any(isinstance(item, Placement) for item in out_placements)
     declared: list[Any] = [out_placements] if is_one else list(out_placements or ())
 
@@ -78,6 +80,11 @@ def local_map(
         return shape.unflatten(outputs)
 
     return mapped
+
+
+def _ours(placements: Any) -> Any:
+    nested = isinstance(placements, list | tuple)
+    return type(placements)(map(_ours, placements)) if nested else from_pytorch(placements)
 
 
 def _one_each(name: str, placements: Sequence[Placements] | None, values: list[Any]) -> Sequence[Placements]:
