@@ -23,6 +23,7 @@ CASES = {
     "grouped": lambda: (partial(F.conv2d, groups=2, dilation=2, padding=2), image(), leaf(6, 2, 3, 3), leaf(6)),
     "same size": lambda: (partial(F.conv2d, padding="same", groups=4), image(), leaf(4, 1, 3, 3)),
     "one by three": lambda: (partial(F.conv2d, padding=(0, 1)), image(), leaf(2, 4, 1, 3), leaf(2)),
+    "same size, even": lambda: (partial(F.conv2d, padding="same"), image(), leaf(2, 4, 2, 3)),
     "unbatched": lambda: (F.conv1d, leaf(4, 7), leaf(2, 4, 3), leaf(2)),
     "transposed": lambda: (
         partial(F.conv_transpose2d, stride=2, padding=1, output_padding=1, groups=2),
@@ -122,3 +123,11 @@ def test_channels_last_is_kept(mesh):
     for dim in (0, 2):
         placed = place(x, mesh, Shard(dim)).contiguous(memory_format=torch.channels_last)
         assert F.conv2d(placed, weight).stride() == F.conv2d(x, weight).stride()
+
+
+@on_ranks(2)
+def test_autocast(mesh):
+    with torch.autocast("cpu"):
+        for x in (leaf(2, 2, 7), leaf(2, 7)):
+            cut = [[Shard(x.ndim - 1)], [Replicate()]]
+            check(mesh, partial(F.conv1d, padding="same"), x, leaf(2, 2, 3), placements=cut, rtol=0.03, atol=0.05)

@@ -74,3 +74,11 @@ def test_a_contracted_cut_is_a_pending_sum(mesh):
 @on_ranks(2)
 def test_a_piece_of_the_batch_does_not_turn_a_matrix_into_vectors(mesh):
     check(mesh, linalg.solve, definite(6), leaf(3, 3), placements=[[Shard(0)], [Replicate()]])
+
+
+@on_ranks(2)
+def test_autocast_gives_every_piece_of_a_contraction_one_dtype(mesh):
+    a, b = leaf(2, 3), leaf(3, 2)
+    with torch.autocast("cpu"):
+        for product in (partial(torch.einsum, "ij,jk->ik"), partial(torch.tensordot, dims=1), torch.matmul):
+            check(mesh, product, a, b, placements=[[Shard(1)], [Shard(0)]], rtol=0.03, atol=0.03)

@@ -16,7 +16,7 @@ from shardwise.layout.cut import WHOLE
 from shardwise.layout.layout import Layout
 from shardwise.rules.form import Call, Dim, Function, Misfit, Operand, Rule, Site
 from shardwise.rules.registry import rule
-from shardwise.rules.stages import by_name, wide
+from shardwise.rules.stages import by_name, is_autocast, product_dtype, wide
 from shardwise.rules.tools import broadcast, layout_of, memory_order, relayout
 
 _BLOCK_ROWS = 512  # of a causal call: fewer waste less work above the diagonal, more make fewer calls
@@ -131,18 +131,10 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, rows: range | list[int], 
         options["attn_mask"] = torch.arange(columns, device=device) <= torch.tensor(rows, device=device)[:, None]
         return F.scaled_dot_product_attention(query, key, value, **options)
     # Taken last to first, each row of the mask is the row before it, shifted. So the mask is a view of one vector.
-    line = torch.zeros(columns + rows[-1] - rows[0], dtype=_attention_dtype(query), device=device)
+    line = torch.zeros(columns + rows[-1] - rows[0], dtype=product_dtype(query), device=device)
     line[rows[-1] + 1 :] = -math.inf
     options["attn_mask"] = line.as_strided((len(rows), columns), (rows.step, 1))
     return F.scaled_dot_product_attention(query.flip(-2), key, value, **options).flip(-2)
-
-
-def _is_autocast(x: Tensor) -> bool:
-    return not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
-
-
-def _attention_dtype(query: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype(query.device.type) if _is_autocast(query) else query.dtype
 
 
 def _with_dropout(
@@ -156,8 +148,8 @@ def _with_dropout(
     enable_gqa: bool,
 ) -> Tensor:
     """Attention spelled out, since only dropout on the distributed weights draws the mask that one process draws."""
-    dtype = _attention_dtype(query)
-    with torch.autocast(query.device.type, enabled=False) if _is_autocast(query) else contextlib.nullcontext():
+    dtype = product_dtype(query)
+    with torch.autocast(query.device.type, enabled=False) if is_autocast(query) else contextlib.nullcontext():
         query, key, value = (x.to(dtype).to(wide(dtype)) for x in (query, key, value))
         if enable_gqa:
             key, value = (_repeated(x, query.shape[-3] // x.shape[-3]) for x in (key, value))

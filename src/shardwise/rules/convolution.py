@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise.rules import halo
 from shardwise.rules.form import Call, Dim, Function, Misfit, Rule, Site
 from shardwise.rules.registry import rule
-from shardwise.rules.stages import image_order, with_arguments
+from shardwise.rules.stages import by_name, image_order, with_arguments
 from shardwise.rules.tools import sums_exactly
 
 
@@ -25,7 +26,7 @@ def zeroed(values: list[int], index: int) -> list[int]:
 
 
 @rule("convolution", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
-def convolution(call: Call) -> Rule | Function | None:
+def convolution(call: Call) -> Rule | Function:
     x, weight, groups = call.input, call.weight, call.groups
     transposed = call.arguments.get("transposed", "transpose" in call.op.name())
     spatial = weight.ndim - 2
@@ -33,7 +34,7 @@ def convolution(call: Call) -> Rule | Function | None:
         raise Misfit
     points = _pointwise_dims(call, spatial)
     if (dim := halo.cut_spatial_dim(x, spatial, but=[dim for dim in points if dim is not None])) is not None:
-        return _with_halo(call, dim, transposed) if x.ndim == weight.ndim else None
+        return _with_halo(call, dim, transposed) if x.ndim == weight.ndim else _as_a_batch(call)
 
     outer, inner = ("in", "out") if transposed else ("out", "in")
     sizes = {"group": groups, outer: weight.shape[0] // groups, inner: weight.shape[1]}
@@ -66,9 +67,28 @@ def _pointwise_dims(call: Call, spatial: int) -> list[Any]:
     return [dim if each == (1, 1, 0, 0) else None for dim, each in enumerate(along, call.input.ndim - spatial)]
 
 
-def _with_halo(call: Call, dim: int, transposed: bool) -> Rule | None:
+def _as_a_batch(call: Call) -> Function:
+    return by_name(call, lambda input, **others: call.op(input.unsqueeze(0), **others).squeeze(0))
+
+
+def _with_padding_in_numbers(call: Call) -> Function:
+    spatial = call.weight.ndim - 2
+    if call.padding != "valid" and (call.padding != "same" or set(for_each_dim(call.stride, spatial)) != {1}):
+        raise Misfit
+    reaches = zip(for_each_dim(call.dilation, spatial), call.weight.shape[2:])
+    totals = [dilation * (size - 1) * (call.padding == "same") for dilation, size in reaches]
+    odd = [width for total in reversed(totals) for width in (0, total % 2)]  # an odd row goes at the end
+
+    def convolve(input: Tensor, padding: str, **others: Any) -> Tensor:
+        padded = F.pad(input, odd) if any(odd) else input
+        return call.op.overloadpacket.default(padded, padding=[total // 2 for total in totals], **others)
+
+    return by_name(call, convolve)
+
+
+def _with_halo(call: Call, dim: int, transposed: bool) -> Rule | Function:
     if isinstance(call.padding, str):
-        return None  # PyTorch works out the numbers, and calls again
+        return _with_padding_in_numbers(call)
     x, at, spatial = call.input, dim - 2, call.input.ndim - 2
     paddings = for_each_dim(call.padding, spatial)
     stride, dilation, padding = (for_each_dim(each, spatial)[at] for each in (call.stride, call.dilation, paddings))

@@ -2,9 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
 
 from shardwise.rules.form import Call, Dim, Label, Misfit, Operand, Rule
 from shardwise.rules.registry import rule
+from shardwise.rules.stages import product_dtype
 from shardwise.rules.tools import sums_exactly
 
 
@@ -20,7 +24,15 @@ def einsum(call: Call) -> Rule | None:
     counts = Counter(label for term in labels for label in term)
     if not arrow:
         output = "..." + "".join(sorted(x for x, count in counts.items() if isinstance(x, str) and count == 1))
-    return _contraction(call.tensors, labels, _parse(output, sum(isinstance(label, int) for label in counts)))
+    found = _contraction(call.tensors, labels, _parse(output, sum(isinstance(label, int) for label in counts)))
+    contracted = [x for x in found.reduced if sum(x in dims for dims in found.operands.values()) > 1]
+
+    def as_a_product(equation: str, tensors: list[Tensor], **options: Any) -> Tensor:
+        # Over a piece of one element PyTorch just multiplies, and autocast would give this rank another dtype.
+        return call.op(equation, [x.to(product_dtype(x)) for x in tensors], **options)
+
+    found.kernel = lambda site: as_a_product if any(site.is_cut(x) and site.sizes[x] > 1 for x in contracted) else None
+    return found
 
 
 def _parse(term: str, hidden: int) -> list[Label]:

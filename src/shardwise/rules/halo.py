@@ -39,7 +39,7 @@ class _Parcel(NamedTuple):
     """Consecutive rows of the windows, and who provides them."""
 
     sender: int
-    count: int
+    length: int
     row: int | None  # the first of them in the input, or None for zeros
     repeated: bool = False
 
@@ -113,7 +113,7 @@ def _parcels(cut: Cut, windows: Windows) -> list[_Parcel]:
         yield outside(stop - max(start, factor.size), factor.size - 1, owned[-1][1])
         yield _Parcel(receiver, start + windows.length - stop, None)
 
-    return [parcel for receiver in range(len(factor.pieces)) for parcel in of_window(receiver) if parcel.count > 0]
+    return [parcel for receiver in range(len(factor.pieces)) for parcel in of_window(receiver) if parcel.length > 0]
 
 
 @functools.lru_cache(256)
@@ -121,7 +121,7 @@ def _by_sender(cut: Cut, windows: Windows) -> Cut:
     """The cut of the windows, laid end to end, in which each rank holds the rows that it provides."""
     factor, parcels = cuts.as_one_factor(cut), _parcels(cut, windows)
     pieces: list[list[runs.Run]] = [[] for _ in factor.pieces]
-    bounds = list(itertools.accumulate((parcel.count for parcel in parcels), initial=0))
+    bounds = list(itertools.accumulate((parcel.length for parcel in parcels), initial=0))
     for parcel, run in zip(parcels, itertools.pairwise(bounds)):
         pieces[parcel.sender].append(run)
     return (Factor(bounds[-1], factor.axes, tuple(map(runs.coalesce, pieces))),)
@@ -129,10 +129,10 @@ def _by_sender(cut: Cut, windows: Windows) -> Cut:
 
 def _packed(piece: Tensor, dim: int, held: runs.Runs, parcels: list[_Parcel]) -> Tensor:
     def rows(parcel: _Parcel) -> Tensor:
-        shape = (*piece.shape[:dim], parcel.count, *piece.shape[dim + 1 :])
+        shape = (*piece.shape[:dim], parcel.length, *piece.shape[dim + 1 :])
         if parcel.row is None:
             return piece.new_zeros(shape)
-        return piece.narrow(dim, runs.count_below(held, parcel.row), 1 if parcel.repeated else parcel.count).expand(
+        return piece.narrow(dim, runs.count_below(held, parcel.row), 1 if parcel.repeated else parcel.length).expand(
             shape
         )
 

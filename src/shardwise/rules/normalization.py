@@ -63,7 +63,7 @@ def layer_norm(call: Call) -> Rule | Function:
         raise Misfit
     dims = list(range(first, x.ndim))
     if not x.is_cut(*dims) or not x.numel or not x.dtype.is_floating_point:
-        return Rule({x: x.labels(dims)}, [x.labels(dims)])
+        return Rule({x: x.labels(dims)}, [x.labels(dims)], takes_empty=True)
 
     def centred(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **_: Any) -> Any:
         result, mean, variance = standardized(input, dims, eps)

@@ -120,9 +120,13 @@ def norm(call: Call) -> Rule | Function:
         raise Misfit
     order = next((call.arguments[name] for name in ("ord", "p") if call.arguments.get(name) is not None), 2)
     dims, keepdim = reduced_dims(call), keeps_dims(call)
+
+    def result_of(x: torch.Tensor) -> torch.dtype:
+        return torch.promote_types(dtype, result_dtype(op, x))
+
     if math.isinf(order):  # ties on different ranks share the gradient
         extremum = torch.amax if order > 0 else torch.amin
-        return lambda x, *args, **kwargs: extremum(x.to(dtype).abs(), dims, keepdim)
+        return lambda x, *args, **kwargs: extremum(x.to(result_of(x)).abs(), dims, keepdim)
 
     def of_piece(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return torch.linalg.vector_norm(x, order, dims, True, dtype=wide(dtype))
@@ -130,15 +134,15 @@ def norm(call: Call) -> Rule | Function:
     def of_norms(norms: torch.Tensor, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         norms = whole_along(norms, dims)
         whole = torch.linalg.vector_norm(norms, order, dims, keepdim) if order else norms.sum(dims, keepdim)
-        return whole.to(torch.promote_types(dtype, result_dtype(op, x)).to_real())
+        return whole.to(result_of(x).to_real())
 
     return Rule({x: x.labels()}, [summaries(x, dims)], kernel=lambda site: of_piece, then=of_norms)
 
 
 @rule("dist")
 def distance(call: Call) -> Function:
-    order = call.p
-    return lambda a, b, *args, **kwargs: torch.linalg.vector_norm(a - b, order)
+    order, op = call.p, call.op
+    return lambda a, b, *args, **kwargs: torch.linalg.vector_norm(a.to(result_dtype(op, a)) - b, order)
 
 
 def finite_or_zero(peak: torch.Tensor) -> torch.Tensor:
@@ -172,7 +176,7 @@ def trace(call: Call) -> Rule:
         host = torch.device("cpu")
         columns, here = site.locate(1, site.indices(0, host))
         rows, columns = here.nonzero()[:, 0], columns[here]
-        return lambda x: x[rows, columns].sum()
+        return lambda x: x[rows, columns].to(result_dtype(call.op, x)).sum()
 
     return Rule({x: [0, 1]}, [()], reduced=[0, 1], kernel=kernel, takes_empty=True)
 

@@ -47,11 +47,19 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 def result_dtype(op: Any, x: torch.Tensor) -> torch.dtype:
     """The dtype of `x`, or float32 where autocast is on and would run `op` in full precision."""
-    device = x.device.type
-    key = getattr(torch_private.DispatchKey, f"Autocast{device.upper()}", None)
-    if key is not None and torch.is_autocast_enabled(device) and torch_private.has_kernel(op.name(), key):
-        return wide(x.dtype)
-    return x.dtype
+    key = is_autocast(x) and getattr(torch_private.DispatchKey, f"Autocast{x.device.type.upper()}", None)
+    return torch.float32 if key and torch_private.has_kernel(op.name(), key) else x.dtype
+
+
+def is_autocast(x: torch.Tensor) -> bool:
+    """Whether autocast is on and applies to `x`."""
+    eligible = x.is_floating_point() and x.dtype != torch.float64 and not x.is_meta
+    return eligible and torch.is_autocast_enabled(x.device.type)
+
+
+def product_dtype(x: torch.Tensor) -> torch.dtype:
+    """The dtype in which a matrix product takes `x`."""
+    return torch.get_autocast_dtype(x.device.type) if is_autocast(x) else x.dtype
 
 
 def image_order(*operands: Operand) -> list[int] | None:
