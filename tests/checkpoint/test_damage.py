@@ -119,6 +119,25 @@ def test_other_keys_shapes_and_dtypes(tmp_path):
     assert state["a"].all() and state["step"] == 1 and not state["b"].any()
 
 
+def test_tied_weights_take_two_saved_tensors_only_if_they_are_equal(tmp_path):
+    tied = dict.fromkeys("ab", torch.zeros(2))
+    shardwise.save({"a": torch.ones(2), "b": torch.arange(2.0)}, tmp_path)
+    with pytest.raises(ShardwiseError, match="'a' and 'b' are one tensor"):
+        shardwise.load(tied, tmp_path)
+    assert not tied["a"].any()
+    shardwise.save({"a": torch.ones(2), "b": torch.ones(2)}, tmp_path)
+    shardwise.load(tied, tmp_path)
+    assert tied["a"].all()
+
+
+@on_ranks(3)
+def test_ranks_that_find_different_checkpoints_raise(tmp_path):
+    for name in "01":
+        shardwise.save(filled(1.0), tmp_path / name)
+    with pytest.raises(ShardwiseError, match="different checkpoints"):
+        shardwise.load(filled(0.0), tmp_path / str(dist.get_rank() % 2))
+
+
 def test_another_optimizer(tmp_path):
     shardwise.save(train(fresh_run(None), 1), tmp_path)
     run = fresh_run(None, optimizer="sgd")

@@ -50,6 +50,26 @@ def test_a_fully_sharded_run_continues_bit_for_bit(mesh, tmp_path, device):
     same(weights(train(resumed, 4)), weights(run), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("case", ["unsharded", "kept gathered", "wrapper"])
+@on_ranks(3)
+def test_a_load_reaches_the_shards_and_the_next_forward_of_fsdp(mesh, tmp_path, case):
+    want, model, x = nn.Linear(5, 4), nn.Linear(5, 4), torch.randn(2, 5)
+    shardwise.save(want, tmp_path)
+    if case == "wrapper":
+        model = shardwise.FullyShardedDataParallel(model, device_mesh=mesh)
+    else:
+        shardwise.fully_shard(model, mesh=mesh).set_reshard_after_backward(False)
+    model(x).sum().backward()
+    if case == "unsharded":
+        model.unshard()
+    with shardwise.trace() as trace:
+        shardwise.load(model, tmp_path)
+    assert not trace.collectives
+    same(model(x), want(x))
+    model.reshard()
+    same(list(model.parameters()), list(want.parameters()), rtol=0, atol=0)
+
+
 @on_ranks(2, 2)
 def save_run(mesh, folder):
     shardwise.save(train(fresh_run(mesh), 2), folder)

@@ -14,8 +14,8 @@ from torch import Tensor
 from transformers import core_model_loading as rules
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from shardwise.checkpoint import reading
 from shardwise.checkpoint.manifest import Piece, Stored
-from shardwise.checkpoint.reading import Reader
 from shardwise.checkpoint.targets import whole_box
 from shardwise.layout import runs
 
@@ -66,12 +66,9 @@ def _converted(model: Any, name: str, converter: Any, sources: Sources, folder: 
 
 
 def _whole(key: str, stored: Stored, folder: Path, device: str) -> Tensor:
-    tensor = torch.empty(stored.shape, dtype=stored.dtype, device=device)
-    if device != "meta":
-        reader = Reader(folder)
-        reader.add(key, stored, whole_box(stored.shape), tensor)
-        reader.check(lambda _: None)
-    return tensor
+    if device == "meta":
+        return torch.empty(stored.shape, dtype=stored.dtype, device=device)
+    return reading.read(folder, key, stored, whole_box(stored.shape))
 
 
 def _stacked_pieces(converter: Any, sources: Sources) -> tuple[Piece, ...]:

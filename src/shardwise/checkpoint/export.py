@@ -56,6 +56,7 @@ class _Export:
             from shardwise.checkpoint.conversions import groups_for_export
 
             self._groups = groups_for_export(self._model, metas)
+        self._groups.sort(key=lambda keys: -metas[keys[0]].itemsize)  # keeps the tensors aligned in the file
         parts = [self._to_files({key: metas[key] for key in keys}) for keys in self._groups]
         self._like = {key: meta for part in parts for key, meta in part.items()}
 

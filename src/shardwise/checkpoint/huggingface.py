@@ -28,8 +28,8 @@ def weights_at(path: Path) -> Path | None:
 
 
 def transformers_model(module: Any) -> Any:
-    """`module` if it is a Transformers model, compiled or not. Else None."""
-    module = getattr(module, "_orig_mod", module)
+    """The Transformers model that `module` is or wraps, if any."""
+    module = objects.unwrapped(module)
     return module if any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__) else None
 
 

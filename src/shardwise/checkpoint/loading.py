@@ -46,7 +46,7 @@ def load(state: Any, path: str | os.PathLike[str], *, strict: bool = True, rando
         job = team.attempt(_Load, state, path, team)
         result = _compare(job, team, strict)
         with team.attempt(job.prepare, team) as progress:
-            team.attempt(job.reader.check, progress.advance)
+            team.attempt(job.check, progress)
             for tensor, _ in job.matcher.fills.values():
                 targets.refresh(tensor)
             team.attempt(job.fill, progress)
@@ -130,6 +130,17 @@ class _Load:
         devices = sorted(self._devices | {torch.get_default_device()}, key=str)
         return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
 
+    def check(self, progress: Progress) -> None:
+        for tensor, *names in self.matcher.ties:
+            box = targets.box_of(tensor)
+            if box is not None and not _same(
+                *(reading.read(self.folder, n, self.saved.tensors[n], box) for n in names)
+            ):
+                raise CheckpointError(
+                    f"{names[0]!r} and {names[1]!r} are one tensor in the state, and differ in {self.source}. Untie them."
+                )
+        self.reader.check(progress.advance)
+
     def fill(self, progress: Progress) -> None:
         self.reader.fill(progress.advance)
         for target, compute in self._computed:
@@ -142,6 +153,10 @@ class _Load:
             generators.restore(self.saved.random, self._devices)
 
 
+def _same(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(first.flatten().view(torch.uint8), second.to(first.dtype).flatten().view(torch.uint8))
+
+
 _NO_VALUES = (
     "is a buffer on the meta device that no checkpoint holds. Make it persistent, build it on a real device, or set "
     "it in its module's reset_parameters"
@@ -150,6 +165,8 @@ _NO_VALUES = (
 
 def _compare(job: _Load, team: Team, strict: bool) -> LoadResult:
     matcher = job.matcher
+    if len(team.distinct(job.saved.version and [file.name for file in job.saved.files])) > 1:
+        raise CheckpointError(f"The ranks found different checkpoints; this one is {job.source}. Give all the same.")
     views = [view for _, view in team.distinct([matcher.missing, matcher.unexpected, matcher.mismatched])]
     missing = list(dict.fromkeys(key for view in views for key in view[0]))
     unwanted_by_all = set.intersection(*(set(view[1]) for view in views))

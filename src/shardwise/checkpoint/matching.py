@@ -26,6 +26,7 @@ class Matcher:
         self.parameter_names = objects.parameter_names(state)
         self.fills: dict[int, tuple[Tensor, str]] = {}  # by id: the user's tensors, each with the name to read
         self.made: list[tuple[Tensor, str]] = []  # new tensors
+        self.ties: list[tuple[Tensor, str, str]] = []  # one tensor here, and two in the checkpoint
         self.steps: list[Callable[[], object]] = []  # to run once all tensors are filled
         self.modules: list[tuple[nn.Module, Path]] = []
         self.missing: list[str] = []
@@ -54,16 +55,16 @@ class Matcher:
                 return self.build(saved, path)
             self.fill(current, saved, path)
         elif isinstance(current, nn.Module):
-            self._module(current, saved, path)
+            self._module(objects.unwrapped(current), saved, path)
         elif isinstance(current, torch.optim.Optimizer):
             optimizers.match(self, current, saved, path)
         elif objects.is_stateful(current):
             self._object(current, saved, path)
         elif next(objects.leaves(current), None) is not None:
             return self._container(current, saved, path, fixed)
-        elif fixed and isinstance(current, dict) and isinstance(saved, dict):
-            built = self.build(saved, path)
-            self.steps += [current.clear, lambda: dict.update(current, built)]
+        elif fixed and any(isinstance(current, kind) and isinstance(saved, kind) for kind in (dict, list)):
+            refill = current.update if isinstance(current, dict) else current.extend
+            self.steps += [current.clear, functools.partial(refill, self.build(saved, path))]
         else:
             return self.build(saved, path)
         return current
@@ -73,7 +74,8 @@ class Matcher:
         if not isinstance(saved, dict if is_mapping else list | tuple):
             self.mismatch(path, f"is a {type(current).__name__}, and was saved as {self._show(saved)}")
             return current
-        have, found = (current, saved) if is_mapping else (dict(enumerate(current)), dict(enumerate(saved)))
+        have = current if is_mapping else dict(enumerate(current))
+        found = saved if isinstance(saved, dict) else dict(enumerate(saved))
         items = self._items(have, found, path, fixed)
         if not fixed or not isinstance(current, MutableMapping | list):
             rebuild = getattr(current, "_make", type(current))  # a named tuple takes its items one by one
@@ -135,8 +137,8 @@ class Matcher:
         if not self.fits(tensor, saved):
             shown = f"{values.dtype_name(tensor.dtype)}{list(tensor.shape)}"
             self.mismatch(path, f"is {shown}, and was saved as {self._show(saved)}")
-        else:
-            self.fills.setdefault(id(tensor), (tensor, saved.name))
+        elif (first := self.fills.setdefault(id(tensor), (tensor, saved.name))[1]) != saved.name:
+            self.ties.append((tensor, first, saved.name))
 
     def build(self, saved: Any, path: Path, make: Callable[[Stored], Tensor] | None = None) -> Any:
         """The saved value, with new tensors. They are plain and on the host, unless `make` makes them."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.checkpoint.values import DEPTH_LIMIT
+from shardwise.fsdp.wrapper import FullyShardedDataParallel
 
 
 def is_stateful(value: Any) -> bool:
@@ -21,8 +22,16 @@ def state_dict_of(value: Any) -> Any:
     if isinstance(value, torch.Generator):
         return {"state": value.get_state().numpy()}
     if isinstance(value, nn.Module):
-        return {portable_name(key): item for key, item in own_state_dict(value).items()}
+        return {portable_name(key): item for key, item in own_state_dict(unwrapped(value)).items()}
     return value.state_dict()
+
+
+def unwrapped(module: Any) -> Any:
+    """The model inside `torch.compile` and the FSDP wrapper, whose own state dict would gather every tensor."""
+    if isinstance(module, FullyShardedDataParallel):
+        return unwrapped(module.module)
+    children = dict(module.named_children()) if isinstance(module, nn.Module) else {}
+    return unwrapped(children["_orig_mod"]) if children.keys() == {"_orig_mod"} else module
 
 
 def own_state_dict(module: nn.Module) -> dict[str, Any]:
@@ -57,5 +66,5 @@ def parameter_names(state: Any) -> dict[int, str]:
     found = list(leaves(state))
     if not any(isinstance(value, torch.optim.Optimizer) for value in found):
         return {}
-    modules = [value for value in reversed(found) if isinstance(value, nn.Module)]
+    modules = [unwrapped(value) for value in reversed(found) if isinstance(value, nn.Module)]
     return {id(tensor): portable_name(name) for module in modules for name, tensor in module.named_parameters()}

@@ -71,7 +71,7 @@ def _saved_numbers(optimizer: torch.optim.Optimizer, names: list[str | None], sa
 
 
 def _state_of(matcher: Matcher, parameter: Tensor, current: dict[Any, Any], saved: Any, path: Path) -> dict[Any, Any]:
-    state = {}
+    state: dict[Any, Any] = {}
     for key, item in saved.items():
         own = current.get(key)
         if isinstance(own, Tensor) and matcher.fits(own, item):

@@ -34,7 +34,7 @@ def restore(states: dict[str, Any], devices: Iterable[torch.device]) -> None:
     if "python" in mine:
         version, words, gauss = mine["python"]
         random.setstate((version, tuple(words.tolist()), gauss))
-    if "numpy" in mine and mine["numpy"]["bit_generator"] == type(np.random.get_bit_generator()).__name__:
+    if "numpy" in mine and mine["numpy"]["bit_generator"] == np.random.get_state(legacy=False)["bit_generator"]:
         np.random.set_state(mine["numpy"])
     if "cpu" in mine:
         torch.set_rng_state(torch.from_numpy(mine["cpu"]))

@@ -28,7 +28,7 @@ class _Slab(NamedTuple):
 
     start: int
     stop: int
-    index: tuple[int | slice, ...]
+    target_rows: tuple[int | slice, ...]
     target_start: int
 
 
@@ -141,13 +141,23 @@ class Reader:
             else:
                 staged = self._stage(size)
                 file.read(read.key, start, start + size, memory_of(staged))
-                route.place(staged.view(read.dtype), torch.atleast_1d(out)[slab.index])
+                route.place(staged.view(read.dtype), torch.atleast_1d(out)[slab.target_rows])
             advance(size)
 
     def _stage(self, size: int) -> Tensor:
         if self._staging is None:
             self._staging = torch.empty(SLAB_BYTES, dtype=torch.uint8, device="cpu")
         return self._staging[:size]
+
+
+def read(folder: Path, name: str, stored: Stored, box: Box) -> Tensor:
+    """The elements `box` of one tensor, on the host."""
+    if stored.compute is not None:
+        return Region(box, stored.shape).read(stored.compute()).contiguous()
+    reader, tensor = Reader(folder), torch.empty(boxes.shape_of(box), dtype=stored.dtype, device="cpu")
+    reader.add(name, stored, box, tensor)
+    reader.check(lambda _: None)
+    return tensor
 
 
 def _takes_bytes(out: Tensor, dtype: torch.dtype) -> bool:

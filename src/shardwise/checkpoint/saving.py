@@ -89,7 +89,8 @@ class _Save:
         snapshot = team.attempt(Snapshot, state)
         described = team.attempt(assignment.describe, snapshot.tensors, team)
         self._plan = assignment.assign(team.distinct(described), team)
-        self._state = values.merge(team.distinct(values.encode(snapshot.tree, self._plan.renamed)), team.size)
+        tree = team.attempt(values.encode, snapshot.tree, self._plan.renamed)
+        self._state = values.merge(team.distinct(tree), team.size)
         self._random = _random_states(snapshot, team)
         local = {name: settled_local(tensor) for name, tensor in snapshot.tensors.items()}
         self._pieces = team.attempt(self._own_pieces, local, copy)

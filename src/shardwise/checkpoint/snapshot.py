@@ -41,7 +41,6 @@ class Snapshot:
             if isinstance(value, collections.deque):
                 return collections.deque(items, value.maxlen)
             return items if isinstance(value, list) else tuple(items)
-        values.encode(value, {}, path)  # refuses what it cannot hold now, while all ranks listen
         return value
 
     def _optimizer(self, optimizer: torch.optim.Optimizer, path: Path) -> OptimizerState:

@@ -29,6 +29,14 @@ def whole_box(shape: tuple[int, ...]) -> Box:
     return tuple([runs.span(0, size) for size in shape])
 
 
+def box_of(tensor: Tensor) -> Box | None:
+    """The elements that this rank holds. None outside the tensor's mesh."""
+    if not isinstance(tensor, DTensor):
+        return whole_box(tensor.shape)
+    coordinate = tensor.device_mesh.coordinate
+    return None if coordinate is None else tensor._layout.runs(coordinate)
+
+
 def copy_part(target: Target, whole: Tensor) -> None:
     if target.box is not None and target.local.numel():
         target.local.copy_(Region(target.box, whole.shape).read(whole))
@@ -78,8 +86,7 @@ def target_of(tensor: Tensor, device: torch.device, is_live: bool = True) -> Tar
         _note_raw_write(local)
         aliasing.note_write(tensor)
 
-    box = None if coordinate is None or neutral else layout.runs(coordinate)
-    return Target(box, local, is_live, finish_distributed)
+    return Target(None if neutral else box_of(tensor), local, is_live, finish_distributed)
 
 
 def refresh(tensor: Tensor) -> None:

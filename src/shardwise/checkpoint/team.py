@@ -79,7 +79,7 @@ class Team:
 
 
 class BackgroundTeam(Team):
-    """A team for another thread. It talks through the job's store, since collectives belong to the training loop."""
+    """A team for another thread. It sends text through the job's store: collectives belong to the training loop."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -115,7 +115,7 @@ class BackgroundTeam(Team):
 
     def _post(self, data: bytes) -> None:
         self._round += 1
-        self._job.store.set(self._keys(self._round)[self.rank], data)
+        self._job.store.set(self._keys(self._round)[self.rank], data.decode())
 
     def _await_posts(self) -> list[str]:
         keys, store, start = self._keys(self._round), self._job.store, time.monotonic()

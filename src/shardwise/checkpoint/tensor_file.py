@@ -160,7 +160,7 @@ class TensorFile:
         sums = metadata["checksums"].split(" ") if checked else [None] * len(header)
         for (name, fields), own in zip(header.items(), sums, strict=True):
             dtype, shape, (start, stop) = DTYPE_OF.get(fields["dtype"]), tuple(fields["shape"]), fields["data_offsets"]
-            if not all([type(n) is int and n >= 0 for n in (*shape, start, stop)]) or (
+            if not all(type(n) is int and n >= 0 for n in (*shape, start, stop)) or (
                 dtype is not None and math.prod(shape) * dtype.itemsize != stop - start
             ):
                 raise CheckpointError(f"{self.path} is corrupt: {name!r} has shape {shape} and bytes {start}:{stop}.")

@@ -93,7 +93,7 @@ def _encode_mapping(value: Mapping[Any, Any], renamed: Mapping[str, str], path: 
     if isinstance(value, OptimizerState):
         return {"optimizer": {"class": value.kind, "names": value.names, "shapes": value.shapes, "state": items}}
     is_counter = isinstance(value, collections.Counter)
-    if not is_counter and all([type(key) is str for key in items]):
+    if not is_counter and all(type(key) is str for key in items):
         return {"dict": items}
     return {"counter" if is_counter else "items": [[encode(key, renamed, path), item] for key, item in items.items()]}
 
