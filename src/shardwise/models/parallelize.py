@@ -16,7 +16,7 @@ from shardwise.fsdp.api import shard_modules
 from shardwise.fsdp.module import FSDPModule, register_fsdp_forward_method
 from shardwise.fsdp.policies import MixedPrecisionPolicy
 from shardwise.layout.mesh import Axes
-from shardwise.models import agreement, entry, probe, report, tensor_parallel
+from shardwise.models import agreement, context_parallel, entry, expert_parallel, probe, report, tensor_parallel
 from shardwise.models.build import Build, blocks_of
 from shardwise.models.channels import Channels
 from shardwise.models.recompute import recompute_blocks
@@ -46,6 +46,8 @@ STEPS: dict[str, Callable[[Build, int], None]] = {
     "dp": _shard,
     "dp_replicate": _replicate,
     "tp": tensor_parallel.step,
+    "ep": expert_parallel.step,
+    "cp": context_parallel.step,
 }
 
 
@@ -63,9 +65,9 @@ def parallelize(
     """Lays `model` out over `mesh`, in place, and returns it. `print(model.parallel_plan)` shows what was chosen.
 
     The names of the mesh's dims say what to do: `dp` is fully sharded data parallelism, `dp_replicate` is data
-    parallelism with whole copies, and `tp` is tensor parallelism. The program stays the single-device one: every rank
-    passes the whole batch, or a DTensor made of its own part, and gets the global loss. The weights are those of the
-    mesh's first rank.
+    parallelism with whole copies, `tp` is tensor parallelism, `ep` spreads experts, and `cp` cuts the sequence. The
+    program stays the single-device one: every rank passes the whole batch, or a DTensor made of its own part, and gets
+    the global loss. The weights are those of the mesh's first rank.
 
     Args:
         sequence_parallel: Between the layers that `tp` cuts, cut activations along the sequence.
@@ -93,6 +95,7 @@ def parallelize(
         _apply_overrides(build, styles, kept_whole)
     for name in active:
         STEPS[name](build, names.index(name))
+    expert_parallel.keep_tokens_in_place(build)
     if activation_checkpointing:
         recompute_blocks(model)
     entry.install(build)
@@ -176,6 +179,7 @@ def _manage_parameters(build: Build, precision: MixedPrecisionPolicy) -> None:
         parameter._also_summed = axes  # type: ignore[attr-defined]
     options: dict[str, Any] = {
         "shard_axes": build.shard_axes,
+        "shard_placement_fn": expert_parallel.resting_placement,
         "replica_axes": functools.partial(_replica_axes, build.replica_axes),
     }
     inner = MixedPrecisionPolicy(precision.param_dtype, precision.reduce_dtype, None, precision.cast_forward_inputs)

@@ -1,0 +1,84 @@
+"""Finding the modules that hold a stack of experts, and running some of a stack's experts alone.
+
+A *stack* keeps each kind of weight in one parameter whose first dim counts the experts. It is called with tokens, the
+experts that each has chosen and their weights, and returns each token's weighted sum.
+"""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+_TRIAL_TOKENS = 64
+_TRIAL_CHOICES = 2
+
+
+def find(model: nn.Module) -> list[nn.Module]:
+    verdicts: dict[tuple[object, ...], bool] = {}
+    stacks = []
+    for module in filter(_looks_like_a_stack, model.modules()):
+        kind = type(module), *(parameter.shape for parameter in module.parameters())
+        if kind not in verdicts:
+            verdicts[kind] = _is_declared_a_stack(module) or _behaves_like_a_stack(module)
+        if verdicts[kind]:
+            stacks.append(module)
+    return stacks
+
+
+def with_experts(module: nn.Module, kind: type[nn.Module], parameters: Mapping[str, Tensor], total: int) -> nn.Module:
+    """A shallow copy of `module`, of class `kind`, that has `parameters` in place of its `total` experts."""
+    state = {name: value for name, value in vars(module).items() if name != "forward"}
+    counts = [name for name, value in state.items() if type(value) is int and value == total]
+    counts = [name for name in counts if "expert" in name.lower()] or counts
+    copy = object.__new__(kind)
+    vars(copy).update(state, **parameters, **dict.fromkeys(counts, len(next(iter(parameters.values())))))
+    return copy
+
+
+def _looks_like_a_stack(module: nn.Module) -> bool:
+    own = list(module.parameters(recurse=False))
+    if not any(p.ndim == 3 for p in own) or len(own) < len(list(module.parameters())) or "forward" in vars(module):
+        return False
+    is_stacked = all(p.ndim > 1 and len(p) == len(own[0]) > 1 for p in own)
+    return is_stacked and len(inspect.signature(module.forward).parameters) == 3
+
+
+def _is_declared_a_stack(module: nn.Module) -> bool:
+    """Transformers gives these attributes to the modules whose forward any of its expert kernels may replace."""
+    return all(hasattr(module, name) for name in ("num_experts", "has_gate", "is_transposed"))
+
+
+def _behaves_like_a_stack(module: nn.Module) -> bool:
+    """Tries it on random weights. A capacity limit or dropout inside it would change values once tokens travel."""
+    widths = dict.fromkeys(size for parameter in module.parameters() for size in parameter.shape[1:])
+    with torch.device("cpu"), torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        parameters = {name: torch.randn(p.shape) / p.shape[-1] ** 0.5 for name, p in module.named_parameters()}
+        modes = {part: part.training for part in module.modules()}
+        module.train()
+        try:
+            return any(_sums_its_experts(module, parameters, width) for width in widths)
+        finally:
+            for part, mode in modes.items():
+                part.training = mode
+
+
+def _sums_its_experts(module: nn.Module, parameters: Mapping[str, Tensor], width: int) -> bool:
+    """Whether the result is what each expert gives alone, for tokens that all crowd the first and the last expert."""
+    kind, total = type(module), len(next(iter(parameters.values())))
+    tokens, weights = torch.randn(_TRIAL_TOKENS, width), torch.rand(_TRIAL_TOKENS, _TRIAL_CHOICES)
+    choices = torch.tensor([0, total - 1]).repeat(_TRIAL_TOKENS, 1)
+    expected = torch.zeros_like(tokens)
+    try:
+        result = with_experts(module, kind, parameters, total).forward(tokens.clone(), choices, weights)
+        for (slot, expert), rows in itertools.product(enumerate([0, total - 1]), (slice(1), slice(1, None))):
+            alone = with_experts(module, kind, {name: p[expert : expert + 1] for name, p in parameters.items()}, total)
+            first = torch.zeros_like(choices[rows, :1])
+            expected[rows] += alone.forward(tokens[rows].clone(), first, first + 1.0) * weights[rows, slot, None]
+        return result.shape == tokens.shape and torch.allclose(result, expected, rtol=1e-3, atol=1e-4)
+    except Exception:  # the width is wrong, or this is some other kind of module
+        return False

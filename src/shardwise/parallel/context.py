@@ -1,0 +1,156 @@
+"""Attention over a sequence that is cut, in memory that falls with the number of ranks.
+
+Each rank gathers the keys and values, and attends with its own queries. Autograd would keep the gathered copies of
+every layer until backward. Here it keeps only this rank's pieces, and backward gathers them again.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise.base import torch_private
+from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.comm.moves import Move, between
+from shardwise.layout import cut as cuts
+from shardwise.layout import runs
+from shardwise.layout.cut import WHOLE, Cut, Factor
+from shardwise.rules import attention
+from shardwise.rules.form import Call, Function, Rule
+from shardwise.rules.registry import rule
+from shardwise.rules.stages import by_name
+from shardwise.tensor import autograd
+from shardwise.tensor.aliasing import version_of
+from shardwise.tensor.compiler import traced
+from shardwise.tensor.dtensor import DTensor, wrap
+
+
+@functools.lru_cache(1024)
+def zigzag(length: int, ranks: int, axis: int) -> Cut:
+    """A cut that gives all ranks equal causal work: each has an early stretch and the late one that mirrors it.
+
+    stretch   0 1 2 3 4 5
+    rank      0 1 2 2 1 0
+    """
+    bounds = [length * index // (2 * ranks) for index in range(2 * ranks + 1)]
+    stretches = list(itertools.pairwise(bounds))
+    pieces = [runs.coalesce([stretches[rank], stretches[-1 - rank]]) for rank in range(ranks)]
+    return (Factor(length, (axis,), tuple(pieces)),)
+
+
+@rule("scaled_dot_product_attention", always=True)
+def attention_over_cut_keys(call: Call) -> Rule | Function:
+    """The family's own rule serves every other case, and this one too once the keys are whole."""
+    plain = attention.attention(call)
+    if isinstance(plain, Rule) or not all(x.is_cut(-2) for x in (call.query, call.key, call.value)):
+        return plain
+    lean = by_name(call, functools.partial(_attend, call.op))
+
+    def choose(*args: Any, **kwargs: Any) -> Tensor:
+        saves = torch.is_grad_enabled() and torch_private.saved_tensor_hooks_allowed() and not traced.phase.lowering
+        return (lean if saves else plain)(*args, **kwargs)
+
+    return choose
+
+
+def _attend(op: Any, query: DTensor, key: DTensor, value: DTensor, **options: Any) -> Tensor:
+    device = key.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and key.dtype != torch.float64:
+        # Cast first, or the kernel would save a cast of the gathered copy.
+        key, value = (x.to(torch.get_autocast_dtype(device)) for x in (key, value))  # type: ignore[assignment]
+    moves = [_gather_of(x) for x in (key, value)]
+    # Not through `relayout`, whose memo would keep the copies alive for as long as a KV cache holds the pieces.
+    pieces = [autograd.local_of(x).contiguous() for x in (key, value)]
+    copies = [move(piece) for move, piece in zip(moves, pieces)]
+    key, value = (wrap(copy, x._spec.with_layout(move.target)) for copy, x, move in zip(copies, (key, value), moves))
+    saved = _SavedCopies(copies, moves)
+    with torch.autograd.graph.saved_tensors_hooks(saved.pack, saved.unpack):
+        output = op(query=query, key=key, value=value, **options)
+    local = autograd.local_of(output)
+    if not local.requires_grad:
+        return output
+    return wrap(_GatherAgain.apply(local, saved, *[piece.detach() for piece in pieces]), output._spec)
+
+
+def _gather_of(x: DTensor) -> Move:
+    """Marked at once, so that its backward is one reduce-scatter."""
+    spec, layout = x._spec, x._layout
+    axes = tuple(sorted(cuts.axes_of(layout.cuts[-2])))
+    target = layout.settled().with_cut(x.ndim - 2, WHOLE)._replace(marked=axes)
+    return between(layout, target, spec.mesh.rank, spec.device, spec.device)  # type: ignore[return-value]
+
+
+class _Place(NamedTuple):
+    """Where in a gathered copy a saved tensor lies."""
+
+    copy: int
+    geometry: tuple[Any, ...]
+
+
+class _SavedCopies:
+    """Hooks under which autograd saves a `_Place` for a view of a gathered copy. Hooks in force get all the rest."""
+
+    def __init__(self, copies: Sequence[Tensor], moves: Sequence[Move]) -> None:
+        self.moves, self.dtype = moves, copies[0].dtype
+        self.addresses = {_address(copy): index for index, copy in enumerate(copies) if _address(copy)}
+        self.outer_pack, self.outer_unpack = torch_private.saved_tensor_hooks(True) or (_keep, _kept)
+        self.copies: list[Tensor] = []
+        self.places = self.unread = 0
+
+    def pack(self, tensor: Tensor) -> Any:
+        index = self.addresses.get(_address(tensor))
+        if index is None or tensor.dtype != self.dtype:
+            return self.outer_pack(tensor)
+        self.places += 1
+        return _Place(index, (tensor.shape, tensor.stride(), tensor.storage_offset()))
+
+    def gather(self, pieces: Sequence[Tensor]) -> None:
+        copies = [move.run(piece.contiguous()) for move, piece in zip(self.moves, pieces)]
+        self.copies, self.unread = copies if self.places else [], self.places
+
+    def unpack(self, packed: Any) -> Tensor:
+        if not isinstance(packed, _Place):
+            return self.outer_unpack(packed)
+        tensor = self.copies[packed.copy].as_strided(*packed.geometry)
+        self.unread -= 1
+        if not self.unread and not torch.is_grad_enabled():  # a double backward comes here again, by another way
+            self.copies = []
+        return tensor
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if type(tensor) is Tensor and tensor.layout is torch.strided else 0
+
+
+def _keep(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), version_of(tensor)
+
+
+def _kept(packed: tuple[Tensor, int]) -> Tensor:
+    tensor, version = packed
+    if version_of(tensor) != version:  # under hooks, autograd leaves this check to them
+        raise ShardwiseRuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: a tensor "
+            f"of shape {tuple(tensor.shape)} that attention read or returned. Change a clone of it."
+        )
+    return tensor
+
+
+class _GatherAgain(torch.autograd.Function):
+    """The identity on attention's result. Ranks run different numbers of kernels, and all pass this node once."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, saved: _SavedCopies, *pieces: Tensor) -> Tensor:
+        ctx.saved = saved
+        ctx.save_for_backward(*pieces)
+        return output.detach()  # autograd forbids writing to a view that a custom function returns
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        ctx.saved.gather(ctx.saved_tensors)
+        return gradient, None, None, None
