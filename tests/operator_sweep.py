@@ -14,7 +14,7 @@ from shardwise import DTensor, Partial, Replicate, Shard
 from shardwise.tensor import dispatch, planning
 from tests.oracle import place, values_and_gradients, whole
 
-SAMPLES = 12  # of each entry, from which a trial picks one
+SAMPLES = 8  # of each entry, from which a trial picks one
 ADDRESS_STORAGE = ("as_strided", "resize_")
 # Integers and bfloat16 make ties, which these break in an order that PyTorch leaves open.
 BREAK_TIES = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode", "masked.median")
@@ -49,7 +49,7 @@ def sweep(mesh, seed=0, names=None):
             except Exception:
                 ran = False
                 report.failures.append(f"{name}, {variant.__name__}, on {trial}:\n{traceback.format_exc(-2)}")
-            if ran and variant is functional and dtype == torch.float32:
+            if ran and variant is functional and dtype == torch.float32 and trial.tensors[0].ndim:
                 report.gathers[name] = sorted({gathered.overloadpacket.__name__ for gathered in planning._warned})
     return report
 
@@ -60,12 +60,16 @@ def _samples(name, dtype, seed):
     torch.manual_seed(seed)
     random.seed(seed)
     differentiable = op.supports_autograd and dtype == torch.float32
+    usable, tiny = [], []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        samples = list(itertools.islice(op.sample_inputs("cpu", dtype, differentiable, set_seed=False), SAMPLES))
-    tensors = [list(filter(torch.is_tensor, tree_leaves((s.input, s.args, s.kwargs)))) for s in samples]
-    dense = [(s, xs) for s, xs in zip(samples, tensors) if xs and all(x.layout == torch.strided for x in xs)]
-    return [s for s, xs in dense if xs[0].numel() > 1 and xs[0].numel() < 50_000] or [s for s, _ in dense]
+        for sample in itertools.islice(op.sample_inputs("cpu", dtype, differentiable, set_seed=False), 20 * SAMPLES):
+            tensors = list(filter(torch.is_tensor, tree_leaves((sample.input, sample.args, sample.kwargs))))
+            if tensors and all(x.layout == torch.strided and x.numel() < 50_000 for x in tensors):
+                (usable if tensors[0].numel() > 1 else tiny).append(sample)
+            if len(usable) == SAMPLES:
+                break
+    return usable or tiny
 
 
 class Trial:

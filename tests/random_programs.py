@@ -26,6 +26,10 @@ VIEWS = [
     "{x}.diagonal({k}, {d}, {e})",
     "{x}.unfold({d}, 2, 2)",
     "{x}.chunk(2, {d})[-1]",
+    "{x}.flatten()[1::2]",
+    "{x}.flatten().unflatten(0, {x}.shape[::-1])",
+    "{x}.expand(2, *{x}.shape)[1]",
+    "{x}.double()",
     "{x}.detach()",
     "{x}.data",
 ]
@@ -66,6 +70,10 @@ WRITES = [
     "{x}.clamp_(max=0.37)",
     "{x}.cumsum_({d})",
     "{x}.tril_()",
+    "{x}.transpose_({d}, {e})",
+    "torch._foreach_add_([{x}], [{y}])",
+    "torch.mul({x}.detach().clone(), 2, out={x})",
+    "torch.manual_seed({i}) and {x}.uniform_()",
     "{x}.__setitem__(-1, 3.0)",
     "{x}.__setitem__(0, {x}[-1].clone())",
     "{x}.__setitem__({x} > 0.01, 2.0)",
@@ -97,7 +105,8 @@ def _run(mesh, rng, steps, lines):
     for _ in range(steps):
         family = rng.choice([VIEWS, VIEWS, OPERATORS, WRITES, WRITES])
         line = _line(rng, rng.choice(family), plain, writes=family is WRITES)
-        tracked = family is not WRITES or rng.random() < 0.8
+        # Reshaping a tensor behind autograd's back has no meaningful gradient.
+        tracked = family is not WRITES or "transpose_" in line or rng.random() < 0.8
         with torch.set_grad_enabled(tracked):
             try:
                 want = eval(line, {"torch": torch, "F": F}, plain)

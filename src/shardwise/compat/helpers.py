@@ -29,10 +29,10 @@ def register_sharding(op: Any) -> Callable[[F], F]:
     The decorated function takes the operator's arguments, and lists the layouts in which it can run on one mesh
     dim, each as `(placements of the results, placements of the arguments)`, with None for a non-tensor.
     """
-    names = [name for one in (op if isinstance(op, list) else [op]) for name in user_rules._names(one)]
+    names = [name for one in (op if isinstance(op, list) else [op]) for name in user_rules.names_of(one)]
 
     def register(strategies: F) -> F:
-        registry.rule(*names)(lambda call: _rule_of(user_rules._ask(strategies, call), call))
+        registry.rule(*names)(lambda call: _rule_of(user_rules.ask(strategies, call), call))
         dispatch.forget_plans()
         return strategies
 

@@ -130,10 +130,13 @@ def pad_from_contents(call: Call) -> Rule:
 
 
 @rule("repeat")
-def repeat(call: Call) -> Rule:
+def repeat(call: Call) -> Rule | Function:
     x, extra = call.self, len(call.repeats) - call.self.ndim
-    if extra < 0 or any(count <= 0 for count in call.repeats):
+    if extra < 0 or any(count < 0 for count in call.repeats):
         raise Misfit
+    if 0 in call.repeats:
+        shape = [size * count for size, count in zip((1,) * extra + x.shape, call.repeats)]
+        return lambda x, *args: x.reshape(-1)[:0].reshape(shape).clone()
     sizes = {f"copy {dim}": count for dim, count in enumerate(call.repeats[extra:])}
     result: list[Dim] = [None] * extra
     result += [(f"copy {dim}", dim) for dim in range(x.ndim)]

@@ -34,11 +34,12 @@ def pointwise(call: Call, linear: Sequence[Operand] = (), operands: Sequence[Ope
     return Rule(dict(zip(operands, labels)), [result], linear=linear, order=order, takes_empty=True, any_floats=True)
 
 
-@rule("masked_fill")
-def masked_fill(call: Call) -> Rule:
-    filled = pointwise(call)
-    filled.order = None  # unlike the others, it gives a contiguous result
-    return filled
+@rule("masked_fill", "mvlgamma")
+def contiguous_result(call: Call) -> Rule:
+    """Unlike the others, these do not follow their operands' order in memory."""
+    elementwise = pointwise(call)
+    elementwise.order = None
+    return elementwise
 
 
 @rule("equal")

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from shardwise.base import torch_private
 from shardwise.rules.form import Call, Function, Rule
 
 RuleFunction = Callable[[Call], Rule | Function | None]
@@ -52,6 +53,7 @@ def find(op: Any) -> Entry | None:
     return next((entry for key, entry in _entries.items() if not isinstance(key, str) and key in tags), None)
 
 
+@functools.cache
 def functional_form(op: Any) -> Any | None:
     """`add.Tensor` for `add_.Tensor`, `__and__.Tensor` for `__iand__.Tensor`; None if `op` is not in-place."""
     name, _, overload = op.name().partition("::")[2].partition(".")
@@ -60,4 +62,13 @@ def functional_form(op: Any) -> Any | None:
     else:
         functional = name[:-1] if name.endswith("_") else None
     packet = getattr(getattr(torch.ops, op.namespace), functional, None) if functional else None
-    return getattr(packet, overload or "default", None)
+    if not isinstance(packet, torch_private.OpOverloadPacket):
+        return None
+    # The names of overloads need not match: `transpose_` is `transpose.int`, and `pow_.Scalar` is `pow.Tensor_Scalar`.
+    namesake = getattr(packet, overload or "default", None)
+    candidates = [*filter(None, [namesake]), *(getattr(packet, other) for other in packet.overloads())]
+    return next((candidate for candidate in candidates if _argument_types(candidate) == _argument_types(op)), namesake)
+
+
+def _argument_types(op: Any) -> list[str]:
+    return [str(argument.type) for argument in torch_private.schema(op).arguments]

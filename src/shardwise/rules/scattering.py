@@ -68,7 +68,7 @@ def scatter(call: Call) -> Rule | Function:
     if overhangs(x, index, dim):
 
         def on_corner(x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            whole = x if in_place else x.clone()
+            whole = x if in_place else x.clone(memory_format=torch.contiguous_format)
             corner = trimmed(whole, index, dim)
             written = op(trimmed(x, index, dim), dim, index, *args, **kwargs)
             if not in_place:

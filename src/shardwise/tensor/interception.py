@@ -33,11 +33,22 @@ class OnlyOperator(NamedTuple):
     order: list[int]  # for each of its operands, which of the function's it is
 
 
+class _Seen(NamedTuple):
+    """One operator that ran. It holds no stand-in of a result, or `ones_like` would detach that before returning it."""
+
+    op: Any
+    args: Args
+    kwargs: Kwargs
+    operands: list[Tensor]  # as the function passed them
+    result: Any
+    grad_enabled: bool
+
+
 class Interception:
     """One intercepted call. Leaving the `with` block ends the cycle between it and its stand-ins."""
 
     def __enter__(self) -> Interception:
-        self._seen: list[tuple[Any, Args, Kwargs, Any, bool]] = []
+        self._seen: list[_Seen] = []
         self._state = DispatchState()
         return self
 
@@ -45,46 +56,56 @@ class Interception:
         vars(self).clear()
 
     def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
-        args, kwargs = self._arguments = map_leaves(self._stand_in, (args, kwargs))
+        self._given: list[Tensor] = []
+        args, kwargs = map_leaves(self._enter, args), map_leaves(self._enter, kwargs)
         try:
-            self._result = self._state.call_undecomposed(function, args, kwargs)
+            result = self._state.call_undecomposed(function, args, kwargs)
         except RuntimeError as error:
             if _READS_MEMORY in str(error):
                 raise NeedsWholeOperands from error
             raise
-        return map_leaves(_real, self._result, StandIn)
+        self._result = map_leaves(_real, result, StandIn)
+        return self._result
 
     def only_operator(self) -> OnlyOperator | None:
         """The operator, if the function did nothing but give each of its tensors to one and return the results."""
         if len(self._seen) != 1:
             return None
-        op, args, kwargs, result, grad_enabled = self._seen[0]
-        given = {id(tensor): index for index, tensor in enumerate(leaves(self._arguments))}
-        order = [given.get(id(tensor), -1) for tensor in leaves((args, kwargs))]
-        if sorted(order) != list(range(max(given.values()) + 1)) or grad_enabled != torch.is_grad_enabled():
+        (seen,) = self._seen
+        given = {id(tensor): index for index, tensor in enumerate(self._given)}
+        order = [given.get(id(tensor), -1) for tensor in seen.operands]
+        if sorted(order) != list(range(len(self._given))) or seen.grad_enabled != torch.is_grad_enabled():
             return None
-        returned, made = (x if isinstance(x, list | tuple) else [x] for x in (self._result, result))
-        if isinstance(self._result, Tensor) != isinstance(result, Tensor) or len(returned) != len(made):
+        returned, made = (x if isinstance(x, list | tuple) else [x] for x in (self._result, seen.result))
+        if (returned is self._result) != (made is seen.result) or len(returned) != len(made):
             return None
-        if not all(
-            isinstance(a, StandIn) and isinstance(b, StandIn) and a.value is b.value for a, b in zip(returned, made)
-        ):
+        if not all(a is b and isinstance(a, Tensor) and _needs_stand_in(a) for a, b in zip(returned, made)):
             return None
-        return OnlyOperator(op, *map_leaves(_real, (args, kwargs), StandIn), order)
+        return OnlyOperator(seen.op, seen.args, seen.kwargs, order)
+
+    def _enter(self, value: Tensor) -> Tensor:
+        self._given.append(self._stand_in(value))
+        return self._given[-1]
 
     def _stand_in(self, value: Tensor) -> Tensor:
-        # Plain tensors need one too: an operator on them alone would run with autograd off.
-        if isinstance(value, DTensor) or (
-            value.layout is torch.strided and (value.is_floating_point() or value.is_complex())
-        ):
-            stand_in = _like(value)
-            stand_in.value, stand_in.interception = value, self
-            return stand_in
-        return value
+        if not _needs_stand_in(value):
+            return value
+        stand_in = _like(value)
+        stand_in.value, stand_in.interception = value, self
+        return stand_in
 
     def run(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
-        stand_ins = {id(stand_in.value): stand_in for stand_in in leaves((args, kwargs), StandIn)}
-        real_args, real_kwargs = map_leaves(_real, (args, kwargs), StandIn)
+        operands: list[Tensor] = []
+        stand_ins: dict[int, StandIn] = {}
+
+        def unwrap(operand: Tensor) -> Tensor:
+            operands.append(operand)
+            if type(operand) is not StandIn:
+                return operand
+            stand_ins[id(operand.value)] = operand
+            return _real(operand)
+
+        real_args, real_kwargs = map_leaves(unwrap, args), map_leaves(unwrap, kwargs)
         writes = torch_private.schema(op).is_mutable
         if writes and _writes_behind_autograd(op, args, kwargs):
             raise NeedsWholeOperands
@@ -92,9 +113,8 @@ class Interception:
         for stand_in in stand_ins.values() if writes else ():
             if (stand_in.shape, stand_in.stride()) != (stand_in.value.shape, stand_in.value.stride()):
                 _reshape(stand_in)
-        result = map_leaves(lambda x: stand_ins[id(x)] if id(x) in stand_ins else self._stand_in(x), real)
-        self._seen.append((op, args, kwargs, result, torch.is_grad_enabled()))
-        return result
+        self._seen.append(_Seen(op, real_args, real_kwargs, operands, real, torch.is_grad_enabled()))
+        return map_leaves(lambda x: stand_ins[id(x)] if id(x) in stand_ins else self._stand_in(x), real)
 
 
 class StandIn(Tensor):
@@ -113,6 +133,13 @@ class StandIn(Tensor):
 
     def tolist(self) -> Any:
         return self.value.tolist()
+
+
+def _needs_stand_in(value: Tensor) -> bool:
+    # Plain tensors need one too: an operator on them alone would run with autograd off.
+    return isinstance(value, DTensor) or (
+        value.layout is torch.strided and (value.is_floating_point() or value.is_complex())
+    )
 
 
 def _like(value: Tensor) -> StandIn:

@@ -37,14 +37,14 @@ def register_rule(op: Any, rule: str | Callable[..., str | Function | None], *, 
             on the DTensors; or None, to gather.
         summed: The letters that the operator sums over, so that its results on the pieces add up to the whole.
     """
-    names = _names(op)
+    names = names_of(op)
     if isinstance(rule, str):
         _parse(rule, summed)
     elif not callable(rule):
         raise ShardwiseTypeError(f'A rule is a formula such as "ik,kj->ij", or a function, and not {rule!r}.')
 
     def find(call: Call) -> Rule | Function | None:
-        answer = rule if isinstance(rule, str) else _ask(rule, call)
+        answer = rule if isinstance(rule, str) else ask(rule, call)
         if isinstance(answer, str):
             return _rule_of(answer, summed, call)
         if answer is None or callable(answer):
@@ -55,13 +55,14 @@ def register_rule(op: Any, rule: str | Callable[..., str | Function | None], *, 
     dispatch.forget_plans()
 
 
-def _ask(rule: Callable[..., Any], call: Call) -> Any:
+def ask(rule: Callable[..., Any], call: Call) -> Any:
+    """Calls `rule` as the operator was called, with the defaults filled in."""
     declared = torch_private.schema(call.op).arguments
     positional = [call.arguments[argument.name] for argument in declared if not argument.kwarg_only]
     return rule(*positional, **{x.name: call.arguments[x.name] for x in declared if x.kwarg_only})
 
 
-def _names(op: Any) -> list[str]:
+def names_of(op: Any) -> list[str]:
     """The registry's name for each overload of `op`."""
     found = op
     if isinstance(op, str) and "::" in op:
@@ -71,7 +72,7 @@ def _names(op: Any) -> list[str]:
     elif isinstance(op, torch.library.CustomOpDef):
         found = torch_private.overload_of(op)
     if isinstance(found, torch_private.OpOverloadPacket):
-        return [name for overload in found.overloads() for name in _names(getattr(found, overload))]
+        return [name for overload in found.overloads() for name in names_of(getattr(found, overload))]
     if isinstance(found, torch_private.OpOverload):
         return [found.name() if "." in found.name() else f"{found.name()}.default"]
     if isinstance(op, str):
