@@ -42,9 +42,17 @@ _PATHS = {
     "utility_foreach_types": "torch.utils._foreach_utils:_foreach_supported_types",
     # The autograd engine
     "backward_id": "torch._C:_current_graph_task_id",
+    "current_node": "torch._C:_current_autograd_node",
+    "run_backward": "torch.autograd.graph:_engine_run_backward",
     "after_backward": "torch.autograd:Variable._execution_engine.queue_callback",
     "saved_tensor_hooks": "torch._C._autograd:_top_saved_tensors_default_hooks",
     "saved_tensor_hooks_allowed": "torch._C._autograd:_saved_tensors_hooks_is_enabled",
+    # Watching a program
+    "profiler_range": "torch._C._profiler:_RecordFunctionFast",
+    "profiler_is_on": "torch._C._autograd:_profiler_enabled",
+    "call_module": "torch.nn:Module._wrapped_call_impl",
+    "fused_attention": "torch:_scaled_dot_product_flash_attention_for_cpu",
+    "scoped_library": "torch.library:_scoped_library",
     # torch.compile
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",

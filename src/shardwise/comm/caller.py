@@ -5,6 +5,7 @@ import sys
 import sysconfig
 import threading
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -24,10 +25,22 @@ class Caller(threading.local):
         self.traces = trace.active
         self.modes = modes.state
         self.line: str | None = None
+        self.site: trace.Site | None = None
         self.is_worker = False
 
 
 caller = Caller()
+
+
+def current_site() -> trace.Site | None:
+    """What is communicating now, if a trace wants to know."""
+    return (caller.site or trace.find_site()) if caller.traces else None
+
+
+def remember_site(ctx: Any) -> None:
+    """For the forward of an autograd node that communicates in backward: lets a trace name the forward's line."""
+    if trace.active:
+        ctx.site = current_site()
 
 
 def user_line() -> str:

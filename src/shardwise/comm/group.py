@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseValueError
 from shardwise.base.trace import Collective
 from shardwise.comm import world
 from shardwise.comm.background import worker
-from shardwise.comm.caller import caller
+from shardwise.comm.caller import caller, current_site
 from shardwise.comm.faults import CommunicationError, name_ranks
 from shardwise.comm.signature import Bundle, Signature
 from shardwise.comm.transport.choice import HOST, transport_for
@@ -21,14 +24,21 @@ from shardwise.comm.transport.interface import Transport
 
 T = TypeVar("T")
 
+_is_profiling = torch_private.profiler_is_on
+
 _groups: dict[tuple[tuple[int, ...], torch.device], Group] = world.cache()
 
 
-def group_of(ranks: tuple[int, ...], device: torch.device) -> Group:
-    """The group of `ranks`, in that order. Only its members ask for it, and asking does not communicate."""
+def group_of(ranks: tuple[int, ...], device: torch.device, rank: int | None = None) -> Group:
+    """The group of `ranks`, in that order. Only its members ask for it, and asking does not communicate.
+
+    `rank` says who asks. That matters on the meta device, where a process may act as a rank that it is not.
+    """
     group = _groups.get((ranks, device))
     if group is None:
         here = world.join(device)
+        if device.type == "meta":
+            return _meta_group(here, ranks, rank)
         if len(set(ranks)) != len(ranks) or here.rank not in ranks or not all(0 <= rank < here.size for rank in ranks):
             raise ShardwiseValueError(
                 f"A group needs distinct ranks below {here.size}, among them this rank, {here.rank}. Got {ranks}."
@@ -37,17 +47,25 @@ def group_of(ranks: tuple[int, ...], device: torch.device) -> Group:
     return group
 
 
+@functools.lru_cache(1024)
+def _meta_group(here: world.World, ranks: tuple[int, ...], rank: int | None) -> Group:
+    return Group(here, ranks, torch.device("meta"), rank)
+
+
 class Group:
     """Collectives among some ranks. None is differentiable, and none changes its inputs.
 
     Lists hold one tensor per member, in the order of `ranks`. Tensors may have any dtype, strides and size, and are
     matched up by their elements in row-major order. `tag` names the caller's purpose: all members must pass the same.
-    Tensors on the meta device are traced and not moved.
+    Tensors on the meta device are traced and not moved. A group on that device has no other processes: its control
+    messages come back as if every member had sent the same.
     """
 
-    def __init__(self, here: world.World, ranks: tuple[int, ...], device: torch.device) -> None:
+    def __init__(
+        self, here: world.World, ranks: tuple[int, ...], device: torch.device, rank: int | None = None
+    ) -> None:
         self.ranks = ranks
-        self.index = ranks.index(here.rank)
+        self.index = ranks.index(here.rank if rank is None else rank)
         self.size = len(ranks)
         self.device = device
         self._world = here
@@ -56,6 +74,7 @@ class Group:
         self._positions = None if ranks == self._ascending else [ranks.index(rank) for rank in self._ascending]
         self._data: Transport | None = None
         self._host: Transport | None = None
+        self._untimed: Collective | None = None  # in the traces, and about to run
 
     def all_reduce(self, tensor: Tensor, op: str = "sum", *, tag: int = 0) -> Tensor:
         """The reduction of the members' tensors, as a new contiguous tensor with the same bits on each."""
@@ -64,7 +83,7 @@ class Group:
         if self.size == 1:
             return fresh_copy(tensor)
         if worker.busy or caller.traces:
-            self._announce("all_reduce", 2 * (self.size - 1) * tensor.nbytes // self.size)
+            self._announce("all_reduce", 2 * (self.size - 1) * tensor.nbytes // self.size, tensor)
         if tensor.is_meta:
             return fresh_copy(tensor)
         transport = self._data or self._connect()
@@ -79,7 +98,7 @@ class Group:
         if self.size == 1:
             return assign(outs[0], mine)
         if worker.busy or caller.traces:
-            self._announce("all_gather", self._bytes_of_others(outs))
+            self._announce("all_gather", self._bytes_of_others(outs), mine)
         if not mine.is_meta:
             transport = self._data or self._connect()
             signature = ("all_gather", mine.dtype, sizes, None, tag, self.ranks, caller.thread)
@@ -95,7 +114,7 @@ class Group:
         if self.size == 1:
             return fresh_copy(mine)
         if worker.busy or caller.traces:
-            self._announce("reduce_scatter", (self.size - 1) * mine.nbytes)
+            self._announce("reduce_scatter", (self.size - 1) * mine.nbytes, mine)
         if mine.is_meta:
             return fresh_copy(mine)
         transport = self._data or self._connect()
@@ -113,7 +132,7 @@ class Group:
         if self.size == 1 or not mine:
             return
         if worker.busy or caller.traces:
-            self._announce("all_gather", sum(map(self._bytes_of_others, outs)))
+            self._announce("all_gather", sum(map(self._bytes_of_others, outs)), mine[0])
         if not mine[0].is_meta:
             transport, lists = self._data or self._connect(), list(map(self._sorted, outs))
             self._run(
@@ -127,7 +146,7 @@ class Group:
                 raise self._misfit("reduce_scatter", [*members, pieces[0][0]], [])
         mine = [members[self.index] for members in pieces]
         if self.size > 1 and mine and (worker.busy or caller.traces):
-            self._announce("reduce_scatter", (self.size - 1) * sum(piece.nbytes for piece in mine))
+            self._announce("reduce_scatter", (self.size - 1) * sum(piece.nbytes for piece in mine), mine[0])
         if self.size == 1 or not mine or mine[0].is_meta:
             return list(map(fresh_copy, mine))
         transport, lists = self._data or self._connect(), list(map(self._sorted, pieces))
@@ -144,7 +163,7 @@ class Group:
         if self.size == 1:
             return
         if worker.busy or caller.traces:
-            self._announce("broadcast", 0 if source == self.index else tensor.nbytes)
+            self._announce("broadcast", 0 if source == self.index else tensor.nbytes, tensor)
         if not tensor.is_meta:
             transport = self._data or self._connect()
             signature = (
@@ -180,6 +199,8 @@ class Group:
         """The name of what carries this group's tensors. All members must ask, if it has carried none yet."""
         if self.size == 1:
             return "none"
+        if self.device.type == "meta":
+            return "meta"
         worker.drain()
         return (self._data or self._connect()).name
 
@@ -195,7 +216,7 @@ class Group:
         if self.size == 1:
             return assign(receives[0], sends[0])
         if worker.busy or caller.traces:
-            self._announce(kind, self._bytes_of_others(receives))
+            self._announce(kind, self._bytes_of_others(receives), receives[index])
         if not receives[index].is_meta:
             transport = self._data or self._connect()
             sent = tuple([(send.dtype, send.nbytes) for send in sends])
@@ -208,8 +229,8 @@ class Group:
         return (kind, None, None, bundle, tag, self.ranks, caller.thread)
 
     def _exchange(self, kind: str, data: bytes, tag: int) -> list[bytes]:
-        if self.size == 1:
-            return [data]
+        if self.size == 1 or self.device.type == "meta":
+            return [data] * self.size
         if worker.busy:
             worker.drain()
         transport = self._host or self._connect_host()
@@ -221,6 +242,8 @@ class Group:
         if self._world.peers.failure is not None or not transport.lock.acquire(False):
             raise self._refusal()
         try:
+            if self._untimed is not None or _is_profiling():
+                return self._run_watched(transport, signature, method, arguments)
             transport.begin(signature, caller.modes.checked)
             return method(*arguments)
         except BaseException as error:
@@ -228,6 +251,15 @@ class Group:
             raise
         finally:
             transport.lock.release()
+
+    def _run_watched(self, transport: Transport, signature: Signature, method: Callable[..., T], arguments: Any) -> T:
+        collective, self._untimed, start = self._untimed, None, time.perf_counter()
+        with torch_private.profiler_range(f"shardwise::{signature[0]}"):
+            transport.begin(signature, caller.modes.checked)
+            result = method(*arguments)
+        if collective is not None:
+            collective.seconds = time.perf_counter() - start
+        return result
 
     def _refusal(self) -> CommunicationError:
         failure = self._world.peers.failure
@@ -240,12 +272,15 @@ class Group:
         self._world.fail(error)
         return error
 
-    def _announce(self, kind: str, bytes_received: int) -> None:
+    def _announce(self, kind: str, bytes_received: int, sample: Tensor) -> None:
         """Takes this collective's place in program order, and in the traces."""
         if worker.busy:
             worker.drain()
-        for trace in caller.traces:
-            trace.collectives.append(Collective(kind, bytes_received, self.ranks))
+        if site := current_site():
+            collective = site.collective(kind, bytes_received, self.ranks)
+            self._untimed = None if sample.is_meta else collective
+            for trace in caller.traces:
+                trace.collectives.append(collective)
 
     def _connect(self) -> Transport:
         self._data = self._transport_on(self.device)

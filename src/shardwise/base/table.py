@@ -1,0 +1,32 @@
+"""Plain-text tables."""
+
+from collections.abc import Collection, Sequence
+
+
+def table(rows: Sequence[Sequence[str]], numbers: Collection[int] = ()) -> str:
+    """Aligns the columns: those in `numbers` to the right, the others to the left."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+
+    def line(row: Sequence[str]) -> str:
+        padded = [(cell.rjust if i in numbers else cell.ljust)(widths[i]) for i, cell in enumerate(row)]
+        return "  ".join(padded).rstrip()
+
+    return "\n".join(map(line, cells))
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, which a terminal would obey and XML forbids."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def show_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
