@@ -90,6 +90,7 @@ def test_mistakes_show_the_values(mesh):
         (lambda: DeviceMesh("cpu", [0, 1, 1]), RuntimeError, r"duplicate ranks: \[1\]"),
         (lambda: DeviceMesh("cpu", [0, 7, -1]), RuntimeError, r"ranks \[7, -1\]"),
         (lambda: DeviceMesh("cpu", [[0, 1], [2]]), ValueError, "rectangular"),
+        (lambda: DeviceMesh("cpu"), ValueError, "nested list.*Got None"),
         (lambda: DeviceMesh("cpu", [0.5]), ValueError, "integer"),
         (lambda: DeviceMesh("cpu", [0, 1])["tp"], RuntimeError, "no names"),
         (lambda: DeviceMesh("cpu", [3 - mesh.rank]).get_local_rank(), RuntimeError, "is not in"),

@@ -85,7 +85,7 @@ class DeviceMesh:
     def __new__(
         cls,
         device_type: str | torch.device,
-        mesh: Any,
+        mesh: Any = None,
         *,
         mesh_dim_names: Sequence[str] | None = None,
         backend_override: Any = None,
