@@ -17,6 +17,8 @@ from torch.profiler import ProfilerActivity, profile
 import shardwise
 from benchmarks.timing import on_two_ranks, print_table, race
 
+os.environ.setdefault("KINETO_LOG_LEVEL", "10")  # the profiler would print a line at each start and stop
+
 MIB = 2**20
 SMALL = {
     "hidden_size": 512,

@@ -139,6 +139,19 @@ def test_containers_keep_their_identity_under_casting(mesh):
 
 
 @on_ranks(3)
+def test_an_output_of_any_class(mesh):
+    def forward(n, x):
+        return torch.distributions.Normal(checkpoint(n.body, x, use_reentrant=False), 1.0)
+
+    model, reference = twins(Net(forward, body=mlp()))
+    fully_shard(model, mesh=mesh, reshard_after_forward=True)
+    with shardwise.trace() as trace:
+        backward(model, reference, mesh, lambda m, x: -m(x).log_prob(torch.ones(1)).mean())
+    same(gradients(model), gradients(reference))
+    assert kinds(trace) == ["all_gather", "all_gather", "reduce_scatter"]
+
+
+@on_ranks(3)
 def test_views_of_weights_that_outlive_forward(mesh):
     def forward(n, x):
         n.kept = n.table.t()

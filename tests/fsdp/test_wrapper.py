@@ -10,7 +10,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy, size_based_auto_wrap_p
 
 from shardwise import DTensor, FSDPModule, ShardwiseError
 from shardwise import FullyShardedDataParallel as FSDP
-from tests.fsdp.common import backward, check_gradients, check_training, mlp, twins, weights
+from tests.fsdp.common import backward, check_gradients, check_training, gradients, mlp, twins, weights
 from tests.oracle import same
 from tests.ranks import on_ranks
 
@@ -56,6 +56,22 @@ def test_state_dicts_are_those_of_the_bare_module(mesh):
     with FSDP.summon_full_params(wrapper), torch.no_grad():
         model[0].bias.zero_(), other[0].bias.zero_()
     same(weights(model), weights(other))
+
+
+@pytest.mark.parametrize("writeback", [False, True])
+@on_ranks(3)
+def test_summoning_with_an_edit_on_one_rank(mesh, writeback):
+    model, reference = twins(mlp())
+    wrapper = FSDP(model, auto_wrap_policy={nn.Linear})
+    backward(wrapper, reference, mesh)
+    with FSDP.summon_full_params(wrapper, writeback=writeback, offload_to_cpu=True, with_grads=True):
+        same(gradients(model), gradients(reference))
+        if mesh.get_rank() == 0:
+            model[2].weight.data.fill_(0.1)
+    if writeback:
+        reference[2].weight.data.fill_(0.1)
+    check_gradients(model, reference, mesh)
+    same(weights(model), weights(reference))
 
 
 @on_ranks(3)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import types
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shardwise.fsdp.stand_ins import stamp
 from shardwise.tensor.arguments import rebuild
+from shardwise.tensor.dtensor import DTensor
 
 
 def replace_tensors(function: Callable[[Tensor], Tensor], value: Any, seen: set[int] | None = None) -> Any:
@@ -26,6 +27,7 @@ def replace_tensors(function: Callable[[Tensor], Tensor], value: Any, seen: set[
     if isinstance(value, tuple):
         items = [replace_tensors(function, item, seen) for item in value]
         return value if all(new is old for new, old in zip(items, value)) else rebuild(type(value), items)
+    entries: Iterable[tuple[Any, Any]]
     if isinstance(value, list | MutableMapping):
         entries, put = enumerate(value) if isinstance(value, list) else value.items(), type(value).__setitem__
     elif isinstance(value, types.SimpleNamespace):
@@ -58,18 +60,23 @@ def cast(value: Any, dtype: torch.dtype) -> Any:
 
 
 @contextlib.contextmanager
-def cast_meanwhile(value: Any, dtype: torch.dtype) -> Iterator[Any]:
-    """`value` with its floating-point tensors as `dtype`. Afterwards it has its own back, with what was written."""
+def cast_meanwhile(value: Any, dtype: torch.dtype | None, device: torch.device | None) -> Iterator[Any]:
+    """`value` with its floating-point tensors as `dtype`, and its plain tensors moved from the host to `device`.
+
+    Afterwards it has its own tensors back, with what was written to their copies.
+    """
     copies: dict[int, Tensor] = {}
     originals: dict[int, tuple[Tensor, Any]] = {}
     tracked = torch.is_grad_enabled()
 
     def convert(tensor: Tensor) -> Tensor:
-        if tensor.dtype is dtype or not tensor.is_floating_point():
+        new_dtype = dtype if tensor.is_floating_point() and tensor.dtype is not dtype else None
+        new_device = device if tensor.is_cpu and not isinstance(tensor, DTensor) else None
+        if new_dtype is None and new_device is None:
             return tensor
         if id(tensor) not in copies:  # attention tells self-attention by `query is key`
             with torch.inference_mode(False), torch.set_grad_enabled(tracked):  # for a version counter
-                copy = copies[id(tensor)] = tensor.to(dtype)
+                copy = copies[id(tensor)] = tensor.to(device=new_device, dtype=new_dtype)
             originals[id(copy)] = tensor, None if copy.is_sparse else stamp(copy)
         return copies[id(tensor)]
 

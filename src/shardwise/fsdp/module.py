@@ -135,9 +135,9 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     setattr(module, method_name, functools.update_wrapper(functools.partial(_run, module, method), method))
 
 
-def enlist(module: nn.Module, unit: Unit) -> None:
-    module.__class__ = _sharded_class(type(module))
-    module._unit = unit  # type: ignore[assignment]
+def enlist(module: Any, unit: Unit) -> None:
+    module.__class__ = _sharded_class(module.__class__)
+    module._unit = unit
     if unit.scheme.own_batches:
         # Transformers' `generate` looks for the first, to keep finished ranks in step. Dynamo then wants the second.
         vars(module).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)

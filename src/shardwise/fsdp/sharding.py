@@ -17,7 +17,7 @@ from shardwise.layout import cut as cuts
 from shardwise.layout import runs
 from shardwise.layout.layout import Layout, Shape
 from shardwise.layout.mesh import Axes, Mesh
-from shardwise.layout.placements import CustomShard, Placement, Replicate, Shard, normalize
+from shardwise.layout.placements import CustomShard, Placement, Replicate, Shard, from_pytorch, normalize
 from shardwise.tensor import autograd
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.meshes import layout_on
@@ -145,7 +145,7 @@ class Scheme:
 
     def _dim(self, parameter: Tensor) -> int | None:
         """The dim to cut, or None for a parameter that stays whole."""
-        chosen = self.placement_fn(parameter) if self.placement_fn else None  # type: ignore[arg-type]
+        chosen = from_pytorch(self.placement_fn(parameter)) if self.placement_fn else None  # type: ignore[arg-type]
         if chosen is None:
             return 0 if parameter.ndim else None
         if not isinstance(chosen, Shard | Replicate) or isinstance(chosen, CustomShard):

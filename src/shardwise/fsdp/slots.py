@@ -41,7 +41,7 @@ def take_back(loan: Loan) -> None:
         key, table = (id(slot.owner), slot.name), torch_private.parameters_of(slot.owner)
         stack = _stacks[key]
         if table.get(slot.name) is not stack[-1]:  # the module has been given another parameter meanwhile
-            stack[0] = table.get(slot.name)
+            stack[0] = table.setdefault(slot.name, None)
         stack[:] = [tensor for tensor in stack if tensor is not stand_in]
         table[slot.name] = stack[-1]
         if len(stack) == 1:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from shardwise.fsdp import buckets
 from shardwise.fsdp.buckets import Member
-from shardwise.tensor import aliasing
+from shardwise.tensor import aliasing, autograd
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.spec import spec_of
 
@@ -58,7 +58,7 @@ def write_back(members: Sequence[Member], edited: Sequence[Tensor], tag: int) ->
     Ranks need not change the same elements: `Embedding(max_norm=...)` rescales the rows of each rank's own batch.
     """
     before = buckets.gather(members, [member.parameter._local for member in members], tag)
-    after = [tensor._local if isinstance(tensor, DTensor) else tensor for tensor in edited]
+    after = [autograd.unwrap(tensor).to(old.device) for tensor, old in zip(edited, before)]
     changed = [new != old for new, old in zip(after, before)]
     # In double precision the mean of equal values is exact.
     exact = [member._replace(reduce_dtype=torch.promote_types(member.dtype, torch.float64)) for member in members] * 2

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.comm import background, world
-from shardwise.comm.group import group_of
+from shardwise.comm.group import Group, group_of
 from shardwise.comm.transport.shared_memory import SharedMemoryTransport
 from shardwise.fsdp import buckets, graph
 from shardwise.fsdp.buckets import Member
@@ -73,6 +73,10 @@ class Unit:
         self._clones += 1
         reduction = self.reduction.like(tag=hash((self.reduction.tag, self._clones)))
         return vars(self) | self._idle_state() | {"reduction": reduction, "_clones": 0}
+
+    @property
+    def everyone(self) -> Group:
+        return self.scheme.mesh.group(tuple(range(self.scheme.mesh.ndim)))
 
     @property
     def has_copy(self) -> bool:
@@ -154,9 +158,9 @@ class Unit:
 
     def _keep_remnant(self, members: Sequence[Member], copy: _Copy, count: int) -> None:
         """`count` neighbouring ranks keep the copy between them."""
-        everyone = self.scheme.mesh.group(self.scheme.shard_axes)
-        first = everyone.index // count * count
-        group, tag = group_of(everyone.ranks[first : first + count], everyone.device), self.reduction.tag
+        holders = self.scheme.mesh.group(self.scheme.shard_axes)
+        first = holders.index // count * count
+        group, tag = group_of(holders.ranks[first : first + count], holders.device), self.reduction.tag
         parts = [tensor.view(-1).tensor_split(count)[group.index].clone() for tensor in copy.get()]
         shapes = [member.sharding.shape for member in members]
         self._remnant = _Copy(copy.stamps, functools.partial(buckets.gather_flat, group, parts, shapes, tag))

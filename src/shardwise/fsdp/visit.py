@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -40,28 +41,33 @@ def _enter(stack: contextlib.ExitStack[Any], unit: Unit, module: nn.Module, args
     if unit.reshard_after_forward is not False and torch.is_grad_enabled() and not in_backward():
         shards = [member.parameter._local for member in visit.members]
         stack.enter_context(saved.by_reference(visit.gathered, shards, visit.fetch))
-    if unit.precision.param_dtype and unit.precision.cast_forward_inputs:
-        args, kwargs = stack.enter_context(containers.cast_meanwhile((args, kwargs), unit.precision.param_dtype))
+    dtype = unit.precision.param_dtype if unit.precision.cast_forward_inputs else None
+    device = unit.scheme.mesh.device if unit.is_root and unit.scheme.mesh.device_type != "cpu" else None
+    if dtype or device:
+        args, kwargs = stack.enter_context(containers.cast_meanwhile((args, kwargs), dtype, device))
     return visit, args, kwargs
 
 
-def unshard(unit: Unit) -> None:
+def unshard(unit: Unit, on_host: bool = False) -> None:
     """Lends the gathered parameters until `end_unshard`."""
     if unit.unsharded is None:
         unit.expire()
         visit = Visit(unit)
-        visit.lend()
+        visit.lend(on_host)
         unit.unsharded = visit
 
 
-def end_unshard(unit: Unit) -> None:
+def end_unshard(unit: Unit, keep_edits: bool = True) -> None:
     visit, unit.unsharded = unit.unsharded, None
-    if visit is not None:
-        try:
-            visit.keep_edits()
-        finally:
-            visit.take_back()
-            visit.forget()
+    if visit is None:
+        return
+    try:
+        if keep_edits:  # this is no forward, so a single rank may have written
+            lists = unit.everyone.exchange(json.dumps(visit.edited()).encode(), tag=unit.reduction.tag)
+            visit.keep_edits(sorted({index for message in lists for index in json.loads(message)}))
+    finally:
+        visit.take_back()
+        visit.forget()
 
 
 class Visit:
@@ -87,8 +93,11 @@ class Visit:
         holds_same = all(slot.parameter is self.members[index].parameter for slot, index in self._places)
         return id(module) in self._awaited and self._tracked == torch.is_grad_enabled() and holds_same
 
-    def lend(self) -> None:
+    def lend(self, on_host: bool = False) -> None:
         gathered = self.unit.request(self.members)()
+        if on_host:
+            gathered = [tensor.cpu() for tensor in gathered]
+            self.unit.release()
         if gathered is not self.gathered:
             self.gathered = gathered
             with torch.inference_mode(False), torch.enable_grad():
@@ -102,6 +111,11 @@ class Visit:
         slots.take_back((slot, self._stand_ins[index]) for slot, index in self._places)
         self.is_lent = False
         self.unit.users -= 1
+
+    def show_gradients(self) -> None:
+        for member, stand_in in zip(self.members, self._stand_ins):
+            if member.parameter.grad is not None:
+                stand_in.grad = member.parameter.grad.full_tensor().to(stand_in.device, stand_in.dtype, copy=True)
 
     def _attach(self) -> None:
         """Makes the stand-ins. Those made for backward serve a checkpoint inside the module, which reads them again."""
@@ -122,19 +136,24 @@ class Visit:
     # Forward
 
     def conclude(self, output: Any) -> Any:
-        self.keep_edits()
+        self.keep_edits(self.edited())
         if self.unit.precision.output_dtype:
             output = containers.cast(output, self.unit.precision.output_dtype)
         return self._gated(output) if self.members and not torch.is_inference_mode_enabled() else output
 
-    def keep_edits(self) -> None:
-        edited = [i for i, tensor in enumerate(self._stand_ins) if stand_ins.stamp(tensor) != self._stamps[i]]
+    def edited(self) -> list[int]:
+        return [i for i, tensor in enumerate(self._stand_ins) if stand_ins.stamp(tensor) != self._stamps[i]]
+
+    def keep_edits(self, edited: list[int]) -> None:
         if edited:
             members, tensors = [self.members[i] for i in edited], [self._stand_ins[i] for i in edited]
             stand_ins.write_back(members, tensors, self.unit.reduction.tag)
 
     def _gated(self, output: Any) -> Any:
         found = containers.tensors_in(output)
+        if not found and hasattr(output, "__dict__") and not isinstance(output, nn.Module | type):
+            self._gated(vars(output))  # an object of any other class, such as a distribution
+            return output
         chosen = [tensor for tensor in found if tensor.requires_grad]
         if not chosen and self._tracked and self._token is not None:  # other ranks may have used the parameters
             chosen = [tensor for tensor in found if tensor.is_floating_point()]

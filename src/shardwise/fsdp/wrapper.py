@@ -14,11 +14,13 @@ from torch import Tensor, nn
 
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
 from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.fsdp import visit
 from shardwise.fsdp.api import default_mesh, fully_shard
 from shardwise.fsdp.module import FSDPModule
 from shardwise.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from shardwise.layout.placements import Replicate
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.meshes import given_or_current
 
 _RESHARDS = {  # by strategy
     "FULL_SHARD": None,
@@ -70,7 +72,7 @@ class FullyShardedDataParallel(nn.Module):
             raise ShardwiseTypeError(f"FullyShardedDataParallel wraps a module, and got a {type(module).__name__}.")
         mesh = _mesh(module, process_group, device_id, device_mesh)
         ignored = {p for x in (*(ignored_modules or ()), *(ignored_states or ())) for p in _parameters_in(x)}
-        options = _strategy(sharding_strategy, mesh) | {
+        options: dict[str, Any] = _strategy(sharding_strategy, mesh) | {
             "mp_policy": _precision(mixed_precision),
             "offload_policy": _offload(cpu_offload),
             "ignored_params": ignored,
@@ -112,14 +114,28 @@ class FullyShardedDataParallel(nn.Module):
 
     @staticmethod
     @contextlib.contextmanager
-    def summon_full_params(module: nn.Module, recurse: bool = True) -> Iterator[None]:
-        """Inside, the module has whole parameters. What is written to them is kept."""
+    def summon_full_params(
+        module: nn.Module,
+        recurse: bool = True,
+        writeback: bool = True,
+        rank0_only: bool = False,
+        offload_to_cpu: bool = False,
+        with_grads: bool = False,
+    ) -> Iterator[None]:
+        """Inside, the module has whole parameters, in the dtype of the computation, until its next forward.
+
+        With `writeback`, what is written to them is kept. `with_grads` shows a copy of each whole gradient.
+        All ranks get the parameters, also with `rank0_only`.
+        """
         top = module.module if isinstance(module, FullyShardedDataParallel) else module
+        units = [part._unit for part in (top.modules() if recurse else [top]) if isinstance(part, FSDPModule)]
         with contextlib.ExitStack() as stack:
-            for part in top.modules() if recurse else [top]:
-                if isinstance(part, FSDPModule):
-                    stack.callback(part.reshard)
-                    part.unshard()
+            for unit in dict.fromkeys(units):
+                stack.callback(unit.release)
+                stack.callback(visit.end_unshard, unit, keep_edits=writeback)
+                visit.unshard(unit, on_host=offload_to_cpu)
+                if with_grads and unit.unsharded is not None:
+                    unit.unsharded.show_gradients()
             yield
 
 
@@ -131,6 +147,7 @@ def _mesh(module: nn.Module, group: Any, device_id: Any, mesh: DeviceMesh | None
     if mesh is None:
         everyone = default_mesh([module], device)
         return everyone if group is None else DeviceMesh.from_group(group, everyone.device)
+    mesh = given_or_current(mesh)
     if group is not None:
         raise ShardwiseValueError("Pass either process_group or device_mesh, not both.")
     if device is not None and device.type != "cpu" and device not in (mesh.device, torch.device(mesh.device_type)):
