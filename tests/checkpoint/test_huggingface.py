@@ -1,7 +1,10 @@
 import json
+import pathlib
+import re
 import subprocess
 import sys
 
+import huggingface_hub
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import shardwise
 from shardwise import ShardwiseError
 from tests.checkpoint.states import sharded
-from tests.oracle import same
+from tests.oracle import same, whole
 from tests.ranks import on_ranks
 
 SIZES = {"vocab_size": 37, "hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3, "pad_token_id": 0}
@@ -66,6 +69,38 @@ def test_a_parallelized_model_exports_packed_projections_in_their_order(mesh, tm
     loaded = shardwise.parallelize(build("phi3", "meta"), mesh)
     shardwise.load({"model": loaded}, tmp_path)
     same(loaded(TOKENS).logits, build("phi3")(TOKENS).logits)
+
+
+def memory(field):
+    return int(re.search(rf"{field}:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1]) * 1024
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+@on_ranks(3, names=("tp",), timeout=600)
+def test_a_model_goes_from_the_hub_through_training_to_plain_transformers(mesh, tmp_path):
+    name, automatic = "HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM
+    try:
+        folder = huggingface_hub.snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"{name} is not cached, and cannot be downloaded: {error}")
+    with torch.device("meta"):
+        model = automatic.from_config(transformers.AutoConfig.from_pretrained(folder), dtype=torch.float32)
+    shardwise.parallelize(model, mesh)
+    pathlib.Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = memory("VmRSS")
+    shardwise.load(model, name)
+    assert memory("VmHWM") - before < 1.15 * sum(parameter.to_local().nbytes for parameter in model.parameters())
+    first = model(TOKENS, labels=TOKENS)
+    first.loss.backward()
+    torch.optim.SGD(model.parameters(), lr=1e-3).step()
+    shardwise.save(model, tmp_path, format="huggingface")
+    logits = whole([first.logits, model(TOKENS).logits])
+    assert not torch.allclose(*logits, atol=0.1)
+    if mesh.rank < 2:
+        plain = automatic.from_pretrained([folder, tmp_path][mesh.rank], dtype=torch.float32)
+        same(logits[mesh.rank], plain(TOKENS).logits, atol=1e-3)  # float32 sums in another order, over 30 layers
+    dist.barrier()
+    (tmp_path / "model.safetensors").unlink(missing_ok=True)  # pytest would keep its 500 MB
 
 
 def test_rotary_tables_are_right_after_to_empty_and_from_our_own_format(tmp_path):

@@ -12,6 +12,7 @@ from shardwise.checkpoint import assignment, reading, tensor_file
 from shardwise.layout import cut as cuts
 from shardwise.layout.layout import Layout
 from shardwise.tensor import placing
+from tests import second_device
 from tests.checkpoint.states import data_files
 from tests.oracle import layouts, place, same
 from tests.ranks import on_ranks
@@ -152,6 +153,21 @@ def test_ranks_that_disagree_all_raise(mesh, tmp_path):
     with pytest.raises(TypeError, match="Cannot save 'x', of type object"):
         shardwise.save({"x": object() if mesh.rank == 1 else 0}, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def round_trip_on_second_device(folder):
+    second_device.install()
+    mesh, x = DeviceMesh(second_device.NAME, [0, 1]), torch.arange(15.0).view(5, 3)
+    state = {"x": place(x, mesh, Shard(0)), "plain": x.to(mesh.device)}
+    shardwise.save(state | {"meta": state["x"] + 0}, folder, background=True).result()
+    state = {"x": place(x * 0, mesh, Shard(1)), "plain": x.to("meta"), "meta": place(x.to("meta"), mesh, Shard(1))}
+    shardwise.load(state, folder)
+    assert {tensor.device.type for tensor in state.values()} == {second_device.NAME}
+    exact([state["x"].full_tensor().cpu(), state["meta"].full_tensor().cpu(), state["plain"].cpu()], [x] * 3)
+
+
+def test_tensors_on_another_device(tmp_path):
+    shardwise.spawn(round_trip_on_second_device, 2, tmp_path)
 
 
 def test_every_dtype_keeps_its_bits(tmp_path):

@@ -137,7 +137,8 @@ class _Load:
                 *(reading.read(self.folder, n, self.saved.tensors[n], box) for n in names)
             ):
                 raise CheckpointError(
-                    f"{names[0]!r} and {names[1]!r} are one tensor in the state, and differ in {self.source}. Untie them."
+                    f"{names[0]!r} and {names[1]!r} are one tensor in the state, and differ in {self.source}. "
+                    "Untie them, or load into a model that was built without the tie."
                 )
         self.reader.check(progress.advance)
 
