@@ -203,7 +203,7 @@ def as_strided(call: Call) -> Function | None:
     x = call.self
     order = sorted(range(x.ndim), key=lambda dim: -x.strides[dim])
     memory = torch.empty_strided(x.shape, x.strides, device="meta")
-    if memory.is_contiguous():
+    if memory.is_contiguous() or x.layout.is_replicated:
         return None
     if not memory.permute(order).is_contiguous():
         raise ShardwiseNotImplementedError(

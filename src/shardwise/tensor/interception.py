@@ -127,7 +127,7 @@ class StandIn(Tensor):
         first = args[0] if args and type(args[0]) is StandIn else leaves((args, kwargs), StandIn)[0]
         return first.interception.run(op, args, kwargs or {})
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """Without values: PyTorch shows the arguments of each overload that it tries in vain, and then goes on."""
         return f"tensor({self.dtype}{list(self.shape)})"
 
