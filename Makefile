@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: test lint demo bench
+.PHONY: test lint demo bench docs check-install test-torch-versions
 
 test: lint
 	$(BIN)/pytest
@@ -18,6 +18,16 @@ demo: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks
+
+docs: $(READY)
+	$(BIN)/pip install --quiet --editable ".[docs]"
+	$(BIN)/mkdocs build --strict
+
+check-install: $(READY)
+	$(BIN)/python scripts/check_install.py
+
+test-torch-versions:
+	PYTHON=$(PYTHON) scripts/test_torch_versions.sh
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

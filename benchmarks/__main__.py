@@ -7,7 +7,7 @@ import platform
 
 import torch
 
-NAMES = ("dispatch", "collectives", "redistribution", "optimizers", "fsdp", "tensor_parallel", "checkpoint")
+NAMES = ("dispatch", "collectives", "redistribution", "optimizers", "fsdp", "tensor_parallel", "compile", "checkpoint")
 
 
 def main():

@@ -19,21 +19,9 @@ import transformers
 from torch import nn
 
 import shardwise
-from shardwise import Shard
 
-# The up projections are cut by output and the down projection by input, so an MLP costs one all-reduce.
-# The output head shares the embedding's weight, and so is cut with it.
-PLACEMENTS = {"gate_proj": Shard(0), "up_proj": Shard(0), "down_proj": Shard(1), "embed_tokens": Shard(0)}
 TOLERANCE = 1e-3  # sums are taken in another order, and training amplifies the rounding
 TEXT_LIMIT = 64 << 20
-
-
-def shard(model, mesh):
-    def place_weight(name, module, mesh):
-        if placement := PLACEMENTS.get(name.rpartition(".")[2]):
-            module.weight = nn.Parameter(shardwise.distribute_tensor(module.weight, mesh, [placement]))
-
-    return shardwise.distribute_module(model, mesh, place_weight)
 
 
 def train(name, batches, ranks):
@@ -42,7 +30,7 @@ def train(name, batches, ranks):
     mesh = shardwise.init_device_mesh("cpu", (ranks,), mesh_dim_names=("tp",))
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     if ranks > 1:
-        model = shard(model, mesh)
+        model = shardwise.parallelize(model, mesh)
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
     losses, seconds = [], []

@@ -104,6 +104,15 @@ def test_activation_checkpointing(mesh, reentrant, plain_input, hidden):
 
 
 @on_ranks(3)
+def test_checkpointing_under_saved_tensor_hooks(mesh):
+    def function(x, w):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach(), lambda t: t):
+            return checkpoint(lambda h: (h @ w).sin(), x.cos(), use_reentrant=False)
+
+    check(mesh, function, torch.randn(4, 2, requires_grad=True), torch.randn(2, 5, requires_grad=True))
+
+
+@on_ranks(3)
 def test_double_backward(mesh):
     def penalty(x, w, v):
         (slope,) = torch.autograd.grad(((x @ w).tanh() @ v).square().sum(), x, create_graph=True)

@@ -38,7 +38,7 @@ def bridged(tensor: DTensor) -> Tensor:
     """
     if not tensor._local.requires_grad:
         with _raw():
-            node = _raw_grad_fn(tensor)
+            node, wanted = _raw_grad_fn(tensor), _raw_requires_grad.__get__(tensor)
         if node is not None and traced.is_dynamos(tensor):
             with torch.enable_grad():
                 tensor._local = tensor._local.requires_grad_().clone()
@@ -46,6 +46,8 @@ def bridged(tensor: DTensor) -> Tensor:
             _check_ends_in_plain_tensors(node)
             with torch.enable_grad():
                 tensor._local = native_apply.__get__(None, _Bridge)(tensor)
+        elif wanted:  # a checkpoint's input, as saved-tensor hooks unpack it: recomputation must save what forward did
+            tensor._local = tensor._local.detach().requires_grad_()
     return tensor._local
 
 

@@ -53,6 +53,12 @@ def install() -> None:
     DTensor.__torch_function__ = staticmethod(call)  # type: ignore[assignment]
     for name in _HOT_METHODS.split():
         setattr(DTensor, name, _method(getattr(Tensor, name)))
+    for name in ("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "numpy"):
+        OVERRIDES[getattr(Tensor, name)] = functools.partial(_call_method, name)  # as in `Tensor.numpy(x)`
+
+
+def _call_method(name: str, tensor: DTensor, *args: Any, **kwargs: Any) -> Any:
+    return getattr(tensor, name)(*args, **kwargs)
 
 
 def _method(func: Any) -> Any:

@@ -1,0 +1,35 @@
+site_name: Shardwise
+theme: readthedocs
+nav:
+  - Tutorial: index.md
+  - Guides:
+      - tensors.md
+      - parallelize.md
+      - experts-and-context.md
+      - fsdp.md
+      - tensor-parallel.md
+      - redistribution.md
+      - operators.md
+      - optimizers.md
+      - random.md
+      - checkpoints.md
+      - compile.md
+      - launching.md
+      - debugging.md
+      - troubleshooting.md
+      - migrating.md
+  - Reference:
+      - api.md
+      - performance.md
+      - architecture.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_source: false
+            show_bases: false
+            show_root_toc_entry: false
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false, warnings: false}
