@@ -1,6 +1,7 @@
 """Softmax, the normalisation layers and the losses."""
 
 import copy
+import itertools
 import math
 
 import pytest
@@ -148,3 +149,20 @@ def test_cut_classes_twice_differentiated_and_in_half_precision(mesh):
 def test_a_class_out_of_range_raises_on_every_rank(mesh):
     with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
         F.cross_entropy(place(leaf(2, 4), mesh, Shard(1)), torch.tensor([1, 4]))
+
+
+@on_ranks(2)
+def test_results_have_the_strides_of_one_process(mesh):
+    layers = (
+        lambda x: x.softmax(3),
+        lambda x: F.layer_norm(x, (5,)),
+        lambda x: F.group_norm(x, 2),
+        F.instance_norm,
+        lambda x: F.batch_norm(x, None, None, training=True),
+    )
+    for shape, order in (((2, 4, 5, 3), (0, 1, 3, 2)), ((2, 3, 5, 4), (0, 3, 1, 2))):
+        x = torch.randn(shape)
+        for (index, layer), dim in itertools.product(enumerate(layers), (0, 2)):
+            ours, plain = layer(place(x, mesh, Shard(dim)).permute(order)), layer(x.permute(order))
+            assert ours.stride() == plain.stride(), (index, order, dim)
+            same(ours, plain)

@@ -8,17 +8,17 @@ from torch import Tensor
 from shardwise.rules.form import Call, Function, Misfit, Rule
 from shardwise.rules.normalization import affine, standardized
 from shardwise.rules.registry import rule
-from shardwise.rules.stages import by_name, image_order, wide
+from shardwise.rules.stages import by_name, image_order, in_order, wide
 from shardwise.rules.tools import layout_of, relayout
 
 aten = torch.ops.aten
 
 
-def _by_channel(call: Call, whole: list[int], updates: bool) -> Rule:
+def _by_channel(call: Call, whole: list[int], updates: bool, order: list[int] | None = None) -> Rule:
     x = call.input
     dims = {x: x.labels(whole), **{other: [1] for other in call.operands[1:]}}
     running = [call.running_mean, call.running_var] if updates else []
-    return Rule(dims, [dims[x]], mutates=running, order=image_order(x))
+    return Rule(dims, [dims[x]], mutates=running, order=order)
 
 
 def _check_channels(call: Call) -> None:
@@ -33,8 +33,8 @@ def batch_norm(call: Call) -> Rule | Function:
     x = call.input
     dims = [0, *range(2, x.ndim)] if call.training else []
     if x.is_cut(*dims) and x.numel:
-        return by_name(call, _across_the_batch)
-    return _by_channel(call, dims, call.training)
+        return by_name(call, lambda **arguments: in_order(_across_the_batch(**arguments), image_order(x)))
+    return _by_channel(call, dims, call.training, image_order(x))
 
 
 def _across_the_batch(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **running: Any) -> Tensor:
@@ -77,7 +77,7 @@ def instance_norm(call: Call) -> Rule | Function:
         if updates:
             averages = torch.stack([mean, variance]).detach().flatten(2).mean(1).unbind()
             _update(averages[0], averages[1], x.numel // (x.shape[0] * x.shape[1]), **running)
-        return affine(result, weight, bias, x.ndim - 2).to(input.dtype)
+        return affine(result, weight, bias, x.ndim - 2).to(input.dtype).contiguous()
 
     if dims and x.numel and (x.is_cut(*dims) or (updates and x.is_cut(0))):
         return by_name(call, across_ranks)

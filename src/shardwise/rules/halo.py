@@ -21,7 +21,7 @@ from shardwise.layout import cut as cuts
 from shardwise.layout import runs
 from shardwise.layout.cut import WHOLE, Cut, Factor
 from shardwise.rules.form import Call, Derived, Function, Operand, Rule, Site
-from shardwise.rules.stages import image_order
+from shardwise.rules.stages import image_order, in_order
 from shardwise.rules.tools import layout_of, relayout
 
 
@@ -68,7 +68,7 @@ def over_windows(call: Call, dim: int, windows: Windows, size: int, compute: Fun
     x, *others = call.operands
     count, cut = piece_count(x, dim), x.layout.cuts[dim]
     first = next(iter(call.arguments))
-    channels_last = image_order(*call.operands)
+    order = image_order(*call.operands)
     labels = x.labels()
     labels[dim] = Derived(dim, lambda chosen: _by_sender(cut, windows) if chosen == cut else None)
 
@@ -79,9 +79,7 @@ def over_windows(call: Call, dim: int, windows: Windows, size: int, compute: Fun
 
     def unfolded(result: Tensor) -> Tensor:
         result = result.unflatten(0, (x.shape[0], count)).movedim(1, dim).flatten(dim, dim + 1).narrow(dim, 0, size)
-        if channels_last:
-            return result.permute(channels_last).contiguous().movedim(-1, 1)
-        return result.contiguous()
+        return in_order(result, order)
 
     def finish(packed: Tensor, *args: Any, **kwargs: Any) -> Any:
         layout: Any = layout_of(packed)

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise.layout import cut as cuts
 from shardwise.rules.form import Call, Dim, Function, Misfit, Rule, Site
 from shardwise.rules.registry import rule
-from shardwise.rules.stages import by_name, image_order, result_dtype, wide, with_arguments
+from shardwise.rules.stages import by_name, image_order, in_order, result_dtype, wide, with_arguments
 from shardwise.rules.tools import broadcast
 
 
@@ -30,7 +30,7 @@ def softmax(call: Call) -> Rule | Function:
         total = weights.sum(dim, keepdim=True)
         if safe:  # a row that is masked throughout gives zeros
             total = total.masked_fill(total == 0, 1)
-        return (scores - total.log() if logarithm else weights / total).to(result)
+        return (scores - total.log() if logarithm else weights / total).to(result).contiguous()
 
     return across_ranks
 
@@ -67,7 +67,7 @@ def layer_norm(call: Call) -> Rule | Function:
 
     def centred(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **_: Any) -> Any:
         result, mean, variance = standardized(input, dims, eps)
-        result = affine(result, weight, bias).to(result_dtype(op, input))
+        result = affine(result, weight, bias).to(result_dtype(op, input)).contiguous()
         if "native" not in op.name():
             return result
         return result, *_statistics(mean.detach(), variance.detach(), eps, input, weight)
@@ -98,6 +98,7 @@ def group_norm(call: Call) -> Rule | Function:
     def across_ranks(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **_: Any) -> Any:
         result, mean, variance = standardized(input.unflatten(1, (groups, -1)), list(range(2, x.ndim + 1)), eps)
         result = affine(result.flatten(1, 2), weight, bias, x.ndim - 2).to(result_dtype(op, input))
+        result = in_order(result, image_order(x))
         return (result, *_statistics(mean.flatten(1), variance.flatten(1), eps, input, weight)) if native else result
 
     def kernel(site: Site) -> Function | None:

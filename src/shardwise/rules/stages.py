@@ -68,3 +68,8 @@ def image_order(*operands: Operand) -> list[int] | None:
         if x.ndim in (4, 5) and x.shape[1] > 1 and x.strides[1] == 1 and x.strides[-1] > 1:
             return [0, *range(2, x.ndim), 1]
     return None
+
+
+def in_order(result: torch.Tensor, order: list[int] | None) -> torch.Tensor:
+    """`result` with the strides of an `image_order`: a caller's `view` depends on them."""
+    return result.permute(order).contiguous().movedim(-1, 1) if order else result.contiguous()
