@@ -9,6 +9,8 @@ from shardwise.checkpoint.saving import save
 from shardwise.comm.device_mesh import DeviceMesh, init_device_mesh
 from shardwise.compat.converters import from_torch_dtensor, to_torch_dtensor
 from shardwise.compat.helpers import CommDebugMode, implicit_replication, register_sharding
+from shardwise.debug.dry_run import dry_run
+from shardwise.debug.explain import explain
 from shardwise.fsdp.api import fully_shard
 from shardwise.fsdp.module import FSDPModule, UnshardHandle, register_fsdp_forward_method
 from shardwise.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
@@ -53,7 +55,9 @@ __all__ = [
     "checked",
     "distribute_module",
     "distribute_tensor",
+    "dry_run",
     "empty",
+    "explain",
     "from_torch_dtensor",
     "full",
     "full_state_dict",

@@ -8,6 +8,7 @@ from typing import Any
 
 from shardwise.base.errors import ShardwiseError, ShardwiseValueError
 from shardwise.checkpoint import inspection
+from shardwise.debug import command as plan
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,6 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     _add_run(commands)
     inspection.add_command(commands)
+    plan.add_command(commands)
     options = parser.parse_args(arguments)
     try:
         return options.handler(options)
