@@ -75,7 +75,8 @@ def test_a_cut_sequence_moves_keys_and_values_and_keeps_no_scores(mesh):
         with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
             result = causal(*operands)
         result.backward(result.detach())
-    assert kinds(trace) == ["all_gather"] * 2 + ["reduce_scatter"] * 2
+    # Backward gathers the keys and values again, so that the copies need not be kept.
+    assert kinds(trace) == ["all_gather"] * 4 + ["reduce_scatter"] * 2
     assert max(saved) <= 2 * 2 * 256 * 4 * 4
 
 
