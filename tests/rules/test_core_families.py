@@ -119,3 +119,9 @@ def test_heads_that_do_not_divide_are_realigned_not_gathered(mesh):
     assert heads.placements == (Shard(1),)
     assert trace.bytes_received <= 32 * 4
     same(heads, x.view(1, 9, 64))
+
+
+@on_ranks(3)
+def test_padding_puts_no_nan_into_another_operands_gradient(mesh):
+    x, weight = leaf(2, 4, 3), leaf(4)
+    check(mesh, lambda x, w: F.group_norm(x, 2, w, eps=0.0), x, weight, placements=[(Shard(0),), (Replicate(),)])

@@ -16,7 +16,7 @@ import torch
 
 from shardwise.base import modes
 from shardwise.comm import world
-from shardwise.comm.caller import caller, user_line
+from shardwise.comm.caller import caller, current_site, user_line
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -88,10 +88,12 @@ class _OnWorker(Generic[T]):
         self._modes = modes.State()
         self._modes.checked = modes.state.checked
         self._thread, self._traces, self._line = caller.thread, list(caller.traces), user_line()
+        self._site = current_site()
         self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
     def run(self) -> None:
         caller.thread, caller.traces, caller.modes, caller.line = self._thread, self._traces, self._modes, self._line
+        caller.site = self._site
         fn, self._fn = self._fn, None
         assert fn is not None
         try:

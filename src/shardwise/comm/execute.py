@@ -80,13 +80,13 @@ def _reduce(step: Step, rank: int, device: torch.device) -> list[Action]:
 
     found: list[Action]
     if step.kind == "all_reduce":
-        found = [lambda local: group_of(ranks, device).all_reduce(local, op)]
+        found = [lambda local: group_of(ranks, device, rank).all_reduce(local, op)]
     else:
         terms, shape = (
             Parts(route(step, rank).sends, ranks, local_shape(step.source, rank)),
             local_shape(step.target, rank),
         )
-        found = [lambda local: group_of(ranks, device).reduce_scatter(terms.read(local), op)]
+        found = [lambda local: group_of(ranks, device, rank).reduce_scatter(terms.read(local), op)]
         if 0 in shape:
             found.append(lambda total: total.new_empty(shape))
     return [*found, average] if step.op == "avg" else found
@@ -103,7 +103,7 @@ def _all_gather(step: Step, rank: int, here: torch.device, there: torch.device) 
         piece = mine.read(local) if mine else buffers[me]
         if crosses and mine:  # only the shard crosses the bus, straight into its place
             piece = buffers[me].copy_(piece)
-        group_of(ranks, there).all_gather(piece, buffers)
+        group_of(ranks, there, rank).all_gather(piece, buffers)
         return arrivals.land(buffers, result)
 
     return all_gather
@@ -115,7 +115,7 @@ class AllToAll:
     def __init__(self, step: Step, rank: int, here: torch.device, there: torch.device, turn: int = 0) -> None:
         sends, receives = route(step, rank, turn)
         before, self.shape = local_shape(step.source, rank), local_shape(step.target, rank)
-        self.ranks, self.carrier = step.group(rank), _carrier(step, rank, here, there)
+        self.rank, self.ranks, self.carrier = rank, step.group(rank), _carrier(step, rank, here, there)
         # What stays with this rank needs no carrier. On one device the collective copies it, which saves a call.
         self._kept = None
         if rank in sends and here != there:
@@ -130,7 +130,9 @@ class AllToAll:
             device = self._result_device
             result = local.new_empty(self.shape, device=device) if device else local.new_empty(self.shape)
         buffers = self.arrivals.buffers(result, self._receive_device)
-        group_of(self.ranks, self.carrier).all_to_all(self.departures.read(local, self._send_device), buffers)
+        group_of(self.ranks, self.carrier, self.rank).all_to_all(
+            self.departures.read(local, self._send_device), buffers
+        )
         self.keep(local, result)
         return self.arrivals.land(buffers, result, self._receive_device)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from shardwise.base import torch_private
 from shardwise.comm import background, graph_ops
+from shardwise.comm.caller import remember_site
 from shardwise.comm.execute import Action, actions, local_shape
 from shardwise.layout.layout import Layout
 from shardwise.plan.planner import plan
@@ -114,6 +115,7 @@ class _Redistribute(torch.autograd.Function):
         ctx: Any, local: Tensor, move: Move, dtype: torch.dtype | None, backward_dtype: torch.dtype | None
     ) -> Tensor:
         ctx.move, ctx.backward_dtype = move, backward_dtype or local.dtype
+        remember_site(ctx)
         # Detached, since autograd forbids writing to a view that a custom function returns.
         return move.run(local if dtype is None else local.to(dtype)).detach()
 
@@ -136,5 +138,6 @@ class _Promise(_Redistribute):
         ctx: Any, local: Tensor, move: Move, dtype: torch.dtype | None, backward_dtype: torch.dtype | None
     ) -> Tensor:
         ctx.move, ctx.backward_dtype = move, backward_dtype or local.dtype
+        remember_site(ctx)
         shape = local_shape(move.target, move.rank)
         return local.new_empty_strided(shape, [0] * len(shape), dtype=dtype, device=move.target_device)

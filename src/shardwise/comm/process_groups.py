@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise.base import torch_private
+from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.comm import environment, world
 
 _groups: dict[tuple[tuple[int, ...], str], dist.ProcessGroup] = world.cache()
@@ -18,6 +19,8 @@ _groups: dict[tuple[tuple[int, ...], str], dist.ProcessGroup] = world.cache()
 
 def process_group(ranks: tuple[int, ...], device: torch.device) -> dist.ProcessGroup:
     """A registered group of `ranks`, in that order, for tensors on `device`. Making it waits for nobody."""
+    if device.type == "meta":
+        raise ShardwiseRuntimeError("A mesh on the meta device has no processes, and so no process groups.")
     here = world.join(device)
     accelerated = world.backend_for(device)
     default = dist.group.WORLD

@@ -19,6 +19,7 @@ from shardwise.comm.caller import user_line
 from shardwise.comm.peers import Peers
 from shardwise.comm.watch import Watch
 
+_MOST_META_RANKS = 1 << 20
 _SHORTEST_START_SECONDS = 30.0  # ranks start at different times, however short the timeout of collectives is
 
 
@@ -58,6 +59,8 @@ def cache() -> dict[Any, Any]:
 def join(device: torch.device) -> World:
     """The job. If there is no default process group, all ranks must call this, and it makes one that suits `device`."""
     global _world
+    if device.type == "meta":
+        return _without_processes()
     if _world is not None and _is_current(_world):
         return _world
     with _joining:
@@ -70,6 +73,12 @@ def join(device: torch.device) -> World:
             _world = _adopt() if dist.is_initialized() else _create(device)
             _world.default_group = weakref.ref(dist.group.WORLD)
         return _world
+
+
+@functools.cache
+def _without_processes() -> World:
+    """The job of all meshes on the meta device. It is as large as they need, and this process acts as its rank 0."""
+    return World(0, _MOST_META_RANKS, None, environment.DEFAULT_TIMEOUT_SECONDS)
 
 
 def failure() -> str | None:

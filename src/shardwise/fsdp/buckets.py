@@ -87,7 +87,9 @@ def _summed(
             terms.append(term.to(dtype))
         *totals, counts = reduce(group, [members[index] for index in indices], terms, counts)
         # Reading the counts waits for the device, which a rank that has every gradient need not do.
-        present = counts.tolist() if any(gradients[index] is None for index in indices) else [True] * len(indices)
+        present: list[Any] = [gradients[index] is not None for index in indices]
+        if not (all(present) or counts.is_meta):
+            present = counts.tolist()
         for index, total, is_present in zip(indices, totals, present):
             sums[index] = total if is_present else None
     return sums

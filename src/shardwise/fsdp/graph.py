@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.comm.caller import remember_site
 from shardwise.fsdp import buckets
 from shardwise.fsdp.buckets import Gradients, Member
 from shardwise.fsdp.reduction import Reduction
@@ -68,6 +69,7 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, collected: Tensor, link: Link, gathered: Sequence[Tensor]) -> tuple[Tensor, ...]:
         ctx.link = link
         ctx.set_materialize_grads(False)
+        remember_site(ctx)
         return _nothing(link), *[tensor.detach() for tensor in gathered]
 
     @staticmethod
@@ -110,6 +112,7 @@ class _Gate(torch.autograd.Function):
     def forward(ctx: Any, output: Tensor, token: Tensor | None, on_entering: Callable[[], None]) -> Tensor:
         ctx.on_entering, ctx.device = on_entering, None if token is None else token.device
         ctx.set_materialize_grads(False)
+        remember_site(ctx)
         return output.detach()  # autograd forbids writing to a view that a custom function returns
 
     @staticmethod

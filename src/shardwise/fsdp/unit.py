@@ -24,7 +24,8 @@ from shardwise.fsdp.stand_ins import stamp
 if TYPE_CHECKING:
     from shardwise.fsdp.visit import Visit
 
-_units_made: dict[tuple[int, ...], int] = world.cache()  # by set of ranks, which therefore agree on the count
+# By set of ranks, which therefore agree on the count. A dry run counts apart, since one rank may make it alone.
+_units_made: dict[tuple[tuple[int, ...], bool], int] = world.cache()
 
 
 class _Copy(NamedTuple):
@@ -48,7 +49,7 @@ class Unit:
         self.is_root = True
         self.forward_prefetch: list[Unit] | None = None
         self.backward_prefetch: list[Unit] | None = None
-        ranks = scheme.mesh.grid.ranks
+        ranks = scheme.mesh.grid.ranks, scheme.mesh.device_type == "meta"
         _units_made[ranks] = _units_made.get(ranks, 0) + 1
         # The tag is on each of the unit's collectives, so that ranks in different units cannot mix weights up.
         self.reduction = Reduction(tag=_units_made[ranks])
@@ -100,7 +101,7 @@ class Unit:
             if not slot.sharding.describes(parameter):  # the module has been given another parameter
                 slot.sharding = self.scheme.plan(parameter)
             self.scheme.apply(parameter, slot.sharding)
-        if parameter.is_meta:
+        if parameter.is_meta and self.scheme.mesh.device_type != "meta":
             raise ShardwiseRuntimeError(
                 f"{type(slot.owner).__name__}.{slot.name} is still on the meta device. Call "
                 "model.to_empty(device=...), and then initialize the weights or load them."

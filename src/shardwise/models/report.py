@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections import defaultdict
@@ -36,12 +37,12 @@ class ModelPlan:
 
 
 def describe(model: nn.Module, mesh: DeviceMesh) -> ModelPlan:
-    names, grid = mesh.mesh_dim_names or (), mesh.grid
+    names = mesh.mesh_dim_names or tuple(f"axis {axis}" for axis in range(mesh.ndim))
     words, unrecognized, totals, whole = {}, [], [0] * mesh.size(), 0
     rows: dict[tuple[str, str, str], list[tuple[str, int]]] = defaultdict(list)  # layers that are alike share a row
     for name, parameter in model.named_parameters():
         layout = _layout(parameter, mesh)
-        held = [math.prod(layout.local_shape(grid.coordinate(rank))) * parameter.dtype.itemsize for rank in grid.ranks]
+        held = _bytes_by_rank(layout, parameter.dtype.itemsize)
         totals = [total + size for total, size in zip(totals, held)]
         whole += parameter.numel() * parameter.dtype.itemsize
         words[name] = _in_words(layout, names)
@@ -59,6 +60,11 @@ def describe(model: nn.Module, mesh: DeviceMesh) -> ModelPlan:
     if unrecognized:
         lines.append(f"Not cut over tp: {', '.join(dict.fromkeys(map(_pattern, unrecognized)))}.")
     return ModelPlan(words, tuple(totals), tuple(unrecognized), "\n".join(lines))
+
+
+@functools.lru_cache(64)
+def _bytes_by_rank(layout: Layout, itemsize: int) -> list[int]:
+    return [math.prod(layout.local_shape(layout.mesh.coordinate(rank))) * itemsize for rank in layout.mesh.ranks]
 
 
 def _layout(parameter: Tensor, mesh: DeviceMesh) -> Layout:

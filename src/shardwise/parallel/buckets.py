@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from shardwise.base import torch_private
+from shardwise.comm.caller import remember_site
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.comm.moves import Move, between
 from shardwise.layout.layout import Layout, summed_over
@@ -121,6 +122,7 @@ class _MarkTogether(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, where: tuple[Any, ...], *pieces: Tensor) -> tuple[Tensor, ...]:
         ctx.where = where
+        remember_site(ctx)
         ctx.set_materialize_grads(False)  # an unused parameter keeps grad=None
         return tuple([piece.detach() for piece in pieces])
 

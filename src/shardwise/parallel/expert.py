@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from shardwise.base.errors import ShardwiseIndexError
+from shardwise.comm.caller import remember_site
 from shardwise.comm.group import Group
 
 # Tokens (n, width), the experts that each has chosen (n, k) and their weights (n, k) give the weighted sums (n, width).
@@ -69,6 +70,7 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, group: Group, sent: list[int], received: list[int]) -> Tensor:
         ctx.way_back = group, received, sent
+        remember_site(ctx)
         arrived = rows.new_empty(sum(received), rows.shape[1])
         group.all_to_all(rows.split(sent), arrived.split(received))
         return arrived

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
 from shardwise.comm import graph_ops
+from shardwise.comm.caller import remember_site
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.comm.moves import between
 from shardwise.layout import cut as cuts
@@ -176,6 +177,7 @@ class _Regrade(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, spec: Spec, arriving: Layout, leaving: Layout) -> Tensor:
         ctx.move = between(arriving, leaving, spec.mesh.rank, spec.device, spec.device)
+        remember_site(ctx)
         return local.detach()
 
     @staticmethod

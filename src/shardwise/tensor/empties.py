@@ -41,7 +41,12 @@ def padded(
         dims, widths = rule.operands.get(operand, ()), [0] * (2 * local.ndim)
         for index in emptied(dims):
             widths[2 * (local.ndim - index) - 1] = site.shape([dims[index]])[0]
-        return F.pad(local, widths, value=int(local.is_floating_point() and not has_addend)) if any(widths) else local
+        if any(widths):
+            return F.pad(local, widths, value=int(local.is_floating_point() and not has_addend))
+        if operand in rule.addends or not (local.requires_grad and torch.is_grad_enabled()):
+            return local
+        # This rank's term of the gradient is zero, also where the kernel makes a NaN of the padding.
+        return torch.where(local.new_zeros((), dtype=torch.bool), local, local.detach())
 
     def trim(result: Tensor, dims: Dims) -> Tensor:
         for index in emptied(dims[: result.ndim]):

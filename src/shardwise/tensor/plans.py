@@ -16,7 +16,7 @@ from shardwise.comm.moves import between
 from shardwise.rules.form import Function, Operand
 from shardwise.rules.solver import Solution
 from shardwise.tensor import aliasing, rebinding
-from shardwise.tensor.arguments import Args, Kwargs, map_leaves, substitute
+from shardwise.tensor.arguments import Args, Kwargs, leads, map_leaves, substitute
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.spec import Spec, dense_strides, spec_of
 
@@ -49,11 +49,13 @@ class LocalPlan(Plan):
     def __init__(self, function: Function, mesh: DeviceMesh, operands: Sequence[Operand], solution: Solution) -> None:
         self.function, self.mesh, self.operands, self.solution = function, mesh, operands, solution
         self.any_floats = solution.rule.any_floats
-        self.routes = [
-            (index, aliasing.route(operand.layout, target, mesh.rank, operand.device))
-            for index, (operand, target) in enumerate(zip(operands, solution.targets))
-            if target != operand.layout
-        ]
+        self.routes: list[tuple[int, aliasing.Route]] = []
+        for index, (operand, target) in enumerate(zip(operands, solution.targets)):
+            source = operand.layout
+            if source != target and not torch.is_grad_enabled():  # which is in the plan's key
+                source, target = source._replace(marked=()), target._replace(marked=())
+            if source != target:
+                self.routes.append((index, aliasing.route(source, target, mesh.rank, operand.device)))
         self._specs: dict[int, Spec] = {}
 
     def run(self, function: Function, leading: bool, operands: list[Any], args: Args, kwargs: Kwargs) -> Any:
@@ -185,5 +187,7 @@ def fetch(operand: Tensor, moves: aliasing.Route) -> Tensor:
 
 
 def invoke(function: Function, local: list[Tensor], args: Args, kwargs: Kwargs) -> Any:
+    if args and type(args[0]) in (list, tuple) and leads(args[0], len(local)) and len(args[0]) == len(local):
+        return function(local, *args[1:], **kwargs)  # as for `cat`
     args, kwargs = substitute((args, kwargs), local)
     return function(*args, **kwargs)
