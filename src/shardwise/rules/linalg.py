@@ -20,7 +20,7 @@ _OF_MATRICES = """
     cholesky cholesky_inverse cholesky_solve geqrf linalg_cholesky linalg_cholesky_ex linalg_det linalg_eig
     linalg_eigh linalg_eigvals linalg_eigvalsh linalg_householder_product linalg_inv linalg_inv_ex linalg_ldl_factor
     linalg_ldl_factor_ex linalg_ldl_solve linalg_lu linalg_lu_factor linalg_lu_factor_ex linalg_lu_solve
-    linalg_matrix_exp linalg_matrix_rank linalg_pinv linalg_slogdet linalg_solve_triangular linalg_svd linalg_svdvals
+    linalg_matrix_exp linalg_matrix_rank linalg_pinv linalg_slogdet linalg_solve_triangular linalg_svdvals
     linalg_cond logdet lu_solve ormqr qr svd triangular_solve _linalg_det _linalg_slogdet
 """
 # The operands that are no matrices, by name: how many dims each has after its batch dims.
@@ -72,6 +72,15 @@ def _partly_empty(call: Call, unasked: Sequence[int], run: Function, **core_dims
         return tuple(results)
 
     return dataclasses.replace(batched(call, asked, **core_dims), then=complete)
+
+
+@rule("linalg_svd")
+def svd(call: Call) -> Rule:
+    """LAPACK's factors are column-major, which makes `Vh.mH` contiguous."""
+    factors, ndim = batched(call), call.A.ndim
+    if call.A.device.type == "cpu":
+        factors.order = [*range(ndim - 2), ndim - 1, ndim - 2]
+    return factors
 
 
 @rule("linalg_qr")
