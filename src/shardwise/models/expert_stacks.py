@@ -21,7 +21,7 @@ def find(model: nn.Module) -> list[nn.Module]:
     verdicts: dict[tuple[object, ...], bool] = {}
     stacks = []
     for module in filter(_looks_like_a_stack, model.modules()):
-        kind = type(module), *(parameter.shape for parameter in module.parameters())
+        kind = type(module), *(parameter.shape for parameter in module.parameters()), *_settings(module)
         if kind not in verdicts:
             verdicts[kind] = _is_declared_a_stack(module) or _behaves_like_a_stack(module)
         if verdicts[kind]:
@@ -37,6 +37,12 @@ def with_experts(module: nn.Module, kind: type[nn.Module], parameters: Mapping[s
     copy = object.__new__(kind)
     vars(copy).update(state, **parameters, **dict.fromkeys(counts, len(next(iter(parameters.values())))))
     return copy
+
+
+def _settings(module: nn.Module) -> list[object]:
+    """Modules of one class may differ in a rate of dropout, or in a capacity."""
+    values = [value for part in module.modules() for value in (type(part), *vars(part).values())]
+    return [value for value in values if isinstance(value, type | int | float | str | None)]
 
 
 def _looks_like_a_stack(module: nn.Module) -> bool:
