@@ -43,6 +43,16 @@ def test_lora_trains_generates_and_merges(names, adapters_first):
     check_generation(model, reference, prompt)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@on_ranks(2, 2)
+def test_lora_with_the_checkpointing_of_transformers(mesh, reentrant):
+    model, reference = twins(with_lora(zoo.build("llama")), mesh)
+    for each in (model, reference):
+        each.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        each.enable_input_require_grads()
+    check_training(model, reference, [zoo.batch("llama")])
+
+
 @on_ranks(2, 2)
 def test_each_rank_may_pass_its_own_part(mesh):
     model, reference = twins(zoo.build("llama"), mesh)

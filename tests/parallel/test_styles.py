@@ -175,6 +175,16 @@ def test_parameters_keep_identity_ties_and_requires_grad(mesh):
 
 
 @on_ranks(2)
+def test_what_a_style_sends_was_asked_for_under_strict(mesh):
+    plan = {"0": ColwiseParallel(input_layouts=Shard(1)), "1": RowwiseParallel(), "2": ColwiseParallel()}
+    model, reference = twins(nn.Sequential(nn.Linear(6, 7), nn.Linear(7, 6), nn.Linear(6, 5)), mesh, plan)
+    x = torch.randn(2, 5, 6, requires_grad=True)
+    with shardwise.strict():
+        got = model(x.chunk(2, 1)[mesh.rank])
+    same(got, reference(x))
+
+
+@on_ranks(2)
 def test_the_source_rank_supplies_the_values(mesh):
     layer = nn.Linear(2, 4, bias=False)
     nn.init.constant_(layer.weight, mesh.rank)

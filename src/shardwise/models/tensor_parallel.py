@@ -29,7 +29,8 @@ def step(build: Build, axis: int) -> None:
     for name in whole if build.sequence_parallel else whole & cuts.shared:
         build.summed[free[name]] += (axis,)
 
-    gathering = cuts.columns | cuts.keys if build.sequence_parallel else cuts.columns
+    # Without sequence parallelism the column layers need no hook: their input is whole, and they share its mark.
+    gathering = cuts.columns | cuts.keys if build.sequence_parallel else set()
     columns, rows = ({free[name] for name in names if name in free} for names in (gathering, cuts.rows))
     sum_output = functools.partial(_sum_output, line, 1 - build.batch_dim if build.sequence_parallel else None)
     for module in model.modules():
@@ -51,13 +52,13 @@ def _gather_inputs(line: DeviceMesh, module: nn.Module, args: tuple[Any, ...]) -
 
 
 def _sum_output(line: DeviceMesh, sequence_dim: int | None, module: nn.Module, args: Any, output: Any) -> Any:
-    """A replicated result goes on as a plain tensor, so the code between the layers runs at full speed."""
+    """A replicated result with no gradient goes on as a plain tensor, so that decoding pays less for dispatch."""
     if isinstance(output, tuple):
         return _sum_output(line, sequence_dim, module, args, output[0]), *output[1:]
     if not isinstance(output, DTensor):
         return output
     if sequence_dim is None or output.ndim < 2 or entry.is_generating():
-        return handed_out(arranged(output, line, REPLICATE), None)
+        return handed_out(output, line, REPLICATE, False if output.requires_grad else None)
     return arranged(output, line, Shard(min(sequence_dim, output.ndim - 2)))
 
 

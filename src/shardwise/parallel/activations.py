@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardwise.base.modes import strict
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.comm.moves import Move, between
 from shardwise.layout import cut as cuts
@@ -62,14 +63,15 @@ def for_split_work(x: Tensor, line: DeviceMesh) -> Tensor:
     tracked = torch.is_grad_enabled() and x.requires_grad
     if not isinstance(x, DTensor):
         if not tracked or x.is_leaf:
-            return x
+            return distributed(x, line)
         return _remembered(x, (id(line), aliasing.version_of(x)), lambda: for_split_work(distributed(x, line), line))
     target, move = _resolve(x._spec, line, id(line), REPLICATE, tracked)
     if move is None:
         return x
     cell = aliasing.cell_of(x)
     if tracked or cell.exposed or isinstance(x, nn.Parameter):
-        return on_mesh(x, target.mesh)._relayout(target.layout)  # which remembers a result that has a graph
+        with strict(False):  # the style asks for this move
+            return on_mesh(x, target.mesh)._relayout(target.layout)  # which remembers a result that has a graph
     stamp = target, cell.writes, aliasing.version_of(autograd.local_of(x)), torch.is_inference_mode_enabled()
     return _remembered(x, stamp, lambda: wrap(move.run(x._local.detach()), target))
 
@@ -82,11 +84,15 @@ def _remembered(x: Tensor, stamp: object, make: Callable[[], Tensor]) -> Tensor:
 
 
 @one_node
-def handed_out(x: DTensor, use_local: bool | None) -> Tensor:
-    """With None, only a replicated tensor becomes plain: a plain tensor counts as replicated wherever it goes."""
-    if use_local or (use_local is None and x._layout.is_replicated):
-        return x.to_local()
-    return x
+def handed_out(x: Tensor, line: DeviceMesh, placement: Placement, use_local: bool | None) -> Tensor:
+    """`arranged`, and then local if `use_local`. With None, only if replicated: that is what plain tensors mean."""
+    x = distributed(x, line)
+    target, move = _resolve(x._spec, line, id(line), placement, False)
+    if not (use_local or (use_local is None and target.layout.is_replicated)):
+        return arranged(x, line, placement)
+    if move is None or move.aliases or target.layout.marked:
+        return arranged(x, line, placement).to_local()
+    return move(autograd.local_of(x))
 
 
 def on_mesh(x: DTensor, mesh: DeviceMesh) -> DTensor:

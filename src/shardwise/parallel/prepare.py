@@ -13,7 +13,7 @@ from shardwise.base.errors import ShardwiseAssertionError, ShardwiseValueError
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.layout.placements import Placement
 from shardwise.parallel.activations import arranged, distributed, handed_out
-from shardwise.parallel.styles import ParallelStyle, check_placement
+from shardwise.parallel.styles import ParallelStyle, checked_placement
 
 Layouts = Placement | Sequence[Placement | None] | None
 Change = tuple[Placement | None, Placement | None]  # what a plain tensor is a piece of, and what it should become
@@ -126,9 +126,7 @@ def _changes(name: str, given: Layouts, desired: Layouts) -> list[Change]:
         raise ShardwiseAssertionError(
             f"{name} is {given} and desired_{name} is {desired}. Give both the same number of entries."
         )
-    for placement in before + after:
-        check_placement(name, placement)
-    return list(zip(before, after))
+    return [(checked_placement(name, old), checked_placement(name, new)) for old, new in zip(before, after)]
 
 
 def _check_count(module: nn.Module, what: str, values: Sequence[Any], changes: Sequence[Change]) -> None:
@@ -148,8 +146,7 @@ def _changed(value: Any, change: Change, line: DeviceMesh, use_local: bool | Non
             f"A {type(value).__name__} cannot have the layout {given}. Put None in its place."
         )
     tensor = distributed(value, line, given)
-    if desired is not None:
+    if marked and desired is not None and tensor.requires_grad and not given.is_replicate():
         # What is gathered for a module is most likely for its column-cut layers. Other uses stay correct.
-        gathers = marked and tensor.requires_grad and not given.is_replicate()
-        tensor = arranged(tensor, line, desired, marked=gathers)
-    return handed_out(tensor, use_local)
+        return arranged(tensor, line, desired, marked=True)
+    return handed_out(tensor, line, desired or given, use_local)

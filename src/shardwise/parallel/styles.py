@@ -14,7 +14,7 @@ from shardwise.base.errors import ShardwiseNotImplementedError, ShardwiseTypeErr
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.layout import cut as cuts
 from shardwise.layout.cut import Cut
-from shardwise.layout.placements import CustomShard, Placement, Shard
+from shardwise.layout.placements import CustomShard, Placement, Shard, from_pytorch
 from shardwise.parallel import weights
 from shardwise.parallel.activations import REPLICATE, arranged, distributed, for_split_work, handed_out
 from shardwise.tensor.arguments import map_leaves
@@ -35,9 +35,11 @@ class ParallelStyle(ABC):
         """Raises if `_apply` would. A plan is checked whole before any module changes."""
 
 
-def check_placement(name: str, value: Any) -> None:
+def checked_placement(name: str, value: Any) -> Placement | None:
+    value = from_pytorch(value)
     if not isinstance(value, Placement | None):
         raise ShardwiseTypeError(f"{name} takes a placement, such as Shard(1) or Replicate(), and got {value!r}.")
+    return value
 
 
 def _is_count(value: Any) -> bool:
@@ -53,8 +55,8 @@ class _MatrixStyle(ParallelStyle):
     packed: int | Sequence[int] = 1
 
     def __post_init__(self) -> None:
-        check_placement("input_layouts", self.input_layouts)
-        check_placement("output_layouts", self.output_layouts)
+        self.input_layouts = checked_placement("input_layouts", self.input_layouts)
+        self.output_layouts = checked_placement("output_layouts", self.output_layouts)
         if self.heads is not None and not _is_count(self.heads):
             raise ShardwiseValueError(f"heads must be a positive integer, and is {self.heads!r}.")
         if not all(map(_is_count, self.packed if isinstance(self.packed, Sequence) else [self.packed])):
@@ -109,7 +111,8 @@ class ColwiseParallel(_MatrixStyle):
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         self._cut_parameters(module, device_mesh)
         gather_input(module, device_mesh, self.input_layouts or REPLICATE)
-        arrange_output(module, device_mesh, self.output_layouts or Shard(-1), self.use_local_output)
+        if self.output_layouts or self.use_local_output:
+            arrange_output(module, device_mesh, self.output_layouts or Shard(-1), self.use_local_output)
         return module
 
 
@@ -181,7 +184,7 @@ def _gather(line: DeviceMesh, given: Placement, module: nn.Module, args: tuple[A
 
 
 def _arrange(line: DeviceMesh, placement: Placement, use_local: bool | None, module: Any, args: Any, out: Any) -> Any:
-    return handed_out(arranged(distributed(out, line), line, placement), use_local)
+    return handed_out(out, line, placement, use_local)
 
 
 def _cut_features(line: DeviceMesh, given: Placement, cut: Cut, module: nn.Module, args: tuple[Any, ...]) -> Any:
