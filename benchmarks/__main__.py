@@ -7,7 +7,17 @@ import platform
 
 import torch
 
-NAMES = ("dispatch", "collectives", "redistribution", "optimizers", "fsdp", "tensor_parallel", "compile", "checkpoint")
+NAMES = (
+    "dispatch",
+    "collectives",
+    "redistribution",
+    "optimizers",
+    "fsdp",
+    "tensor_parallel",
+    "compile",
+    "checkpoint",
+    "scaling",
+)
 
 
 def main():

@@ -21,6 +21,7 @@ from shardwise.models.parallelize import parallelize
 from shardwise.parallel.apply import loss_parallel, parallelize_module
 from shardwise.parallel.prepare import PrepareModuleInput, PrepareModuleInputOutput, PrepareModuleOutput
 from shardwise.parallel.styles import ColwiseParallel, ParallelStyle, RowwiseParallel, SequenceParallel
+from shardwise.tensor import self_check as _self_check
 from shardwise.tensor.compiler import frames as _frames
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.factories import empty, full, ones, rand, randn, zeros
@@ -86,3 +87,4 @@ __all__ = [
 ]
 
 _frames.hide()
+_self_check.run_if_untested()

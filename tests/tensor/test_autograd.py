@@ -113,6 +113,37 @@ def test_checkpointing_under_saved_tensor_hooks(mesh):
 
 
 @on_ranks(3)
+def test_callers_that_bypass_torch_function_keep_the_gradient(mesh):
+    def function(x, w):
+        with torch._C.DisableTorchFunctionSubclass():
+            product = torch.mm(x, w).t()
+        return product, torch.as_tensor(x, dtype=torch.float64)
+
+    check(mesh, function, torch.randn(4, 2, requires_grad=True), torch.randn(2, 5, requires_grad=True))
+
+
+@on_ranks(3)
+def test_functional_derivatives_work_and_forward_mode_is_refused(mesh):
+    x, direction = torch.randn(2, 4, 2)
+    results = [
+        torch.autograd.functional.jvp(lambda t: (t.t() @ t).sin(), given, direction)
+        for given in (place(x, mesh, Shard(0)), x)
+    ]
+    same(*results)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="Forward-mode"):
+        torch.autograd.forward_ad.make_dual(place(x, mesh, Shard(0)), direction)
+
+
+@on_ranks(3)
+def test_requires_grad_as_an_argument(mesh):
+    x = place(torch.ones(4, 13), mesh, Shard(0))
+    for _ in range(2):
+        for made in (torch.ones_like(x, requires_grad=True), x.new_ones((4, 13), requires_grad=True)):
+            (made * 2).sum().backward()
+            same(made.grad, torch.full((4, 13), 2.0))
+
+
+@on_ranks(3)
 def test_double_backward(mesh):
     def penalty(x, w, v):
         (slope,) = torch.autograd.grad(((x @ w).tanh() @ v).square().sum(), x, create_graph=True)

@@ -6,9 +6,10 @@
 A name that a newer torch has moved raises an error that says so.
 """
 
+import contextlib
 import functools
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardwise.base.errors import ShardwiseRuntimeError
@@ -16,6 +17,7 @@ from shardwise.base.errors import ShardwiseRuntimeError
 _PATHS = {
     # Dispatch
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
+    "make_dual": "torch:_make_dual",
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "TensorBase": "torch._C:TensorBase",
@@ -209,6 +211,21 @@ def function_apply_owner() -> Any:
 def native_apply() -> Any:
     """`Function.apply` as it is below our wrapper, unbound. Call it before that wrapper is installed."""
     return next(vars(cls)["apply"] for cls in function_apply_owner().__mro__ if "apply" in vars(cls))
+
+
+@contextlib.contextmanager
+def foreach_by_default_on(device_type: str) -> Iterator[None]:
+    """Within the block, optimizers and gradient clipping use list operators on that device too."""
+    name = "_get_foreach_kernels_supported_devices"
+    modules = list(map(pkgutil.resolve_name, ("torch.utils._foreach_utils", "torch.optim.optimizer")))
+    original = getattr(modules[0], name)
+    for module in modules:
+        setattr(module, name, lambda: [*original(), device_type])
+    try:
+        yield
+    finally:
+        for module in modules:
+            setattr(module, name, original)
 
 
 def transient_buffer_names(module: Any) -> set[str]:

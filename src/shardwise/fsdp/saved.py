@@ -16,18 +16,20 @@ from torch import Tensor
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.tensor.aliasing import version_of
+from shardwise.tensor.dtensor import DTensor
 
 Fetch = Callable[[int], Tensor]  # a gathered parameter, by its index
 
-_replaceable: dict[int, tuple[Fetch, int, torch.dtype, Tensor]] = {}  # by address: fetch, index, dtype, shard
+# Fetch, index, dtype and shard. By storage and not by address, which is 0 for every meta tensor.
+_replaceable: dict[torch.UntypedStorage, tuple[Fetch, int, torch.dtype, Tensor]] = {}
 
 
 @contextlib.contextmanager
 def by_reference(gathered: Sequence[Tensor], shards: Sequence[Tensor], fetch: Fetch) -> Iterator[None]:
     entries = {
-        tensor.data_ptr(): (fetch, index, tensor.dtype, shard)
+        tensor.untyped_storage(): (fetch, index, tensor.dtype, shard)
         for index, (tensor, shard) in enumerate(zip(gathered, shards))
-        if tensor.numel() and tensor.data_ptr() not in _replaceable
+        if tensor.numel() and tensor.untyped_storage() not in _replaceable
     }
     _replaceable.update(entries)
     # Hooks that are in force stay so. They are an outer unit's, or a checkpoint's, which saves nothing at all.
@@ -36,14 +38,14 @@ def by_reference(gathered: Sequence[Tensor], shards: Sequence[Tensor], fetch: Fe
         with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack) if is_free else contextlib.nullcontext():
             yield
     finally:
-        for address in entries:
-            del _replaceable[address]
+        for storage in entries:
+            del _replaceable[storage]
 
 
 def _pack(tensor: Tensor) -> tuple[Tensor, int, Any]:
     """The tensor whose version matters, that version, and where to find the data if it is not in that tensor."""
     try:
-        entry = _replaceable.get(tensor.untyped_storage().data_ptr())
+        entry = None if isinstance(tensor, DTensor) else _replaceable.get(tensor.untyped_storage())
     except RuntimeError:  # sparse tensors and wrappers have no storage
         entry = None
     if entry is None or tensor.dtype is not entry[2] or tensor.is_conj() or tensor.is_neg():

@@ -133,6 +133,7 @@ def sliced(cut: Cut, start: int, stop: int, step: int = 1) -> Cut | None:
     return (Factor(position(stop), factor.axes, pieces),)
 
 
+@functools.lru_cache(4096)
 def subdivided(cut: Cut, size: int, mesh: Mesh, axes: Axes) -> Cut:
     """Each piece of `cut` chunked again over further axes, as FSDP does to a tensor-parallel shard."""
     if not cut:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from shardwise.base import torch_private
-from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.base.errors import ShardwiseNotImplementedError, ShardwiseRuntimeError
 from shardwise.tensor import redistribute
 from shardwise.tensor.compiler import traced
 from shardwise.tensor.dtensor import DTensor, wrap
@@ -153,6 +153,11 @@ def _roots(outputs: Any, gradients: Any) -> tuple[list[Any], list[Any]]:
         else:
             seeds.append(torch.ones_like(root))
     return roots, seeds
+
+
+@override(torch_private.make_dual)
+def _refuse_forward_mode(*args: Any, **kwargs: Any) -> None:
+    raise ShardwiseNotImplementedError("Forward-mode AD does not work on DTensors. Use torch.autograd.functional.jvp.")
 
 
 @override(Tensor.backward)

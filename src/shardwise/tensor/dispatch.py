@@ -20,7 +20,7 @@ from shardwise.base.modes import state
 from shardwise.tensor import audit, autograd, planning, rebinding
 from shardwise.tensor.arguments import Args, Kwargs, leads, leaves, map_leaves, rebuild, substitute
 from shardwise.tensor.compiler import traced
-from shardwise.tensor.dtensor import DTensor, Traced
+from shardwise.tensor.dtensor import DTensor, Traced, wrap
 from shardwise.tensor.interception import Interception, NeedsWholeOperands, OnlyOperator
 from shardwise.tensor.overrides import OVERRIDES
 from shardwise.tensor.plans import Plan, Shortcut
@@ -51,10 +51,23 @@ _is_grad_enabled = torch.is_grad_enabled
 
 def install() -> None:
     DTensor.__torch_function__ = staticmethod(call)  # type: ignore[assignment]
+    DTensor.__torch_dispatch__ = staticmethod(call_from_cpp)  # type: ignore[assignment]
     for name in _HOT_METHODS.split():
         setattr(DTensor, name, _method(getattr(Tensor, name)))
     for name in ("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "numpy"):
         OVERRIDES[getattr(Tensor, name)] = functools.partial(_call_method, name)  # as in `Tensor.numpy(x)`
+
+
+def call_from_cpp(op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+    """For callers that bypass `__torch_function__`, as `torch.as_tensor` does. The local graph still counts."""
+    with torch.overrides.enable_reentrant_dispatch(), torch_private.EnableTorchFunction():
+        result = call(op, types, args, kwargs)
+    given = leaves((args, kwargs), DTensor)
+    for tensor in leaves(result, DTensor):
+        if tensor._local.requires_grad and not any(tensor is operand for operand in given):
+            # C++ autograd is about to record on the wrapper too, and wants a blank one.
+            torch_private.swap_tensor_impl(tensor, wrap(tensor._local.detach(), tensor._spec))
+    return result
 
 
 def _call_method(name: str, tensor: DTensor, *args: Any, **kwargs: Any) -> Any:
@@ -89,6 +102,8 @@ def call(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -
         if kwargs:
             if kwargs.get("out") is not None:
                 return _call_with_out(func, args, kwargs)
+            if kwargs.get("requires_grad"):  # PyTorch's binding would set it on a stand-in
+                return call(func, types, args, {**kwargs, "requires_grad": False}).requires_grad_()
             _describe_keywords(kwargs, key, operands, floats)
         else:
             kwargs = {}

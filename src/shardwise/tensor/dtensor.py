@@ -126,13 +126,7 @@ class DTensor(Tensor):
     def _relayout(self, layout: Layout) -> DTensor:
         return redistribution.relayout(self, layout)
 
-    # Dispatch. `dispatch.install` adds `__torch_function__`.
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        # Only C++ callers get here. If they record a graph on the wrapper, `autograd.bridged` finds it.
-        with torch.no_grad(), torch_private.EnableTorchFunction():
-            return dispatch.call(op, types, args, kwargs)
+    # `dispatch.install` adds `__torch_function__` and `__torch_dispatch__`.
 
     # Metadata, answered without dispatch
 
@@ -295,6 +289,6 @@ def wrap(local: Tensor, spec: Spec) -> DTensor:
 
 
 # These modules implement the methods above, and need the class.
-from shardwise.tensor import aliasing, autograd, boundary, dispatch, pickling, rebinding  # noqa: E402
+from shardwise.tensor import aliasing, autograd, boundary, pickling, rebinding  # noqa: E402
 from shardwise.tensor import redistribute as redistribution  # noqa: E402
 from shardwise.tensor.compiler import traced  # noqa: E402
