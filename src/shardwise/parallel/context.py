@@ -98,7 +98,8 @@ class _SavedCopies:
     def __init__(self, copies: Sequence[Tensor], moves: Sequence[Move]) -> None:
         self.moves, self.dtype = moves, copies[0].dtype
         self.addresses = {_address(copy): index for index, copy in enumerate(copies) if _address(copy)}
-        self.outer_pack, self.outer_unpack = torch_private.saved_tensor_hooks(True) or (_keep, _kept)
+        outer: Any = torch_private.saved_tensor_hooks(True) or (_keep, _kept)
+        self.outer_pack, self.outer_unpack = outer
         self.copies: list[Tensor] = []
         self.places = self.unread = 0
 
