@@ -225,6 +225,17 @@ def test_a_batch_that_is_cut_over_another_axis_stays_cut(mesh):
     compare(model, reference, x, given)
 
 
+@on_ranks(2, 2)
+def test_under_fsdp_each_block_sums_its_norms_together(mesh):
+    plan = {"*.norm": SequenceParallel(), **gated_plan("*.mlp.", output_layouts=Shard(1))}
+    model, reference = twins(nn.Sequential(Block(), Block()), mesh["tp"], plan)
+    for module in (*model, model):
+        shardwise.fully_shard(module, mesh=mesh["dp"])
+    x = torch.randn(2, 5, 6)
+    _, backward = compare(model, reference, x, shardwise.distribute_tensor(x, mesh["tp"], [Shard(1)]))
+    assert backward.count("all_reduce") == 2
+
+
 @on_ranks(2)
 def test_a_bad_plan_names_its_fault_and_changes_nothing(mesh):
     model = nn.Sequential(Block())

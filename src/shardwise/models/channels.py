@@ -137,7 +137,7 @@ class Follower(torch_private.TorchDispatchMode):
         if name in _PRODUCTS:
             return self._by_head(traced, result)
         if name.startswith("conv"):
-            self._convolution(*args[:2], result)
+            self._convolution(args[0], args[1], result)
         elif (op.is_view or name in _RESHAPES) and name not in _COPIES:
             _follow_view(op, args, kwargs, result)
         elif name in ("cat", "concat", "concatenate", "stack"):
@@ -218,7 +218,7 @@ def _product_with_weight(name: str, args: Args) -> tuple[Tensor, Tensor, Tensor 
         transposed = [grids.aligned(grid, 2).mT for grid in _origin(args[1]).grids]
         return args[0], _tag(args[1].mT, Origin(transposed, is_weight=True)), args[2] if len(args) > 2 else None
     if name in _PRODUCTS or "grouped_mm" in name:
-        bias, x, weight = args[:3] if "add" in name else (None, *args[:2])
+        bias, (x, weight) = (args[0], args[1:3]) if "add" in name else (None, args[:2])
         if _origin(weight).is_weight and 2 <= weight.ndim <= x.ndim + ("grouped_mm" in name):
             return x, weight, bias
     return None

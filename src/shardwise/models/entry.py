@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.modes import state
 from shardwise.comm.device_mesh import DeviceMesh
@@ -68,7 +69,7 @@ class _Entry:
         if is_dynamo_compiling() or _inside.get():
             output = self._call(method, names, args, kwargs)
         else:
-            with self._entered((args, kwargs), module.training):
+            with _Entered(self, (args, kwargs), module.training):
                 output = self._call(method, names, args, kwargs)
         return _with_whole_logits(output) if is_generating() else output
 
@@ -82,25 +83,18 @@ class _Entry:
         if _generating.get():
             return method(*args, **kwargs)
         args, kwargs = _whole((args, kwargs))
-        with self._entered((args, kwargs), draws=True), _set(_generating):
+        with _Entered(self, (args, kwargs), draws=True), _set(_generating):
             return _whole(method(*args, **kwargs))
 
-    @contextlib.contextmanager
-    def _entered(self, inputs: Any, draws: bool) -> Iterator[None]:
-        if self.compared < COMPARED_CALLS or state.checked:
-            self._compare([x for x in leaves(inputs) if not isinstance(x, DTensor)])
-            self.compared += 1
-        # Dropout and sampling on plain tensors must agree too, however the ranks were seeded.
-        stream = first_rank_stream(self.mesh, self.mesh.device, None) if draws else contextlib.nullcontext()
-        with stream, _set(_inside):
-            yield
-
-    def _compare(self, plain: list[Tensor]) -> None:
-        mesh = self.mesh
+    def compare(self, inputs: Any) -> None:
+        if self.compared >= COMPARED_CALLS and not state.checked:
+            return
+        mesh, plain = self.mesh, [x for x in leaves(inputs) if not isinstance(x, DTensor)]
         group = mesh.group(tuple(range(mesh.ndim)))
         digests = group.exchange(b"".join(sorted(map(_digest, plain))))
         differing = [rank for rank, digest in zip(group.ranks, digests) if digest != digests[0]]
         if not differing:
+            self.compared += 1
             return
         placements = [Shard(self.batch_dim) if axis in self.batch_axes else Replicate() for axis in range(mesh.ndim)]
         own_part = (
@@ -136,6 +130,28 @@ class _Entry:
 
     def _dim(self, x: Tensor) -> int:
         return min(self.batch_dim, x.ndim - 1)
+
+
+class _Entered:
+    """The outermost call of a model."""
+
+    def __init__(self, entry: _Entry, inputs: Any, draws: bool) -> None:
+        self.entry, self.inputs, self.draws = entry, inputs, draws
+
+    def __enter__(self) -> None:
+        mesh, self.stack = self.entry.mesh, contextlib.ExitStack()
+        self.entry.compare(self.inputs)
+        if self.draws:  # dropout and sampling on plain tensors must agree too, however the ranks were seeded
+            self.stack.enter_context(first_rank_stream(mesh, mesh.device, None))
+        self.stack.enter_context(_set(_inside))
+
+    def __exit__(self, *exception: object) -> None:
+        self.stack.close()
+
+
+# Under torch.compile these run outside the graph, and so must all that they call.
+torch_private.skip_frames(_Entered.__enter__.__code__, and_callees=True)
+torch_private.skip_frames(_Entered.__exit__.__code__, and_callees=True)
 
 
 @one_node

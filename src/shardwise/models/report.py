@@ -38,6 +38,7 @@ class ModelPlan:
 
 def describe(model: nn.Module, mesh: DeviceMesh) -> ModelPlan:
     names = mesh.mesh_dim_names or tuple(f"axis {axis}" for axis in range(mesh.ndim))
+    tp = names.index("tp") if "tp" in names and mesh.size("tp") > 1 else None
     words, unrecognized, totals, whole = {}, [], [0] * mesh.size(), 0
     rows: dict[tuple[str, str, str], list[tuple[str, int]]] = defaultdict(list)  # layers that are alike share a row
     for name, parameter in model.named_parameters():
@@ -46,7 +47,7 @@ def describe(model: nn.Module, mesh: DeviceMesh) -> ModelPlan:
         totals = [total + size for total, size in zip(totals, held)]
         whole += parameter.numel() * parameter.dtype.itemsize
         words[name] = _in_words(layout, names)
-        if "tp" in names and sum(size > 1 for size in layout.shape) > 1 and names.index("tp") not in layout.cut_axes:
+        if tp is not None and sum(size > 1 for size in layout.shape) > 1 and tp not in layout.cut_axes:
             unrecognized.append(name)
         rows[_pattern(name), " x ".join(map(str, layout.shape)), words[name]].append((name, max(held)))
 
