@@ -24,7 +24,10 @@ CASES = {
     "reversed": lambda: (lambda a, b: (1 - a, a.__rsub__(b), 2 / (a * a + 1)), leaf(4, 2), leaf(4, 2)),
     "casts": lambda: (lambda a: (a.double(), a.float(), (a * 0.9).to(torch.int64), a.type_as(a)), leaf(4, 2)),
     "where": lambda: (lambda a, b: torch.where(a > 0, a, b), leaf(4, 2), leaf(2)),
-    "likeness": lambda: (lambda a: (torch.ones_like(a), a.new_zeros(a.shape), a.new_full((3,), 2.0)), leaf(4, 2)),
+    "likeness": lambda: (
+        lambda a: (torch.ones_like(a), a.new_zeros(a.shape), a.new_ones(4, 5), a.new_full((3,), 2.0)),
+        leaf(4, 2),
+    ),
     "reshape": lambda: (lambda a: (a.view(5, 8), a.reshape(2, 2, 10), a.flatten(), a.view(10, 4, 1)), leaf(4, 5, 2)),
     "flatten and back": lambda: (lambda a: a.flatten().sin().view(2, 5, 4), leaf(2, 5, 4)),
     "squeeze": lambda: (lambda a: (a.squeeze(), a.unsqueeze(1), a.view(4)), leaf(1, 4, 1)),

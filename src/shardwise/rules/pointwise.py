@@ -120,13 +120,13 @@ def likeness(call: Call) -> Rule:
 
 @rule("new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided")
 def new_tensor(call: Call) -> Rule:
-    """Cut like its model if it has that shape, else replicated."""
-    x = call.self
-    if tuple(call.size) != x.shape or "stride" in call.arguments:
+    """Cut like its model along the dims that have the model's size, if it has as many dims."""
+    x, op, size = call.self, call.op, tuple(call.size)
+    if len(size) != x.ndim or "stride" in call.arguments:
         return Rule({}, [()], unread=[x])
+    dims = x.labels([dim for dim in range(x.ndim) if size[dim] != x.shape[dim]])
 
-    def local(x: torch.Tensor, size: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return op(x, x.shape, *args, **kwargs)
+    def local(x: torch.Tensor, _: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return op(x, [want if dim is None else have for dim, have, want in zip(dims, x.shape, size)], *args, **kwargs)
 
-    op = call.op
-    return Rule({x: x.labels()}, [x.labels()], unread=[x], kernel=lambda site: local, takes_empty=True)
+    return Rule({x: dims}, [dims], unread=[x], kernel=lambda site: local, takes_empty=True)
