@@ -22,7 +22,7 @@ class Collective:
         seconds: The host's time in the call, waiting for other ranks included.
         module, line: The innermost module, and the user's "file:line". In backward, those of the forward.
         cause: The operator, or the function or feature of ours, that communicated.
-        asked: False if an operator chose to communicate, which `strict()` would refuse.
+        asked: False if an operator communicated by its own choice, in forward or for its gradient.
         fallback: The operator has no rule, so it gathers its operands.
         subject: Equal among the all-gathers of one unchanged DTensor, and None for other collectives.
     """

@@ -12,7 +12,11 @@ import torch
 from shardwise.base import modes, trace
 
 _FRAMEWORKS = tuple(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), torch.__file__))
-_LIBRARIES = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), "<frozen")
+_LIBRARIES = (
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    "<frozen",
+    "<eval_with_key>",
+)
 
 
 class Caller(threading.local):

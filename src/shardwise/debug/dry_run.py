@@ -18,7 +18,7 @@ from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
 from shardwise.base.table import counted, printable, show_bytes, table
 from shardwise.base.trace import Trace, trace
 from shardwise.debug import memory
-from shardwise.debug.hollow import Hollow, fused_attention
+from shardwise.debug.hollow import Hollow, accelerator_kernels
 from shardwise.debug.sites import is_gathering
 from shardwise.tensor.arguments import leaves
 from shardwise.tensor.dtensor import DTensor
@@ -82,7 +82,7 @@ def dry_run(model: nn.Module, optimizer: Optimizer | None = None) -> Iterator[Dr
         if optimizer is not None:
             stack.enter_context(optimizer.register_step_pre_hook(step.begin_update))
             stack.enter_context(optimizer.register_step_post_hook(step.end_update))
-        with trace() as collectives, fused_attention(), hollow:
+        with trace() as collectives, accelerator_kernels(), hollow:
             yield (run := DryRun(collectives))
     step.take_stock()
     run.memory, run.memory_at_peak = step.ledger.totals()

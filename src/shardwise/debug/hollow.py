@@ -29,7 +29,7 @@ _MOST_KNOWN_ELEMENTS = 1 << 23
 _NEEDS_VALUES = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
 
-class Hollow(torch_private.TorchDispatchMode):  # type: ignore[name-defined]
+class Hollow(torch_private.TorchDispatchMode):
     """Calls `on_result(tensor, frame)` for each meta tensor that is no view, with the frame that made it.
 
     Attributes:
@@ -131,7 +131,7 @@ def _is_fresh(result: Tensor, operands: list[Tensor]) -> bool:
     return is_plain and not any(torch_private.is_alias_of(result, x) for x in operands)
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     return tuple(map(_key, value)) if isinstance(value, list | tuple) else (type(value), value)
@@ -175,13 +175,21 @@ def _is_determined(op: Any) -> bool:
 
 
 @contextlib.contextmanager
-def fused_attention() -> Iterator[None]:
+def accelerator_kernels() -> Iterator[None]:
+    """Has PyTorch choose for meta tensors the kernels that it would on a GPU. Other tensors are not affected."""
+    with _fused_attention(), torch_private.foreach_by_default_on("meta"):
+        yield
+
+
+@contextlib.contextmanager
+def _fused_attention() -> Iterator[None]:
     """On the meta device PyTorch spells attention out, and keeps a matrix of length x length that no GPU would."""
     op, thread = aten.scaled_dot_product_attention.default, threading.get_ident()
+    spelled_out: Any = torch_private.composite_kernel(op)
 
     def attention(*args: Any, **kwargs: Any) -> Tensor:
         is_ours = threading.get_ident() == thread and args[0].ndim == 4 and args[0].shape[-1] == args[2].shape[-1]
-        return _fused(*args, **kwargs) if is_ours else torch_private.composite_kernel(op)(*args, **kwargs)
+        return _fused(*args, **kwargs) if is_ours else spelled_out(*args, **kwargs)
 
     with torch_private.scoped_library("aten", "IMPL") as library:
         library.impl(op, attention, "AutogradMeta")

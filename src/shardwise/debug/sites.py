@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from shardwise.base import torch_private
 from shardwise.base.trace import Collective, Site
+from shardwise.comm import device_mesh, graph_ops
 from shardwise.comm.caller import user_line
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.fsdp import buckets
@@ -28,6 +29,7 @@ from shardwise.tensor.dtensor import DTensor
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PLUMBING = (_OURS, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__)
 _FEATURES = {"fsdp": "FSDP", "parallel": "parallel style", "models": "parallelize"}  # by folder
+_COMPILED = "compiled code"
 
 _MODULE_CALLS = (torch_private.call_module.__code__, FSDPModule.__call__.__code__)
 _PLAN_RUNS = (plans.LocalPlan.run.__code__, plans.ViewPlan.run.__code__, plans.WritePlan.run.__code__)
@@ -54,7 +56,9 @@ class StackSite(Site):
     def collective(self, kind: str, bytes_received: int, ranks: tuple[int, ...]) -> Collective:
         fields = {name: value for name, value in vars(self).items() if name != "mesh"}
         fields["subject"] = hash((self.subject, ranks)) if kind == "all_gather" and self.subject is not None else None
-        return Collective(kind, bytes_received, ranks, _axes(self.mesh, ranks), **fields)
+        return Collective(
+            kind, bytes_received, ranks, _axes(self.mesh, ranks) if self.mesh else _likely_axes(ranks), **fields
+        )
 
 
 def find() -> StackSite:
@@ -67,13 +71,14 @@ def find() -> StackSite:
         return dataclasses.replace(forward, backward=True, subject=None)
     ours = [frame for frame in call if frame.f_code.co_filename.startswith(_OURS)]
     operators = [frame.f_locals["func"] for frame in ours if frame.f_code is dispatch.call.__code__]
+    cause = audit.name_of(operators[-1]).removeprefix("__").removesuffix("__") if operators else _feature(ours)
     return StackSite(
         mesh=next(filter(None, (_mesh_of(value) for frame in ours for value in frame.f_locals.values())), None),
         backward=backward,
         module=_name(modules[0], modules[-1], backward) if modules else "",
         line=user_line(),
-        cause=audit.name_of(operators[-1]).removeprefix("__").removesuffix("__") if operators else _feature(ours),
-        asked=not operators,
+        cause=cause,
+        asked=not operators and cause != _COMPILED,
         fallback=any(map(_is_fallback, ours)),
         subject=None if backward else _subject(ours),
     )
@@ -108,6 +113,8 @@ def _is_plumbing(frame: FrameType) -> bool:
 
 def _feature(ours: Sequence[FrameType]) -> str:
     outermost = ours[-1]
+    if outermost.f_code.co_filename == graph_ops.__file__:
+        return _COMPILED
     if feature := _FEATURES.get(folder_of(outermost) or ""):
         return feature
     if outermost.f_code is DTensor.item.__code__:  # shared by all that read the values
@@ -142,8 +149,14 @@ def _mesh_of(value: Any) -> DeviceMesh | None:
     return value if isinstance(value, DeviceMesh) else None
 
 
-def _axes(mesh: DeviceMesh | None, ranks: tuple[int, ...]) -> tuple[str, ...]:
-    if mesh is None or not all(rank in mesh.root.grid for rank in ranks):
+def _likely_axes(ranks: tuple[int, ...]) -> tuple[str, ...]:
+    """For a stack that shows no mesh, as in compiled code: the axes, if all meshes of these ranks agree on them."""
+    found = {_axes(mesh, ranks) for mesh in list(device_mesh._meshes.values()) if mesh.root is mesh} - {()}
+    return found.pop() if len(found) == 1 else ()
+
+
+def _axes(mesh: DeviceMesh, ranks: tuple[int, ...]) -> tuple[str, ...]:
+    if not all(rank in mesh.root.grid for rank in ranks):
         return ()
     spread = zip(*[mesh.root.grid.coordinate(rank) or () for rank in ranks])
     return tuple(name for name, indices in zip(axis_names(mesh.root), spread) if len(set(indices)) > 1)

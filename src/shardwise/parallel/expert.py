@@ -52,6 +52,8 @@ def routed(
 
 def _counts_by_rank(chosen: Tensor, count: int, group: Group) -> list[list[int]]:
     """How many tokens each member has for each expert. `chosen` is sorted."""
+    if chosen.is_meta:  # a dry run has no choices, and takes the router to be fair
+        return [[(len(chosen) + expert) // count for expert in reversed(range(count))]] * group.size
     bounds = torch.searchsorted(chosen, torch.arange(count + 1, dtype=chosen.dtype, device=chosen.device))
     own = bounds.diff().tolist()
     messages = group.exchange(array("q", [*own, len(chosen) - sum(own)]).tobytes())
