@@ -10,12 +10,14 @@ import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.comm.caller import remember_site
 from shardwise.comm.moves import Move, between
 from shardwise.layout import cut as cuts
 from shardwise.layout import runs
@@ -97,14 +99,15 @@ class _SavedCopies:
 
     def __init__(self, copies: Sequence[Tensor], moves: Sequence[Move]) -> None:
         self.moves, self.dtype = moves, copies[0].dtype
-        self.addresses = {_address(copy): index for index, copy in enumerate(copies) if _address(copy)}
+        self.indices = WeakKeyDictionary({copy.untyped_storage(): index for index, copy in enumerate(copies)})
         outer: Any = torch_private.saved_tensor_hooks(True) or (_keep, _kept)
         self.outer_pack, self.outer_unpack = outer
         self.copies: list[Tensor] = []
         self.places = self.unread = 0
 
     def pack(self, tensor: Tensor) -> Any:
-        index = self.addresses.get(_address(tensor))
+        has_storage = type(tensor) is Tensor and tensor.layout is torch.strided
+        index = self.indices.get(tensor.untyped_storage()) if has_storage else None
         if index is None or tensor.dtype != self.dtype:
             return self.outer_pack(tensor)
         self.places += 1
@@ -122,10 +125,6 @@ class _SavedCopies:
         if not self.unread and not torch.is_grad_enabled():  # a double backward comes here again, by another way
             self.copies = []
         return tensor
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if type(tensor) is Tensor and tensor.layout is torch.strided else 0
 
 
 def _keep(tensor: Tensor) -> tuple[Tensor, int]:
@@ -148,6 +147,7 @@ class _GatherAgain(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: Tensor, saved: _SavedCopies, *pieces: Tensor) -> Tensor:
         ctx.saved = saved
+        remember_site(ctx)
         ctx.save_for_backward(*pieces)
         return output.detach()  # autograd forbids writing to a view that a custom function returns
 
