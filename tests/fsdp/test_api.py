@@ -263,3 +263,10 @@ def test_bad_modules(mesh):
     ]:
         with pytest.raises(ShardwiseError, match=message):
             fully_shard(module, mesh=mesh)
+
+
+@on_ranks(2)
+def test_a_parametrized_module_can_be_copied(mesh):
+    model, reference = sharded_twins(nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(5, 7))), mesh)
+    check_training(copy.deepcopy(model), copy.deepcopy(reference), mesh)
+    same(weights(model), weights(reference))

@@ -33,9 +33,10 @@ class FSDPModule:
     _unit: Unit
     _unsharded_class: type
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         """A slice of a `Sequential` is made by calling its class, and is not sharded itself."""
-        return cls._unsharded_class(*args, **kwargs)
+        self.__class__ = self._unsharded_class
+        type(self).__init__(self, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (self._unsharded_class,), self.__getstate__()
