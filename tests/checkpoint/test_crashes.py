@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ import torch.distributed as dist
 
 import shardwise
 from shardwise import Shard, ShardwiseError
-from shardwise.checkpoint import manifest, tensor_file
+from shardwise.checkpoint import manifest, reading, tensor_file
 from tests.checkpoint.states import data_files
 from tests.oracle import place, same
 from tests.ranks import on_ranks
@@ -182,3 +183,36 @@ def test_torchrun_restarts_after_a_kill_and_ends_with_the_same_weights(tmp_path)
     assert "Resuming" not in unbroken and "Resuming after step 10" in broken
     assert unbroken.splitlines()[-1].startswith("Final weights: ")
     assert broken.splitlines()[-1] == unbroken.splitlines()[-1]
+
+
+def test_a_folder_that_appears_during_a_background_save_takes_the_checkpoint(tmp_path, monkeypatch):
+    path, release, write = tmp_path / "new", threading.Event(), tensor_file.write
+    monkeypatch.setattr(tensor_file, "write", lambda *args: release.wait(60) and write(*args))
+    future = shardwise.save(version(1), path, background=True)
+    path.mkdir()
+    (path / "tokenizer.json").write_text("{}")
+    release.set()
+    future.result()
+    assert version_at(path) == 1 and (path / "tokenizer.json").read_text() == "{}"
+    assert os.listdir(tmp_path) == ["new"]
+
+
+def test_a_load_survives_another_jobs_save_between_its_passes(tmp_path, monkeypatch):
+    shardwise.save(version(1), tmp_path)
+    state, fill = version(0), reading.Reader.fill
+    monkeypatch.setattr(reading.Reader, "fill", lambda *args: shardwise.save(version(2), tmp_path) or fill(*args))
+    shardwise.load(state, tmp_path)
+    same(state, version(1))
+
+
+def test_spawn_waits_for_a_background_save(tmp_path, monkeypatch):
+    def save_slowly():
+        write = tensor_file.write
+        tensor_file.write = lambda *args: time.sleep(0.5) or write(*args)
+        shardwise.save({"x": torch.ones(3)}, tmp_path, background=True)
+
+    monkeypatch.setattr("shardwise.launch.spawn._EXIT_SECONDS", 0)
+    shardwise.spawn(save_slowly, 2)
+    state = {"x": torch.zeros(3)}
+    shardwise.load(state, tmp_path)
+    same(state["x"], torch.ones(3))

@@ -160,3 +160,14 @@ def test_importing_shardwise_loads_no_optional_package():
     subprocess.run(
         [sys.executable, "-c", f"import sys, shardwise; assert not {set(names)} & set(sys.modules)"], check=True
     )
+
+
+def test_our_own_format_recomputes_rotary_tables_after_to_empty_and_keeps_edited_ones(tmp_path):
+    want, emptied, edited = build("llama"), build("llama", "meta").to_empty(device="cpu"), build("llama")
+    shardwise.save(want, tmp_path)
+    emptied.model.rotary_emb.inv_freq.fill_(7)  # as garbage
+    edited.model.rotary_emb.inv_freq = want.model.rotary_emb.inv_freq / 4
+    for model in (emptied, edited):
+        shardwise.load(model, tmp_path)
+    same(emptied(TOKENS).logits, want(TOKENS).logits, rtol=0, atol=0)
+    same(edited.model.rotary_emb.inv_freq, want.model.rotary_emb.inv_freq / 4)

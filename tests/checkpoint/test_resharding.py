@@ -13,7 +13,7 @@ from shardwise.layout import cut as cuts
 from shardwise.layout.layout import Layout
 from shardwise.tensor import placing
 from tests import second_device
-from tests.checkpoint.states import data_files
+from tests.checkpoint.states import data_files, fresh_run, train
 from tests.oracle import layouts, place, same
 from tests.ranks import on_ranks
 
@@ -187,3 +187,35 @@ def test_lazy_views_are_saved_by_value(tmp_path):
     state = {"conj": torch.zeros_like(z).conj(), "neg": torch.zeros(4), "wide": torch.zeros(3, 2)}
     shardwise.load(state, tmp_path)
     exact(state, views)
+
+
+@pytest.mark.parametrize("sliced", [True, False])
+@on_ranks(2, 2)
+def test_sub_meshes_with_other_values_under_one_key_each_get_their_own_back(mesh, tmp_path, sliced):
+    stage = mesh.rank // 2
+    own = mesh["tp"] if sliced else [DeviceMesh("cpu", [0, 1]), DeviceMesh("cpu", [2, 3])][stage]
+    x = torch.randn(5, 3)
+    last_row = torch.cat([x[:4], x[4:] + stage])  # the stages' first pieces are equal
+    wholes = {"all": x + stage, "last row": last_row, "equal": x}
+    shardwise.save({key: place(whole, own, Shard(0)) for key, whole in wholes.items()}, tmp_path)
+    state = {key: place(x * 0, own, Shard(1)) for key in wholes}
+    shardwise.load(state, tmp_path)
+    exact(state, wholes)
+    assert sum(piece.nbytes for file in data_files(tmp_path) for piece in load_file(file).values()) == 5 * x.nbytes
+
+
+def load_offloaded(folder):
+    second_device.install()
+    mesh, saved = DeviceMesh(second_device.NAME, [0]), train(fresh_run(None), 1)
+    shardwise.save(saved, folder)
+    policy = shardwise.CPUOffloadPolicy(pin_memory=False)
+    run = fresh_run(mesh, device="meta", shard=lambda m, on: shardwise.fully_shard(m, mesh=on, offload_policy=policy))
+    shardwise.load(run, folder)
+    for parameter, want in zip(run["model"].parameters(), saved["model"].parameters(), strict=True):
+        moment = run["optimizer"].state[parameter]["exp_avg"]
+        assert parameter.to_local().is_cpu and moment.to_local().is_cpu
+        exact([parameter.to_local(), moment.to_local()], [want, saved["optimizer"].state[want]["exp_avg"]])
+
+
+def test_offloaded_meta_parameters_get_their_memory_on_the_host(tmp_path):
+    shardwise.spawn(load_offloaded, 1, tmp_path)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import shardwise
 from shardwise import DTensor, Shard
@@ -214,3 +215,36 @@ def test_a_meta_buffer_that_no_checkpoint_holds_is_recomputed_or_refused(tmp_pat
         shardwise.load(without, tmp_path)
     shardwise.load(resetting, tmp_path)
     same(resetting.table, torch.arange(3.0))
+
+
+def test_a_run_may_resume_without_its_checkpoint_wrappers(tmp_path):
+    def wrap(model, mesh):
+        model[0] = checkpoint_wrapper(model[0])
+
+    run = train(fresh_run(None, shard=wrap), 2)
+    shardwise.save(run, tmp_path)
+    train(run, 4)
+    for resumed in (fresh_run(None, seed=1), fresh_run(None, seed=1, shard=wrap)):
+        shardwise.load(resumed, tmp_path)
+        same(list(weights(train(resumed, 4)).values()), list(weights(run).values()), rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_rounded_copies_are_never_saved_in_place_of_the_weights(mesh, tmp_path):
+    model, loaded = nn.Linear(5, 3), nn.Linear(5, 3)
+    shardwise.fully_shard(model, mesh=mesh, mp_policy=shardwise.MixedPrecisionPolicy(torch.bfloat16))
+    model.unshard()
+    with pytest.raises(shardwise.ShardwiseError, match=r"bfloat16 copies.*reshard\(\)"):
+        shardwise.save(model, tmp_path)
+    model.reshard()
+    shardwise.save(model, tmp_path)
+    shardwise.load(loaded, tmp_path)
+    same(model.weight, loaded.weight, rtol=0, atol=0)
+
+
+def test_empty_numpy_strings_come_back(tmp_path):
+    state = {"text": np.str_(""), "bytes": np.bytes_(b"")}
+    shardwise.save(state, tmp_path)
+    loaded = dict.fromkeys(state)
+    shardwise.load(loaded, tmp_path)
+    assert loaded == state

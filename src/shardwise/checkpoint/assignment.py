@@ -59,16 +59,32 @@ class _Grid:
 
 
 def describe(tensors: dict[str, Tensor], team: Team) -> dict[str, Any]:
-    """What this rank has. Plain tensors may differ by rank, as batch-norm statistics do, so they carry a hash."""
+    """What this rank has. Every rank calls it."""
+    digests = _digests(tensors, team)
     indices: dict[Spec | Shape, int] = {}
     described = {}
     for name, tensor in tensors.items():
-        if isinstance(tensor, DTensor):
-            described[name] = [dtype_name(tensor.dtype), indices.setdefault(tensor._spec, len(indices)), None]
-        else:
-            digest = _digest(dense_on_host(tensor)) if team.size > 1 else ""
-            described[name] = [dtype_name(tensor.dtype), indices.setdefault(tensor.shape, len(indices)), digest]
-    return {"tensors": described, "grids": [_describe_grid(key, team.size) for key in indices]}
+        source = tensor._spec if isinstance(tensor, DTensor) else tensor.shape
+        described[name] = [dtype_name(tensor.dtype), indices.setdefault(source, len(indices)), digests.get(name)]
+    return {"tensors": described, "grids": team.attempt(lambda: [_describe_grid(key, team.size) for key in indices])}
+
+
+def _digests(tensors: dict[str, Tensor], team: Team) -> dict[str, str]:
+    """A hash of each tensor that other ranks may have with other values.
+
+    Those are plain tensors, such as batch-norm statistics, and DTensors on a sub-mesh, such as a pipeline stage's.
+    """
+    if team.size == 1:
+        return {}
+    plain = {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, DTensor)}
+    on_some = {n: t for n, t in tensors.items() if isinstance(t, DTensor) and t.device_mesh.size() < team.size}
+    own = plain | {name: tensor._local for name, tensor in on_some.items()}
+    digests = team.attempt(lambda: {name: _digest(dense_on_host(tensor)) for name, tensor in own.items()})
+    pieces = team.exchange({name: digests[name] for name in on_some})
+    for name, tensor in on_some.items():
+        joined = " ".join(pieces[rank].get(name, "") for rank in tensor.device_mesh.grid.ranks)
+        digests[name] = xxhash.xxh3_128_hexdigest(joined.encode())
+    return digests
 
 
 def _digest(dense: Tensor) -> str:
@@ -152,8 +168,8 @@ def _share_out(grid: _Grid, itemsize: int, loads: list[int]) -> tuple[Cuts, list
 
 def _disagreement(name: str, forks: dict[tuple[Any, ...], list[tuple[list[int], _Grid]]]) -> CheckpointError:
     views = [
-        f"{name_ranks(sources[0][0])}: {'DTensor' if digest is None else 'plain'}, {dtype}{list(shape)}, "
-        f"in {' x '.join(str(len(parts)) for parts in cuts) or 1} pieces"
+        f"{name_ranks(sources[0][0])}: {'DTensor' if digest is None else 'plain or on a sub-mesh'}, "
+        f"{dtype}{list(shape)}, in {' x '.join(str(len(parts)) for parts in cuts) or 1} pieces"
         for (dtype, digest, shape, cuts), sources in forks.items()
     ]
     return CheckpointError(

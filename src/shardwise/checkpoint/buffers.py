@@ -16,11 +16,13 @@ Initializer = Callable[[nn.Module], object]
 def recompute(model: nn.Module, everywhere: bool) -> Iterator[tuple[str, Tensor, Tensor | None]]:
     """The name, the tensor and the right value of each such buffer that has no values. None if that is unknown.
 
-    With `everywhere`, also those of Transformers models that have memory: after `to_empty` it holds garbage.
+    After `to_empty` they hold garbage. So this includes those of a Transformers model that was built on the meta
+    device and never initialized, and with `everywhere` those of any Transformers model.
     """
     for prefix, module, initialize in _walk(model, "", None):
         own = {name: getattr(module, name, None) for name in sorted(torch_private.transient_buffer_names(module))}
-        wanted = {n: b for n, b in own.items() if b is not None and (b.is_meta or (everywhere and initialize))}
+        is_suspect = initialize and (everywhere or not getattr(module, "_is_hf_initialized", False))
+        wanted = {n: b for n, b in own.items() if b is not None and (b.is_meta or is_suspect)}
         if wanted:
             with torch.inference_mode(False), torch.no_grad():  # we watch the version counters
                 computed = _initialized(module, list(wanted), initialize or _reset)

@@ -72,9 +72,20 @@ class Draft:
 
     def publish(self) -> None:
         if self.folder != self.target:
-            os.rename(self.folder, self.target)
+            try:
+                os.rename(self.folder, self.target)
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+                self._move_in()
             _sync(self.target.parent)
         self.clear_leftovers()
+
+    def _move_in(self) -> None:
+        """The user has made the folder meanwhile, as by saving a tokenizer there during a background save."""
+        for name in sorted(os.listdir(self.folder), key=lambda name: name == manifest.NAME):
+            os.replace(self.folder / name, self.target / name)
+            _sync(self.target)
 
     def clear_leftovers(self) -> None:
         """Deletes our files that the checkpoint does not use. What cannot be deleted now waits for the next save."""

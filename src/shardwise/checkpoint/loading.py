@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
 from pathlib import Path
@@ -45,8 +46,8 @@ def load(state: Any, path: str | os.PathLike[str], *, strict: bool = True, rando
     with torch.no_grad():
         job = team.attempt(_Load, state, path, team)
         result = _compare(job, team, strict)
-        with team.attempt(job.prepare, team) as progress:
-            team.attempt(job.check, progress)
+        with team.attempt(job.prepare, team) as progress, contextlib.ExitStack() as files:
+            team.attempt(job.check, progress, files)
             for tensor, _ in job.matcher.fills.values():
                 targets.refresh(tensor)
             team.attempt(job.fill, progress)
@@ -130,7 +131,7 @@ class _Load:
         devices = sorted(self._devices | {torch.get_default_device()}, key=str)
         return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
 
-    def check(self, progress: Progress) -> None:
+    def check(self, progress: Progress, files: contextlib.ExitStack[Any]) -> None:
         for tensor, *names in self.matcher.ties:
             box = targets.box_of(tensor)
             if box is not None and not _same(
@@ -140,7 +141,7 @@ class _Load:
                     f"{names[0]!r} and {names[1]!r} are one tensor in the state, and differ in {self.source}. "
                     "Untie them, or load into a model that was built without the tie."
                 )
-        self.reader.check(progress.advance)
+        self.reader.check(progress.advance, files)
 
     def fill(self, progress: Progress) -> None:
         self.reader.fill(progress.advance)

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.checkpoint.values import DEPTH_LIMIT
+from shardwise.fsdp.module import FSDPModule
 from shardwise.fsdp.wrapper import FullyShardedDataParallel
 
 
@@ -35,6 +37,12 @@ def unwrapped(module: Any) -> Any:
 
 
 def own_state_dict(module: nn.Module) -> dict[str, Any]:
+    for part in module.modules():
+        if isinstance(part, FSDPModule) and part._unit.unsharded and (dtype := part._unit.precision.param_dtype):
+            raise ShardwiseRuntimeError(
+                f"A {type(part).__name__} is unsharded, and shows {dtype} copies in place of its weights. Call "
+                "reshard(), or leave summon_full_params, before saving or loading it."
+            )
     accepted = inspect.signature(module.state_dict).parameters
     can_keep = "keep_vars" in accepted or any(p.kind is p.VAR_KEYWORD for p in accepted.values())
     return module.state_dict(keep_vars=True) if can_keep else module.state_dict()
@@ -48,8 +56,8 @@ def load_into(value: Any, state: Any) -> None:
 
 
 def portable_name(key: str) -> str:
-    """Without the level that `torch.compile` adds, so that compiled and plain models share checkpoints."""
-    return key.replace("_orig_mod.", "")
+    """Without the levels that `torch.compile` and `checkpoint_wrapper` add, so that a resumed run may drop them."""
+    return key.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
 def leaves(value: Any, depth: int = 0) -> Iterator[Any]:

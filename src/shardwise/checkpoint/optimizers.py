@@ -11,6 +11,7 @@ from torch import Tensor
 from shardwise.checkpoint.manifest import Stored
 from shardwise.checkpoint.targets import empty_like_spec
 from shardwise.checkpoint.values import OptimizerState, Path
+from shardwise.fsdp.sharding import resting_device
 from shardwise.layout.cut import WHOLE
 from shardwise.layout.layout import Layout
 from shardwise.tensor.dtensor import DTensor
@@ -95,7 +96,7 @@ def _empty_beside(parameter: Tensor, key: Any, stored: Stored) -> Tensor:
     if shape == spec.shape or (stored.is_sharded and len(shape) == spec.ndim):
         cuts = [cut if size == own else WHOLE for cut, size, own in zip(spec.layout.cuts, shape, spec.shape)]
         layout = layout._replace(cuts=tuple(cuts))
-    device = spec.mesh.device if parameter.is_meta else spec.device
+    device = resting_device(parameter) if parameter.is_meta else spec.device
     return empty_like_spec(spec_of(spec.mesh, layout, None, dtype, device, spec.batch_axes), device)
 
 

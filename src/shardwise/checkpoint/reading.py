@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from shardwise.plan import boxes
 from shardwise.plan.boxes import Box
 
 SLAB_BYTES = 4 << 20  # the most that passes through memory other than the target's
+FILES_KEPT_OPEN = 256  # well below the usual limit of 1,024 descriptors
 
 
 class _Slab(NamedTuple):
@@ -110,9 +112,12 @@ class Reader:
         """The bytes that both passes go over."""
         return sum(read.route.size * (1 + read.is_live) for reads in self._reads.values() for read in reads)
 
-    def check(self, advance: Callable[[int], None]) -> None:
+    def check(self, advance: Callable[[int], None], until: contextlib.ExitStack[Any] | None = None) -> None:
+        """Files stay open `until` that closes, since another job's save may delete them before the second pass."""
         for record, reads in self._reads.items():
             file = self._files[record] = TensorFile(self._folder, record)
+            if until is not None and len(self._files) <= FILES_KEPT_OPEN:
+                file.keep_open(until)
             for read in reads:
                 if read.key not in file.entries or file.entries[read.key].size != read.route.piece_size:
                     raise CheckpointError(f"{file.path} lacks the piece of {read.key!r} that the manifest lists.")

@@ -87,7 +87,7 @@ class _Save:
 
     def __init__(self, state: Any, path: Any, team: Team, copy: bool) -> None:
         snapshot = team.attempt(Snapshot, state)
-        described = team.attempt(assignment.describe, snapshot.tensors, team)
+        described = assignment.describe(snapshot.tensors, team)
         self._plan = assignment.assign(team.distinct(described), team)
         tree = team.attempt(values.encode, snapshot.tree, self._plan.renamed)
         self._state = values.merge(team.distinct(tree), team.size)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.comm.regions import Region
+from shardwise.fsdp.sharding import resting_device
 from shardwise.layout import runs
 from shardwise.plan.boxes import Box
 from shardwise.tensor import aliasing, autograd
@@ -48,9 +49,9 @@ def empty_like_spec(spec: Spec, device: torch.device) -> DTensor:
 
 
 def with_memory(meta: Tensor, device: torch.device) -> Tensor:
-    """A tensor like `meta` with memory: on its mesh's device if it has a mesh, else on `device`."""
+    """A tensor like `meta` with memory: where its shard belongs if it has a mesh, else on `device`."""
     if isinstance(meta, DTensor):
-        return empty_like_spec(meta._spec, meta.device_mesh.device)
+        return empty_like_spec(meta._spec, resting_device(meta))
     return torch.empty(meta.shape, dtype=meta.dtype, device=device)
 
 

@@ -138,6 +138,7 @@ class TensorFile:
 
     def __init__(self, folder: Path, record: FileRecord) -> None:
         self.path = folder / record.name
+        self._kept: BinaryIO | None = None
         size = size_of(self.path)
         with open(self.path, "rb") as file:
             prefix = file.read(8)
@@ -169,8 +170,12 @@ class TensorFile:
             entries[name] = Entry(dtype, shape, base + start, stop - start, own)
         return entries
 
+    def keep_open(self, until: contextlib.ExitStack[Any]) -> None:
+        """The data stays readable even if the file is deleted or replaced."""
+        self._kept = until.enter_context(self.path.open("rb", buffering=0))
+
     def __enter__(self) -> TensorFile:
-        self._descriptor = os.open(self.path, os.O_RDONLY)
+        self._descriptor = os.dup(self._kept.fileno()) if self._kept else os.open(self.path, os.O_RDONLY)
         self._block, self._held = memoryview(bytearray(BLOCK)), ("", -1)
         return self
 

@@ -100,7 +100,8 @@ def _encode_mapping(value: Mapping[Any, Any], renamed: Mapping[str, str], path: 
 
 def _encode_leaf(value: Any, path: Path) -> Any:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUmM":
-        fields = [value.dtype.str, list(value.shape), base64.b64encode(value.tobytes()).decode()]
+        array = np.asarray(value)  # the dtype of an empty string scalar has no size, and could not be read back
+        fields = [array.dtype.str, list(array.shape), base64.b64encode(array.tobytes()).decode()]
         return {"array" if isinstance(value, np.ndarray) else "scalar": fields}
     if isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}

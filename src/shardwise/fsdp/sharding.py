@@ -40,6 +40,7 @@ class Sharding:
     shape: Shape  # of the local tensor that they make
     used_as: tuple[DeviceMesh, Layout] | None  # None for a plain tensor
     batch_axes: Axes  # as in `Spec`
+    is_offloaded: bool
 
     @property
     def scatter_group(self) -> Group:
@@ -62,6 +63,12 @@ class Sharding:
         return (
             isinstance(parameter, DTensor) and parameter._layout == self.layout and parameter.device_mesh == self.mesh
         )
+
+
+def resting_device(tensor: DTensor) -> torch.device:
+    """Where a tensor's shard belongs once it has memory."""
+    sharding = getattr(tensor, "_sharding", None)
+    return torch.device("cpu") if sharding is not None and sharding.is_offloaded else tensor.device_mesh.device
 
 
 @dataclass(frozen=True)
@@ -94,7 +101,8 @@ class Scheme:
         used_as: tuple[DeviceMesh, Layout] | None = mesh, gathered._replace(marked=tuple(sorted(free)))
         if self.own_batches:
             used_as = (parameter.device_mesh, parameter._layout) if isinstance(parameter, DTensor) else None
-        return Sharding(mesh, layout, scattered, replicated, dim, sizes, shape, used_as, self._batch_axes)
+        is_offloaded = isinstance(self.offload, CPUOffloadPolicy)
+        return Sharding(mesh, layout, scattered, replicated, dim, sizes, shape, used_as, self._batch_axes, is_offloaded)
 
     def apply(self, parameter: Tensor, sharding: Sharding) -> None:
         """Makes `parameter` a DTensor of this rank's shard, in place."""
