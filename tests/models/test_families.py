@@ -91,3 +91,12 @@ def test_the_collectives_of_one_decoder_layer(mesh, name, sequence_parallel):
 
     each_way = {"all_gather": 2, "reduce_scatter": 2} if sequence_parallel else {"all_reduce": 2}
     assert [two - one for one, two in zip(count(1), count(2))] == [each_way, each_way]
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.parametrize("tied", [False, True])
+@on_ranks(3, names=("tp",))
+def test_logits_stay_cut_by_vocabulary(mesh, tied, sequence_parallel):
+    model = zoo.build("llama", tie_word_embeddings=tied)
+    shardwise.parallelize(model, mesh, sequence_parallel=sequence_parallel)
+    assert model(**zoo.batch("llama")).logits.placements == (shardwise.Shard(2),)

@@ -29,9 +29,7 @@ def step(build: Build, axis: int) -> None:
     for name in whole if build.sequence_parallel else whole & cuts.shared:
         build.summed[free[name]] += (axis,)
 
-    # Without sequence parallelism the column layers need no hook: their input is whole, and they share its mark.
-    gathering = cuts.columns | cuts.keys if build.sequence_parallel else set()
-    columns, rows = ({free[name] for name in names if name in free} for names in (gathering, cuts.rows))
+    columns, rows = ({free[name] for name in names if name in free} for names in (cuts.columns | cuts.keys, cuts.rows))
     sum_output = functools.partial(_sum_output, line, 1 - build.batch_dim if build.sequence_parallel else None)
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention) and module.out_proj.weight in rows:  # it calls no submodule
@@ -39,8 +37,9 @@ def step(build: Build, axis: int) -> None:
             module.register_forward_hook(sum_output)
         elif weights.output_dim(module) is None:
             continue
-        elif module.weight in columns and not isinstance(module, nn.Embedding):
-            styles.gather_input(module, line)
+        elif module.weight in columns and not isinstance(module, nn.Embedding):  # a tied weight is in both sets
+            if build.sequence_parallel:  # otherwise the input is whole, and its readers share its mark
+                styles.gather_input(module, line)
         elif module.weight in rows:
             module.register_forward_hook(sum_output)
 
