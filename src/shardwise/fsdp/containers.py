@@ -28,7 +28,7 @@ def replace_tensors(function: Callable[[Tensor], Tensor], value: Any, seen: set[
         items = [replace_tensors(function, item, seen) for item in value]
         return value if all(new is old for new, old in zip(items, value)) else rebuild(type(value), items)
     entries: Iterable[tuple[Any, Any]]
-    put: Callable[[Any, Any, Any], None]
+    put: Any
     if isinstance(value, list | MutableMapping):
         entries, put = enumerate(value) if isinstance(value, list) else value.items(), type(value).__setitem__
     elif isinstance(value, types.SimpleNamespace):
