@@ -37,6 +37,8 @@ _PATHS = {
     "is_alias_of": "torch._C:_is_alias_of",
     "swap_tensor_impl": "torch._C:_swap_tensor_impl",
     "has_compatible_shallow_copy_type": "torch:_has_compatible_shallow_copy_type",
+    "shallow_copy_operator": "torch:ops.aten._has_compatible_shallow_copy_type.default",
+    "are_functorch_transforms_active": "torch._C:_are_functorch_transforms_active",
     "tree_flatten": "torch.utils._pytree:tree_flatten",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     # Optimizers
@@ -112,6 +114,12 @@ def composite_kernel(op: Any) -> Callable[..., Any] | None:
     """PyTorch's own definition of the operator in terms of others, if it has one."""
     key = __getattr__("DispatchKey").CompositeImplicitAutograd
     return functools.partial(op._op_dk, key) if __getattr__("has_kernel")(op.name(), key) else None
+
+
+def autocast_kernel(op: Any, device_type: str) -> Callable[..., Any] | None:
+    """What casts the operator's operands under autocast and then calls it, if anything."""
+    key = getattr(__getattr__("DispatchKey"), f"Autocast{device_type.upper()}", None)
+    return functools.partial(op._op_dk, key) if key and __getattr__("has_kernel")(op.name(), key) else None
 
 
 def is_held_by_a_tensor(leaf: Any) -> bool:

@@ -15,3 +15,4 @@ from shardwise.tensor import (
 dispatch.install()
 functions.install()
 rebinding.keep_parameters_in_conversions()
+rebinding.refuse_as_plain_data()

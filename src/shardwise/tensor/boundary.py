@@ -83,8 +83,10 @@ def from_local(
 def to_local(tensor: DTensor, grad_placements: Sequence[Placement] | None) -> Tensor:
     spec, local = tensor._spec, autograd.local_of(tensor)
     aliasing.cell_of(tensor).exposed = True
-    if not (local.requires_grad and torch.is_grad_enabled()):
+    if not torch.is_grad_enabled():
         return local
+    if not local.requires_grad:
+        return local.detach()  # an object of its own, as in `from_local`
     averaged = spec.layout.mesh.size(axis for axis, op in spec.layout.partial if op == "avg")
     if averaged > 1:  # undoes `_Term`, so that a round trip keeps the gradient
         local = local.view_as(local)
@@ -103,6 +105,8 @@ def full_tensor(tensor: DTensor, grad_placements: Sequence[Placement] | None) ->
     if move is None or move.aliases:
         aliasing.cell_of(tensor).exposed = True
     local = autograd.local_of(tensor)
+    if not (local.requires_grad and torch.is_grad_enabled()):
+        local = local.detach()  # a replica too is an object of its own, without a gradient
     return move(local) if move else local
 
 

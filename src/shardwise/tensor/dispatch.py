@@ -31,9 +31,13 @@ _UNCACHEABLE = object()  # in a key
 _OWN_KEY = {str, type(None), type(...), torch.dtype, torch.device, torch.memory_format, torch.layout}
 _BUILTIN = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 # These call us directly, since PyTorch takes a microsecond to find `__torch_function__`.
+# Not `__getitem__`: defining it makes a class a sequence, and `torch.tensor([loss, ...])` would look inside.
 _HOT_METHODS = """
-    __add__ __sub__ __mul__ __truediv__ __neg__ __matmul__ __getitem__ add_ mul_ pow sum mean to float
+    __add__ __sub__ __mul__ __truediv__ __neg__ __matmul__ add_ mul_ pow sum mean to float
     view reshape transpose permute unsqueeze expand
+"""
+_OWN_METHODS = """
+    requires_grad_ register_hook register_post_accumulate_grad_hook retain_grad numpy tolist apply_ map_ map2_
 """
 
 _OUR_TYPES: dict[type, type[errors.ShardwiseError]] = {
@@ -54,7 +58,7 @@ def install() -> None:
     DTensor.__torch_dispatch__ = staticmethod(call_from_cpp)  # type: ignore[assignment]
     for name in _HOT_METHODS.split():
         setattr(DTensor, name, _method(getattr(Tensor, name)))
-    for name in ("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "numpy"):
+    for name in _OWN_METHODS.split():
         OVERRIDES[getattr(Tensor, name)] = functools.partial(_call_method, name)  # as in `Tensor.numpy(x)`
 
 
@@ -192,6 +196,11 @@ def forget_plans() -> None:
 
 
 def _intercept(func: Any, args: Args, kwargs: Kwargs, key: list[Any], floats: list[Any]) -> Any:
+    if torch_private.are_functorch_transforms_active():
+        raise errors.ShardwiseNotImplementedError(
+            f"{audit.name_of(func)} got a DTensor from outside a torch.func transform such as vmap or grad, which "
+            "cannot follow it. Use a batch dim and torch.autograd.grad, or pass the transform full_tensor()."
+        )
     try:
         with Interception() as interception:
             result = interception.call(func, args, kwargs)

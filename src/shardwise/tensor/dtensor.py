@@ -47,6 +47,17 @@ def _from_whole(name: str) -> Any:
     return method
 
 
+def _through_copy(name: str) -> Any:
+    """For the methods that write through a tensor's data pointer, unseen by dispatch."""
+
+    def method(self: DTensor, *args: Any) -> DTensor:
+        plain = [redistribution.whole(x).clone() if isinstance(x, DTensor) else x for x in (self, *args)]
+        self.copy_(getattr(Tensor, name)(*plain))
+        return self
+
+    return method
+
+
 class Traced(Exception):
     """Something asked for the values of a DTensor that `torch.compile` is tracing with."""
 
@@ -180,10 +191,20 @@ class DTensor(Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         """The global value. Communicates unless the tensor is replicated."""
-        return redistribution.whole(self).numpy(force=force)
+        return self._exported().numpy(force=force)
 
     def __array__(self, dtype: Any = None) -> Any:
-        return redistribution.whole(self).__array__(dtype)
+        return self._exported().__array__(dtype)
+
+    def _exported(self) -> Tensor:
+        """The global value for a reader who may write to it, which must not reach a memo."""
+        whole = redistribution.whole(self)
+        return whole.clone() if self._memo else whole
+
+    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+        raise ShardwiseTypeError("A DTensor is no single block of memory. Export its to_local() or full_tensor().")
+
+    apply_, map_, map2_ = _through_copy("apply_"), _through_copy("map_"), _through_copy("map2_")
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return (
@@ -253,7 +274,12 @@ class DTensor(Tensor):
         return {name: value for name, value in vars(self).items() if name not in DTensor.__annotations__}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> DTensor:
-        twin = memo[id(self)] = wrap(copy.deepcopy(autograd.local_of(self), memo), self._spec)
+        local = autograd.local_of(self)
+        if isinstance(self, torch.nn.Parameter):  # whose copy has no gradient, and no storage but its own
+            local = local.detach().clone().requires_grad_(local.requires_grad)
+        else:
+            local = copy.deepcopy(local, memo)
+        twin = memo[id(self)] = wrap(local, self._spec)
         aliasing.cell_of(twin).exposed = True  # its views were copied too, and do not share this cell
         vars(twin).update(copy.deepcopy(self._attributes(), memo))
         return twin

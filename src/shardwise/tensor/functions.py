@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from typing import Any
 
 import torch
@@ -54,16 +55,16 @@ def _apply_to_locals(cls: Any, args: tuple[Any, ...]) -> Any:
     exchange = _Exchange(args)
     outputs = native_apply.__get__(None, _on_locals(cls))(*map(unwrap, args), exchange)
     many = isinstance(outputs, tuple)
-    wrapped = tuple(map(_rewrap, exchange.results, outputs if many else (outputs,)))
+    wrapped = tuple(map(_rewrap, exchange.results, outputs if many else (outputs,), itertools.repeat(args)))
     return wrapped if many else wrapped[0]
 
 
-def _rewrap(result: Any, local: Any) -> Any:
+def _rewrap(result: Any, local: Any, args: tuple[Any, ...]) -> Any:
     if not isinstance(result, DTensor):
         return local
-    return (
-        result if local is result._local and not local.requires_grad else aliasing.view_of(result, local, result._spec)
-    )
+    if local is result._local and (not local.requires_grad or any(result is arg for arg in args)):
+        return result  # also an input that was marked dirty
+    return aliasing.view_of(result, local, result._spec)
 
 
 @functools.lru_cache(1024)
@@ -79,6 +80,7 @@ def _on_locals(cls: Any) -> Any:
             result = cls.forward(ctx, *exchange.args)
         exchange.results = result if isinstance(result, tuple) else (result,)
         ctx.shardwise_specs = [list(map(spec_or_none, x or ())) for x in (exchange.args, exchange.results, ctx.to_save)]
+        ctx.shardwise_edges = [spec_or_none(x) for x in exchange.args if isinstance(x, torch.Tensor)]
         for name in ("to_save", "dirty_tensors", "non_differentiable"):
             if getattr(ctx, name) is not None:
                 setattr(ctx, name, tuple(map(unwrap, getattr(ctx, name))))
@@ -102,7 +104,33 @@ def _on_locals(cls: Any) -> Any:
     context.saved_tensors = property(
         lambda ctx: tuple(map(_wrap_saved, base.saved_tensors.__get__(ctx), ctx.shardwise_specs[2]))
     )
+    context.register_hook, context.register_prehook = _register_hook, _register_prehook
     return twin
+
+
+def _register_hook(ctx: Any, hook: Any) -> Any:
+    """A module's backward hooks are hooks on such a node. They see whole gradients, as its backward does."""
+    edges, outputs = ctx.shardwise_edges, ctx.shardwise_specs[1]
+
+    def on_locals(leaving: Any, arriving: Any) -> Any:
+        return _replaced(hook(_wrapped(leaving, edges), _wrapped(arriving, outputs)), edges)
+
+    return torch_private.FunctionBase.register_hook(ctx, on_locals)
+
+
+def _register_prehook(ctx: Any, hook: Any) -> Any:
+    outputs = ctx.shardwise_specs[1]
+    return torch_private.FunctionBase.register_prehook(
+        ctx, lambda arriving: _replaced(hook(_wrapped(arriving, outputs)), outputs)
+    )
+
+
+def _wrapped(gradients: Any, specs: list[Any]) -> tuple[Any, ...]:
+    return tuple(map(wrap_gradient, gradients, specs))
+
+
+def _replaced(gradients: Any, specs: list[Any]) -> tuple[Any, ...] | None:
+    return None if gradients is None else tuple(unwrap_gradient(*pair) for pair in zip(gradients, specs, strict=True))
 
 
 def _wrap_saved(local: Any, spec: Any) -> Any:

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -196,9 +197,13 @@ def _warn_of_gathering(op: Any, operands: Sequence[Operand | Spec]) -> None:
 
 def decompose(op: Any, kernel: Function, *args: Any, **kwargs: Any) -> Any:
     """Runs PyTorch's own definition of `op`, with each operator in it planned in turn."""
+    device = leaves((args, kwargs), DTensor)[0].device.type
+    autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    casting = torch_private.autocast_kernel(op, device) if autocasts else None
     try:
-        with Interception() as interception:
-            return interception.call(kernel, args, kwargs)
+        # Autocast's policy for `op` overrides those for its parts. Having cast, its kernel comes back here.
+        with torch.autocast(device, enabled=False) if casting else nullcontext(), Interception() as interception:
+            return interception.call(casting or kernel, args, kwargs)
     except NeedsWholeOperands:
         return run_whole(op, args, kwargs)
 

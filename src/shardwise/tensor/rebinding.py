@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ from shardwise.tensor import aliasing, autograd, redistribute
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.overrides import override
 from shardwise.tensor.spec import Spec, spec_of
+
+_kernels = torch.library.Library("aten", "IMPL")
 
 
 def rebind(tensor: DTensor, local: Tensor, spec: Spec) -> None:
@@ -67,6 +70,23 @@ def _with_data(local: Tensor, data: Tensor) -> Tensor:
 def _can_set_data(tensor: Tensor, value: Tensor) -> bool:
     """`Module.to` and `to_empty` ask this. Yes makes them assign `.data`, which keeps the parameter."""
     return isinstance(tensor, DTensor)
+
+
+def refuse_as_plain_data() -> None:
+    """`plain.data = dtensor` would leave a tensor without memory. C++ asks this operator first, and nothing else."""
+    op = torch_private.shallow_copy_operator
+    answer: Any = torch_private.composite_kernel(op)
+
+    def can_set_data(tensor: Tensor, value: Tensor) -> bool:
+        if isinstance(value, DTensor) and not isinstance(tensor, DTensor):
+            raise ShardwiseRuntimeError(
+                f"A plain tensor cannot take a DTensor of shape {tuple(value.shape)} as its .data. To shard a "
+                "parameter, assign module.weight = nn.Parameter(dtensor). To take the values, use full_tensor()."
+            )
+        with torch_private.DisableTorchFunctionSubclass():
+            return answer(tensor, value)
+
+    _kernels.impl(op, can_set_data, "PythonTLSSnapshot")  # a key that plain tensors lack
 
 
 def keep_parameters_in_conversions() -> None:
@@ -130,5 +150,9 @@ def _carry_hooks(hooks: tuple[Any, Any], tensor: Tensor) -> None:
 
 @override(Tensor.detach_, torch.detach_)
 def _detach_in_place(tensor: DTensor) -> DTensor:
-    rebind(tensor, autograd.local_of(tensor).detach(), tensor._spec)
+    local = autograd.local_of(tensor)
+    if tensor._cell is None:  # nothing else holds the local tensor, but perhaps the one whose `.grad` it is
+        with contextlib.suppress(RuntimeError):  # a view cannot be detached in place
+            local.detach_()
+    rebind(tensor, local.detach() if local.requires_grad else local, tensor._spec)
     return tensor
