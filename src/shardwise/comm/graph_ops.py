@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import traceback
 
 from shardwise.base import torch_private
 
@@ -35,7 +36,9 @@ def record(
     if key not in _numbers:
         _numbers[key] = len(_functions)
         _functions.append(function)
-    return _operator()(local, kind, _numbers[key], shape, device)
+    with traceback.preserve_node_meta(traceback.has_preserved_node_meta()):
+        traceback.get_current_meta().pop("recompute", None)  # an effect happens once, also in a checkpointed region
+        return _operator()(local, kind, _numbers[key], shape, device)
 
 
 @functools.cache

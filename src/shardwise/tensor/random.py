@@ -7,13 +7,15 @@ depending on their operands' values, such as `poisson`, run on the gathered oper
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise.base import torch_private
-from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.base.errors import ShardwiseNotImplementedError, ShardwiseRuntimeError
+from shardwise.comm import graph_ops
 from shardwise.rules.form import Call, Function, Operand
 from shardwise.rules.pointwise import unchanged
 from shardwise.rules.registry import rule
@@ -34,8 +36,13 @@ def on_whole_operands(call: Call) -> Function | None:
         return None
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        spec = leaves((args, kwargs), DTensor)[0]._spec
-        with first_rank_stream(spec.mesh, spec.device, generator):
+        first = leaves((args, kwargs), DTensor)[0]
+        if graph_ops.is_being_traced(first._local):
+            raise ShardwiseNotImplementedError(
+                f"{op} draws its random numbers on the gathered operands, which torch.compile cannot follow. "
+                "Call it from a function decorated with torch.compiler.disable."
+            )
+        with first_rank_stream(first.device_mesh, first.device, generator):
             return planning.run_whole(op, args, kwargs)
 
     op, generator = call.op, call.arguments.get("generator")
@@ -51,18 +58,32 @@ def filling(call: Call) -> Function:
         def draw(plain: Tensor) -> Tensor:
             return op(plain, *args, **kwargs)
 
-        if x.is_meta:
-            return x
-        spec, generator = _settled(x._spec), given["generator"]
-        with first_rank_stream(spec.mesh, spec.device, generator):
+        def piece(spec: Spec) -> Tensor:
             if transform and is_counter_based():
-                draw(x._local.new_empty(1))  # PyTorch checks the arguments
-                local = random_counter.piece(spec, transform, generator)
-            else:
-                local = random_exact.piece(spec, draw, name in random_exact.SEQUENTIAL)
-        return x.copy_(wrap(local, spec))
+                draw(torch.empty(1, dtype=spec.dtype, device=spec.device))  # PyTorch checks the arguments
+                return random_counter.piece(spec, transform, given["generator"])
+            return random_exact.piece(spec, draw, name in random_exact.SEQUENTIAL)
+
+        return x if x.is_meta else x.copy_(_drawn(piece, x, x.dtype, given["generator"]))
 
     return fill
+
+
+def _drawn(piece: Callable[[Spec], Tensor], like: DTensor, dtype: torch.dtype, generator: Generator) -> DTensor:
+    """What `piece` takes from the first rank's stream. In a compiled graph that is one operator, run at each call."""
+    spec = _settled(like._spec)
+
+    def draw(*_: Tensor) -> Tensor:
+        with first_rank_stream(spec.mesh, spec.device, generator):
+            return piece(spec)
+
+    if graph_ops.is_being_traced(like._local):
+        local = graph_ops.record(
+            "random", draw, draw, like._local.new_empty(0, dtype=dtype), spec.local_shape, spec.device
+        )
+    else:
+        local = draw()
+    return wrap(local, spec.holding(local))
 
 
 def _settled(spec: Spec) -> Spec:
@@ -132,7 +153,7 @@ def scaled_normal(call: Call) -> Function | None:
 def _require(condition: Tensor, message: str) -> None:
     """Checks this rank's piece alone, as a kernel would."""
     local = condition._local if isinstance(condition, DTensor) else condition
-    if not local.is_meta and not local.all():
+    if not (local.is_meta or graph_ops.is_being_traced(local) or local.all()):
         raise ShardwiseRuntimeError(message)
 
 
@@ -167,10 +188,10 @@ def fused_dropout(call: Call) -> Function:
         if is_counter_based() or x.is_meta:
             kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
         else:
-            spec = _settled(x._spec)
-            with first_rank_stream(spec.mesh, spec.device, None):
-                local = random_exact.piece(spec, lambda plain: torch.native_dropout(plain, p, True)[1], False)
-            kept = torch.empty_like(x, dtype=torch.bool).copy_(wrap(local, spec.holding(local)))
+            mask = functools.partial(
+                random_exact.piece, draw=lambda plain: torch.native_dropout(plain, p, True)[1], sequential=False
+            )
+            kept = torch.empty_like(x, dtype=torch.bool).copy_(_drawn(mask, x, torch.bool, None))
         return x * kept * (1 / (1 - p) if p < 1 else 0.0), kept
 
     return run

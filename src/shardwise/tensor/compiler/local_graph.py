@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils.checkpoint import checkpoint
+from torch.fx import traceback
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseNotImplementedError
+from shardwise.comm import graph_ops
 from shardwise.tensor import aliasing, autograd
+from shardwise.tensor.arguments import leaves
 from shardwise.tensor.compiler.traced import lowering
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.spec import Spec
 
 Backend = Callable[[fx.GraphModule, list[Tensor]], Callable[..., Any]]
 _KEPT = 256  # compiled variants of one graph
+_regions = itertools.count(1)
 
 
 class LocalGraph:
@@ -56,15 +62,17 @@ class _Variant:
         self.outputs: list[Any] = []  # a `_Result` for each tensor, and other values as they are
         self.written: list[int] = []
 
-        def on_local_tensors(*local: Tensor) -> list[Tensor]:
+        def on_local_tensors(*local: Tensor) -> list[Tensor | None]:
             return self._lower(local)
 
         graph = fx.Graph()
         placeholders = tuple(graph.placeholder(f"local_{index}") for index in range(len(local)))
-        graph.output(graph.call_function(on_local_tensors, placeholders))
+        results = graph.call_function(on_local_tensors, placeholders)
+        count = len(self.graph.graph.output_node().args[0])  # type: ignore[arg-type]
+        graph.output(tuple(graph.call_function(operator.getitem, (results, index)) for index in range(count)))
         self.compiled = owner.backend(fx.GraphModule(torch.nn.Module(), graph), local)
 
-    def _lower(self, local: Sequence[Tensor]) -> list[Tensor]:
+    def _lower(self, local: Sequence[Tensor]) -> list[Tensor | None]:
         """The backend traces this. It also notes what `run` needs in order to wrap the results."""
         pieces, inputs, cells = iter(local), [], {}
         for entry, is_float in self.inputs:
@@ -80,13 +88,13 @@ class _Variant:
         _refuse_shared_mirrors([x for x in outputs if isinstance(x, DTensor)], cells)
         self.written = [index for cell, index in cells.items() if cell.writes]
         self.outputs = [_Result(x, cells) if isinstance(x, Tensor) else x for x in outputs]
-        return [autograd.unwrap(x) for x in outputs if isinstance(x, Tensor)]
+        return [autograd.unwrap(x) if isinstance(x, Tensor) else None for x in outputs]
 
     def run(self, tensors: list[Any], local: list[Tensor]) -> list[Any]:
-        pieces = iter(self.compiled(*local))
+        pieces = self.compiled(*local)
         for index in self.written:
             aliasing.note_write(tensors[index])
-        return [x.around(next(pieces), tensors) if type(x) is _Result else x for x in self.outputs]
+        return [x.around(piece, tensors) if type(x) is _Result else x for x, piece in zip(self.outputs, pieces or ())]
 
 
 class _Result:
@@ -113,10 +121,14 @@ def _refuse_shared_mirrors(outputs: list[DTensor], inputs: dict[Any, int]) -> No
 
 
 def _inline_checkpoints(graph: fx.GraphModule) -> None:
-    """Dynamo's checkpoint operator takes no tensor subclass that it does not know. The function does."""
+    """Dynamo's checkpoint operator takes no tensor subclass that it does not know, so this stands in for it."""
 
     def recomputed(body: Any, *args: Any, **options: Any) -> Any:
-        return checkpoint(body, *args, use_reentrant=False, preserve_rng_state=False)
+        if not any(graph_ops.is_being_traced(x._local if isinstance(x, DTensor) else x) for x in leaves(args)):
+            return checkpoint(body, *args, use_reentrant=False)  # as with backend="eager"
+        with traceback.preserve_node_meta():  # a compiler ignores the function, and recomputes nodes with these tags
+            traceback.get_current_meta().update(recompute=CheckpointPolicy.PREFER_RECOMPUTE, ac_graph_id=next(_regions))
+            return body(*args)
 
     for module in graph.modules():
         if isinstance(module, fx.GraphModule):
