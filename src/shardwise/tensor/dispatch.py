@@ -54,7 +54,7 @@ _is_grad_enabled = torch.is_grad_enabled
 
 
 def install() -> None:
-    DTensor.__torch_function__ = staticmethod(call)  # type: ignore[assignment]
+    DTensor.__torch_function__ = staticmethod(call)  # type: ignore[method-assign]
     DTensor.__torch_dispatch__ = staticmethod(call_from_cpp)  # type: ignore[assignment]
     for name in _HOT_METHODS.split():
         setattr(DTensor, name, _method(getattr(Tensor, name)))

@@ -201,7 +201,7 @@ class DTensor(Tensor):
         whole = redistribution.whole(self)
         return whole.clone() if self._memo else whole
 
-    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+    def __dlpack__(self, **options: Any) -> Any:
         raise ShardwiseTypeError("A DTensor is no single block of memory. Export its to_local() or full_tensor().")
 
     apply_, map_, map2_ = _through_copy("apply_"), _through_copy("map_"), _through_copy("map2_")

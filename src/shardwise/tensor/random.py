@@ -172,7 +172,8 @@ def dropout(call: Call) -> Function:
         return unchanged
     if call.op is torch.ops.aten.dropout.default and 0 < call.p < 1 and call.input.device.type == "cpu":
         return _dropout_on_cpu
-    return functools.partial(planning.decompose, call.op, torch_private.composite_kernel(call.op))
+    definition: Any = torch_private.composite_kernel(call.op)
+    return functools.partial(planning.decompose, call.op, definition)
 
 
 def _dropout_on_cpu(x: DTensor, p: float, train: bool) -> Tensor:
