@@ -340,3 +340,16 @@ def test_ranks_in_different_units_all_raise(mesh):
     model = shard_layers(Net(lambda n, x, name: getattr(n, name)(x), a=nn.Linear(5, 5), b=nn.Linear(5, 5)), mesh)
     with shardwise.checked(), pytest.raises(ShardwiseError, match="disagree"):
         model(torch.randn(3, 5), "ab"[mesh.get_rank()])
+
+
+@on_ranks(2)
+def test_a_write_to_an_output_that_is_also_the_input_raises(mesh):
+    class PassesOn(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.sin()), x
+
+    model, x = fully_shard(PassesOn(3, 3), mesh=mesh), torch.randn(2, 3, requires_grad=True).clone()
+    _, returned = model(x)
+    returned.mul_(2)
+    with pytest.raises(ShardwiseError, match="written in place"):
+        (returned + x).sum().backward()

@@ -8,10 +8,11 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any
 
+from shardwise.base.table import show_bytes
 from shardwise.checkpoint import huggingface, manifest, reading
 from shardwise.checkpoint.errors import CheckpointOSError
 from shardwise.checkpoint.loading import locate
-from shardwise.checkpoint.progress import Progress, show_bytes
+from shardwise.checkpoint.progress import Progress
 from shardwise.checkpoint.targets import whole_box
 from shardwise.checkpoint.values import Path, Reference, dtype_name, label
 

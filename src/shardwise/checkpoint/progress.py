@@ -8,14 +8,6 @@ import time
 QUIET_SECONDS = 1.0
 
 
-def show_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:.1f} TB"
-
-
 class Progress:
     """Follows one rank's share of the work, which stands for the job's."""
 

@@ -10,16 +10,19 @@ makes every rank reach `_Gather`, even one that used none of the parameters.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.comm.caller import remember_site
 from shardwise.fsdp import buckets
 from shardwise.fsdp.buckets import Gradients, Member
 from shardwise.fsdp.reduction import Reduction
+from shardwise.tensor.aliasing import version_of
 
 Start = Callable[[Callable[[], Any]], Callable[[], Any]]  # takes a job, and returns the function that waits for it
 
@@ -44,8 +47,21 @@ def attach(link: Link, shards: Sequence[Tensor], gathered: Sequence[Tensor]) -> 
     return _Gather.apply(_Collect.apply(link, *shards), link, gathered)
 
 
-def gate(output: Tensor, token: Tensor | None, on_entering: Callable[[], None]) -> Tensor:
+def gate(output: Tensor, token: Tensor | None, on_entering: Callable[[], None], is_shared: bool) -> Tensor:
+    """`is_shared`: the output's memory has another name, which autograd will not know to be the result's."""
+    if is_shared and output.requires_grad:
+        on_entering = functools.partial(_unless_written, output.detach(), version_of(output), on_entering)
     return _Gate.apply(output, token, on_entering)
+
+
+def _unless_written(output: Tensor, version: int, on_entering: Callable[[], None]) -> None:
+    if version_of(output) != version:
+        raise ShardwiseRuntimeError(
+            f"A fully_shard module returned a tensor of shape {tuple(output.shape)} that shares memory with its "
+            "input or another output, and that memory was then written in place, so the gradient would be wrong. "
+            "Write out of place (x = x + y, inplace=False), or return a clone()."
+        )
+    on_entering()
 
 
 def _nothing(link: Link) -> Tensor:

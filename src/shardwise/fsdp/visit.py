@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import json
@@ -22,7 +23,7 @@ def run(unit: Unit, module: nn.Module, function: Callable[..., Any], args: Any, 
     """Calls a method of one of the unit's modules with its parameters gathered."""
     with contextlib.ExitStack() as stack:
         visit, args, kwargs = _enter(stack, unit, module, args, kwargs)
-        return visit.conclude(function(*args, **kwargs))
+        return visit.conclude(function(*args, **kwargs), (args, kwargs))
 
 
 def _enter(stack: contextlib.ExitStack[Any], unit: Unit, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -68,6 +69,12 @@ def end_unshard(unit: Unit, keep_edits: bool = True) -> None:
     finally:
         visit.take_back()
         visit.forget()
+
+
+def _memory(tensor: Tensor) -> object:
+    """Equal for a tensor and its views."""
+    local = tensor._local if isinstance(tensor, DTensor) else tensor
+    return local.untyped_storage() if local.layout is torch.strided else id(local)
 
 
 class Visit:
@@ -135,11 +142,11 @@ class Visit:
 
     # Forward
 
-    def conclude(self, output: Any) -> Any:
+    def conclude(self, output: Any, inputs: Any) -> Any:
         self.keep_edits(self.edited())
         if self.unit.precision.output_dtype:
             output = containers.cast(output, self.unit.precision.output_dtype)
-        return self._gated(output) if self.members and not torch.is_inference_mode_enabled() else output
+        return self._gated(output, inputs) if self.members and not torch.is_inference_mode_enabled() else output
 
     def edited(self) -> list[int]:
         return [i for i, tensor in enumerate(self._stand_ins) if stand_ins.stamp(tensor) != self._stamps[i]]
@@ -149,10 +156,10 @@ class Visit:
             members, tensors = [self.members[i] for i in edited], [self._stand_ins[i] for i in edited]
             stand_ins.write_back(members, tensors, self.unit.reduction.tag)
 
-    def _gated(self, output: Any) -> Any:
+    def _gated(self, output: Any, inputs: Any) -> Any:
         found = containers.tensors_in(output)
         if not found and hasattr(output, "__dict__") and not isinstance(output, nn.Module | type):
-            self._gated(vars(output))  # an object of any other class, such as a distribution
+            self._gated(vars(output), inputs)  # an object of any other class, such as a distribution
             return output
         chosen = [tensor for tensor in found if tensor.requires_grad]
         if not chosen and self._tracked and self._token is not None:  # other ranks may have used the parameters
@@ -161,11 +168,13 @@ class Visit:
         if not (chosen and self._tracked):
             return output
         entering = functools.partial(self._enter_backward, schedule.tick(), schedule.finish(self.unit))
-        gated = {key: self._gate(tensor, entering) for key, tensor in {id(x): x for x in chosen}.items()}
+        distinct = {id(x): x for x in chosen}
+        names = collections.Counter(map(_memory, [*distinct.values(), *containers.tensors_in(inputs)]))
+        gated = {key: self._gate(x, entering, is_shared=names[_memory(x)] > 1) for key, x in distinct.items()}
         return containers.replace_tensors(lambda tensor: gated.get(id(tensor), tensor), output)
 
-    def _gate(self, output: Tensor, entering: Callable[[], None]) -> Tensor:
-        local = graph.gate(autograd.unwrap(output), self._token, entering)
+    def _gate(self, output: Tensor, entering: Callable[[], None], is_shared: bool) -> Tensor:
+        local = graph.gate(autograd.unwrap(output), self._token, entering, is_shared)
         return aliasing.view_of(output, local, output._spec) if isinstance(output, DTensor) else local
 
     def leave_forward(self, module: nn.Module) -> None:
