@@ -133,3 +133,16 @@ def test_wrong_placements_show_the_values(mesh, placements, kind, shown):
         with pytest.raises(kind, match=shown) as raised:
             make(torch.ones(4, 3), mesh, placements)
         assert isinstance(raised.value, ShardwiseError)
+
+
+@on_ranks(2)
+def test_a_model_can_be_sharded_while_an_earlier_graph_lives(mesh):
+    model, x = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 2)), torch.randn(4, 3)
+    earlier, view = model(x), model[0].weight.t()
+    shardwise.distribute_module(model, mesh)
+    same([model(x), model[0].weight.t()], [earlier, view])
+    with pytest.raises(RuntimeError, match="recorded before"):
+        earlier.sum().backward()
+    del earlier, view
+    model(x).sum().backward()
+    same(model[1].bias.grad, torch.full((2,), 4.0))

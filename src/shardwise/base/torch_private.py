@@ -122,21 +122,6 @@ def autocast_kernel(op: Any, device_type: str) -> Callable[..., Any] | None:
     return functools.partial(op._op_dk, key) if key and __getattr__("has_kernel")(op.name(), key) else None
 
 
-def is_held_by_a_tensor(leaf: Any) -> bool:
-    """Whether a view or a graph refers to `leaf`. Its own accumulator, kept for a hook, does not count."""
-    import torch
-
-    if leaf._use_count() == 2 and leaf.requires_grad:
-        accumulator = torch.autograd.graph.get_gradient_edge(leaf).node  # makes one, unless that is the holder
-        accumulator.register_prehook(_refuse_stale_graph)
-        return leaf._use_count() > 2
-    return leaf._use_count() > 1
-
-
-def _refuse_stale_graph(gradients: Any) -> None:
-    raise ShardwiseRuntimeError("This graph was recorded before its parameters were sharded. Run the forward again.")
-
-
 def root_of_mesh(mesh: Any) -> Any:
     """Of one of PyTorch's meshes, the mesh that it was sliced from."""
     return mesh._get_root_mesh()

@@ -110,21 +110,23 @@ def adopt(parameter: Tensor, value: DTensor) -> None:
         parameter._cell = parameter._mirror = None
     else:
         hooks, successor = torch_private.hooks_of(parameter), wrap(autograd.local_of(value).detach(), value._spec)
-        if torch_private.is_held_by_a_tensor(parameter):
-            raise ShardwiseRuntimeError(
-                f"Cannot shard a parameter of shape {tuple(parameter.shape)} in place while a graph or a view holds "
-                "it. Shard the model before running it, or delete its earlier outputs first."
-            )
+        if requires_grad and parameter.is_leaf and not parameter.is_inference():
+            torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(_refuse_earlier_graph)
         if isinstance(parameter, nn.Parameter):
             successor = nn.Parameter(successor, requires_grad)  # type: ignore[assignment]
-        # As `torch.utils.swap_tensors` does, but that refuses the weak references that RNNs keep, which stay valid.
+        # As `torch.utils.swap_tensors` does, but that refuses a parameter that a graph or a weak reference holds.
         torch_private.swap_tensor_impl(parameter, successor.requires_grad_(requires_grad))
-        parameter.__class__ = DTensor
+        parameter.__class__, successor.__class__ = DTensor, parameter.__class__
         vars(parameter).update(vars(successor))
+        vars(successor).clear()  # it is now the plain parameter, which such a graph keeps alive
         _carry_hooks(hooks, parameter)
     if gradient is not None:
         parameter.grad = gradient
         parameter.grad = parameter.grad.clone()  # a slice would keep the whole gradient alive
+
+
+def _refuse_earlier_graph(gradients: Any) -> None:
+    raise ShardwiseRuntimeError("This graph was recorded before its parameters were sharded. Run the forward again.")
 
 
 def _carry_hooks(hooks: tuple[Any, Any], tensor: Tensor) -> None:
