@@ -116,6 +116,9 @@ def set_requires_grad(tensor: DTensor, value: bool) -> None:
 
 
 def set_grad(tensor: DTensor, value: Tensor | None) -> None:
+    if value is None:
+        tensor._local.grad = tensor._grad_wrapper = None
+        return
     local = tensor._local.grad = unwrap(value) if traced.is_dynamos(tensor) else unwrap_gradient(value, tensor._spec)
     tensor._grad_wrapper = value if isinstance(value, DTensor) and value._local is local else None
 

@@ -29,11 +29,13 @@ _LIMIT = 1 << 13
 _BY_VALUE = object()  # in the cache: look again, with the values of the float arguments
 _UNCACHEABLE = object()  # in a key
 _OWN_KEY = {str, type(None), type(...), torch.dtype, torch.device, torch.memory_format, torch.layout}
+_BOUNDS = {int, type(None)}
+_NUMBERS = {int: int, float: float}
 _BUILTIN = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 # These call us directly, since PyTorch takes a microsecond to find `__torch_function__`.
 # Not `__getitem__`: defining it makes a class a sequence, and `torch.tensor([loss, ...])` would look inside.
 _HOT_METHODS = """
-    __add__ __sub__ __mul__ __truediv__ __neg__ __matmul__ add_ mul_ pow sum mean to float
+    relu __add__ __sub__ __mul__ __truediv__ __neg__ __matmul__ add_ mul_ pow sum mean to float
     view reshape transpose permute unsqueeze expand
 """
 _OWN_METHODS = """
@@ -50,6 +52,7 @@ _OUR_TYPES: dict[type, type[errors.ShardwiseError]] = {
 
 Entry = tuple[Shortcut, Plan]
 _cache: dict[tuple[Any, ...], Any] = {}
+_operators: dict[Any, Any] = {}  # by `_call_form`: the operator that a binding passes its arguments to, unchanged
 _is_grad_enabled = torch.is_grad_enabled
 
 
@@ -116,14 +119,16 @@ def call(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -
             entry = _cache.get((*key, *floats))
         if entry is not None and not (state.checked or state.strict):
             return entry[0](operands, args, kwargs)
-        if not isinstance(func, torch_private.OpOverload):
+        op = func if isinstance(func, torch_private.OpOverload) else _operators.get(_call_form(func, args, kwargs))
+        if op is None:
             return _intercept(func, args, kwargs, key, floats)
         if entry is None:
-            plan = planning.plan(func, args, kwargs, operands)
-            entry = plan.bind(plan.function, leads(args, len(operands))), plan
+            plan = planning.plan(op, args, kwargs, operands)
+            function = func if plan.is_direct and func is not op else plan.function
+            entry = plan.bind(function, leads(args, len(operands))), plan
             _remember(key, floats, entry, plan.any_floats)
         if state.checked or state.strict:
-            return audit.run(func, entry[0], entry[1], operands, args, kwargs)
+            return audit.run(op, entry[0], entry[1], operands, args, kwargs)
         return entry[0](operands, args, kwargs)
     except Traced:
         return traced.run_operator(func, args, kwargs or {})
@@ -140,6 +145,8 @@ def _describe(arg: Any, key: list[Any], operands: list[Any], floats: list[Any]) 
         autograd.local_of(arg)
         key.append(arg._spec)
         operands.append(arg)
+    elif kind is slice and type(arg.start) in _BOUNDS and type(arg.stop) in _BOUNDS and type(arg.step) in _BOUNDS:
+        key.append((slice, arg.start, arg.stop, arg.step))
     elif kind is float or kind is complex:
         key.append(kind)
         floats.append(arg or repr(arg))  # 0.0 equals -0.0
@@ -157,8 +164,6 @@ def _describe(arg: Any, key: list[Any], operands: list[Any], floats: list[Any]) 
     elif isinstance(arg, Tensor):
         key.append((arg.shape, arg.stride() if arg.layout is torch.strided else arg.layout, arg.dtype, arg.device))
         operands.append(arg)
-    elif kind is slice and {type(arg.start), type(arg.stop), type(arg.step)} <= {int, type(None)}:
-        key.append((slice, arg.start, arg.stop, arg.step))
     else:
         key.append(_UNCACHEABLE)
         operands += leaves(arg)
@@ -195,6 +200,12 @@ def forget_plans() -> None:
     _cache.clear()
 
 
+def _call_form(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """All that a binding goes by to choose its operator, if the arguments are DTensors and numbers. Else None."""
+    kinds = tuple([(x._spec.ndim, x._spec.dtype) if type(x) is DTensor else _NUMBERS.get(type(x)) for x in args])
+    return None if kwargs or None in kinds or torch_private.are_functorch_transforms_active() else (func, kinds)
+
+
 def _intercept(func: Any, args: Args, kwargs: Kwargs, key: list[Any], floats: list[Any]) -> Any:
     if torch_private.are_functorch_transforms_active():
         raise errors.ShardwiseNotImplementedError(
@@ -211,12 +222,20 @@ def _intercept(func: Any, args: Args, kwargs: Kwargs, key: list[Any], floats: li
     if only and entry:
         shortcut, plan = entry
         in_order = only.order == sorted(only.order)
+        passed_on = len(args) == len(only.args) and all(map(_is_same, args, only.args))
+        form = passed_on and in_order and not only.kwargs and _call_form(func, args, kwargs)
+        if form and isinstance(func, _BUILTIN) and type(result) is DTensor:
+            _operators[form] = only.op  # so a new shape needs no interception
         if plan.is_direct and in_order and isinstance(func, _BUILTIN):
             # PyTorch's own binding is quicker than the operator, and takes this call's scalars.
             _remember(key, floats, (plan.bind(func, leads(args, len(only.order))), plan), plan.any_floats)
         else:
             _remember(key, floats, (_replay(shortcut, only, type(result)), plan), any_floats=False)
     return result
+
+
+def _is_same(given: Any, passed: Any) -> bool:
+    return given is passed or (type(given) in _NUMBERS and type(given) is type(passed) and given == passed)
 
 
 class _Slot:

@@ -47,6 +47,7 @@ class _Facts:
         self.written = [argument.name for argument in schema.arguments if argument.is_write]
         aliases = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
         self.may_view = (aliases and name not in ("to", "pin_memory")) or name == "_unsafe_view"
+        self.has_fixed_shape = torch.Tag.pointwise in op.tags or name in ("linear", "matmul", "mm", "bmm", "cat")
         self.rebinds = torch.Tag.inplace_view in op.tags
         self.returns_tensors = any("Tensor" in str(result.type) for result in schema.returns)
         self.composite = torch_private.composite_kernel(op)
@@ -158,6 +159,7 @@ def _local_plan(call: Call, mesh: DeviceMesh, rule: Rule) -> Plan:
     else:
         made = LocalPlan(function, mesh, operands, solution)
     made.is_direct = kernel is None
+    made.has_fixed_shape = _facts(call.op).has_fixed_shape
     made.batch_axes = max([operand.batch_axes for operand in operands])
     return made if mesh.coordinate is not None else empties.AbsentPlan(made, written)
 

@@ -45,6 +45,7 @@ class LocalPlan(Plan):
     """Moves the operands into the solution's layouts, runs a kernel on the local tensors, and wraps the results."""
 
     batch_axes: tuple[int, ...] = ()
+    has_fixed_shape = False  # no value, of a tensor or of a float, can change the result's shape
 
     def __init__(self, function: Function, mesh: DeviceMesh, operands: Sequence[Operand], solution: Solution) -> None:
         self.function, self.mesh, self.operands, self.solution = function, mesh, operands, solution
@@ -57,6 +58,7 @@ class LocalPlan(Plan):
             if source != target:
                 self.routes.append((index, aliasing.route(source, target, mesh.rank, operand.device)))
         self._specs: dict[int, Spec] = {}
+        self._settled: Spec | None = None  # of the only result, once its shape has been checked
 
     def run(self, function: Function, leading: bool, operands: list[Any], args: Args, kwargs: Kwargs) -> Any:
         local = []
@@ -65,8 +67,14 @@ class LocalPlan(Plan):
         for index, moves in self.routes:
             local[index] = fetch(operands[index], moves)
         out = function(*local, *args[len(local) :], **kwargs) if leading else invoke(function, local, args, kwargs)
-        if type(out) is Tensor and out is not local[0] and out.layout is _STRIDED:
-            return wrap(out, self.result_spec(0, out))
+        if type(out) is Tensor and out is not local[0]:
+            spec = self._settled
+            if spec is not None and out.dtype is spec.dtype:  # autocast can change that
+                return wrap(out, spec)
+            if out.layout is _STRIDED:
+                spec = self.result_spec(0, out)
+                self._settled = spec if self.has_fixed_shape else None
+                return wrap(out, spec)
         return self.wrap_results(out, operands, local)
 
     def wrap_results(self, out: Any, operands: list[Any], local: list[Tensor]) -> Any:
