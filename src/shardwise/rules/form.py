@@ -177,6 +177,7 @@ class Site:
 
         An index outside the dim is left as it is, so that the kernel rejects it on every rank.
         """
+        shift: Any
         held, valid = self.runs(label), (index >= 0) & (index < self.sizes[label])
         if len(held) == 1:
             here, shift = (index >= held[0][0]) & (index < held[0][1]), held[0][0]

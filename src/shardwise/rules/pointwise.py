@@ -95,7 +95,7 @@ def unchanged(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     return x
 
 
-@rule("to", "_to_copy", "type_as")
+@rule("to", "_to_copy", "type_as", always=True)
 def conversion(call: Call) -> Rule | Function:
     x, other = call.self, call.arguments.get("other")
     dtype = other.dtype if other else call.arguments.get("dtype") or x.dtype
