@@ -30,7 +30,10 @@ def check(requirement, folder, example):
 def main():
     example = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"), re.M | re.S)[1]
     with tempfile.TemporaryDirectory() as name:
-        scratch, url = pathlib.Path(name), f"git+{ROOT.as_uri()}"
+        scratch, url = (
+            pathlib.Path(name),
+            ROOT.as_uri().replace("file://", "git+file://localhost"),
+        )  # older pips need a host
         run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", scratch, url, cwd=scratch)
         check(next(scratch.glob("*.whl")).as_uri(), scratch / "wheel", example)
         check(url, scratch / "git", example)
