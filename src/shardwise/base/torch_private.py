@@ -64,6 +64,7 @@ _PATHS = {
     "OutputGraph": "torch._dynamo.output_graph:OutputGraph",
     "TensorVariable": "torch._dynamo.variables.tensor:TensorVariable",
     "VariableTracker": "torch._dynamo.variables.base:VariableTracker",
+    "current_compilation": "torch._guards:CompileContext.try_get",
     "eval_frame": "torch._C:_dynamo.eval_frame",
     "GlobalSource": "torch._dynamo.source:GlobalSource",
     "checkpoint_operator": "torch._higher_order_ops.wrap:tag_activation_checkpoint",
@@ -193,6 +194,7 @@ def context_class(function: Any) -> Any:
     return function._backward_cls
 
 
+@functools.cache
 def function_apply_owner() -> Any:
     """The class on which replacing `apply` catches the most calls, even through an `apply` bound earlier."""
     import torch

@@ -40,6 +40,10 @@ def current_mesh() -> DeviceMesh | None:
     return _entered.meshes[-1] if _entered.meshes else None
 
 
+def mesh_by_id(identity: int) -> DeviceMesh:
+    return next(mesh for mesh in _meshes.values() if id(mesh) == identity)
+
+
 def init_device_mesh(
     device_type: str | torch.device,
     mesh_shape: Sequence[int],

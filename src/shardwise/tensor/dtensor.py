@@ -26,6 +26,11 @@ _make_wrapper = torch_private.make_wrapper_subclass
 _STRIDED = torch.strided
 
 
+def _is_compiling() -> bool:
+    """In torch 2.11, `is_compiling` is false in the code that Dynamo calls."""
+    return torch.compiler.is_compiling() or torch_private.current_compilation() is not None
+
+
 def _from_spec(name: str) -> Any:
     return property(attrgetter(f"_spec.{name}"))
 
@@ -174,7 +179,7 @@ class DTensor(Tensor):
 
     def untyped_storage(self) -> torch.UntypedStorage:
         """That of the local tensor, by which libraries find tied weights. A compiler needs the wrapper's own."""
-        if not torch.compiler.is_compiling():
+        if not _is_compiling():
             return self._local.untyped_storage()
         with torch_private.DisableTorchFunctionSubclass():
             return Tensor.untyped_storage(self)
@@ -296,7 +301,7 @@ class DTensor(Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         from shardwise.tensor.compiler import dynamo
 
-        if torch.compiler.is_compiling():
+        if _is_compiling():
             dynamo.install()
         return traced.flatten(self)
 

@@ -10,7 +10,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from shardwise.base import torch_private
-from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.comm.device_mesh import DeviceMesh, mesh_by_id
 from shardwise.layout.cut import Factor
 from shardwise.layout.placements import CustomShard, Partial, Replicate, Shard
 from shardwise.tensor.compiler import traced
@@ -18,7 +18,6 @@ from shardwise.tensor.compiler import traced
 F = TypeVar("F", bound=Callable[..., Any])
 
 _functions: dict[str, Callable[..., Any]] = {}
-_meshes: dict[int, DeviceMesh] = {}
 _FIELDS: dict[type, tuple[str, ...]] = {
     Replicate: (),
     Shard: ("dim",),
@@ -68,15 +67,9 @@ def _hook_dynamo() -> None:
     dynamo.install()
 
 
-@torch_private.runs_while_tracing
-def _keep(mesh: DeviceMesh) -> None:
-    _meshes[id(mesh)] = mesh
-
-
 def _encoded(value: Any) -> Any:
     """A graph's arguments are tensors, constants, and containers of those."""
     if isinstance(value, DeviceMesh):
-        _keep(value)
         return _MESH, id(value)
     if type(value) in _FIELDS:
         return "shardwise." + type(value).__name__, *[_encoded(getattr(value, name)) for name in _FIELDS[type(value)]]
@@ -90,5 +83,5 @@ def _decoded(value: Any) -> Any:
         return int(value) if isinstance(value, torch.SymInt) else value
     tag = value[0] if value and isinstance(value[0], str) else None
     if tag == _MESH:
-        return _meshes[value[1]]
+        return mesh_by_id(value[1])
     return _TAGS[tag](*map(_decoded, value[1:])) if tag in _TAGS else tuple(map(_decoded, value))
