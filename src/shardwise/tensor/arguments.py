@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from shardwise.base import torch_private
+
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
@@ -55,3 +57,10 @@ def substitute(value: Any, replacements: Iterable[Any], kind: Any = Tensor) -> A
 def leads(args: Args, count: int) -> bool:
     """Whether a call's `count` tensors are simply its first arguments."""
     return len(args) >= count and all(isinstance(arg, Tensor) for arg in args[:count])
+
+
+def written_by(op: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """The tensors that the operator's schema says it writes."""
+    declared = torch_private.schema(op).arguments
+    given = {argument.name: value for argument, value in zip(declared, args)} | kwargs
+    return leaves([given.get(argument.name) for argument in declared if argument.is_write])

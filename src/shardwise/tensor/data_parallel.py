@@ -13,12 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.layout.mesh import Axes
 from shardwise.layout.placements import Partial, Replicate
 from shardwise.rules.form import Function
-from shardwise.tensor.arguments import Args, Kwargs, leaves, map_leaves
+from shardwise.tensor.arguments import Args, Kwargs, leaves, map_leaves, written_by
 from shardwise.tensor.dtensor import DTensor
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -32,7 +31,7 @@ def per_rank_form(op: Any, args: Args, kwargs: Kwargs) -> Function | None:
     batch_axes = max(x._spec.batch_axes for x in tensors if isinstance(x, DTensor))
     if op.overloadpacket.__name__.startswith(_ON_LISTS) or not any(_is_activation(x, batch_axes) for x in tensors):
         return None
-    if any(map(_is_shared, _written(op, args, kwargs))):
+    if any(map(_is_shared, written_by(op, args, kwargs))):
         return functools.partial(_edit, op) if torch.is_grad_enabled() and _has_plain(tensors) else None
     return functools.partial(_on_gathered, op)
 
@@ -50,12 +49,6 @@ def _is_activation(tensor: Tensor, batch_axes: Axes) -> bool:
 
 def _axes_among(tensor: DTensor, root_axes: Axes) -> Axes:
     return tuple(axis for axis, span in enumerate(tensor.device_mesh.root_axes) if not set(span).isdisjoint(root_axes))
-
-
-def _written(op: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
-    arguments = torch_private.schema(op).arguments
-    given = {argument.name: value for argument, value in zip(arguments, args)} | kwargs
-    return leaves([given.get(argument.name) for argument in arguments if argument.is_write])
 
 
 def _has_plain(tensors: list[Tensor]) -> bool:

@@ -5,6 +5,7 @@ They must build the same graph as every other rank, or their backward would skip
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,7 +61,7 @@ def padded(
         for index in written:
             if grown[index] is not local[index]:
                 local[index].copy_(trim(grown[index], rule.operands[operands[index]]))
-        originals, indices = {id(grown[index]): local[index] for index in written}, iter(range(1 << 30))
+        originals, indices = {id(grown[index]): local[index] for index in written}, itertools.count()
 
         def finish(result: Tensor) -> Tensor:
             dims = solution.result_dims(next(indices))
@@ -96,7 +97,7 @@ class AbsentPlan(Plan):
                 local[index].copy_(_linked(read, metas[index], local[index].device))
                 aliasing.note_write(operands[index])
         device = next(iter(leaves((args, kwargs), torch.device)), local[0].device)
-        originals, indices = {id(meta): x for meta, x in zip(metas, operands)}, iter(range(1 << 30))
+        originals, indices = {id(meta): x for meta, x in zip(metas, operands)}, itertools.count()
 
         def finish(meta: Tensor) -> Tensor:
             index = next(indices)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shardwise.base import torch_private
-from shardwise.tensor.arguments import Args, Kwargs, leaves, map_leaves
+from shardwise.tensor.arguments import Args, Kwargs, leaves, map_leaves, written_by
 from shardwise.tensor.dispatch_state import DispatchState
 from shardwise.tensor.dtensor import DTensor
 
@@ -175,7 +175,5 @@ def _writes_behind_autograd(op: Any, args: Args, kwargs: Kwargs) -> bool:
     """Whether `op` puts a gradient's source into a tensor that the function made itself, which has no stand-in."""
     if not (torch.is_grad_enabled() and any(x.value.requires_grad for x in leaves((args, kwargs), StandIn))):
         return False
-    schema = torch_private.schema(op)
-    given = {**{argument.name: value for argument, value in zip(schema.arguments, args)}, **kwargs}
-    targets = leaves([given.get(argument.name) for argument in schema.arguments if argument.is_write])
+    targets = written_by(op, args, kwargs)
     return any(not isinstance(x, StandIn) and (x.is_floating_point() or x.is_complex()) for x in targets)
