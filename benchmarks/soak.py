@@ -26,7 +26,7 @@ from shardwise.comm.group import group_of
 from shardwise.launch.job import Job
 
 CPU = torch.device("cpu")
-KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "scatter", "exchange")
+KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "exchange")
 DTYPES = (torch.float32, torch.float64, torch.int64, torch.bfloat16, torch.uint8, torch.complex64)
 LONGEST = 300_000  # elements: several of shared memory's chunks
 LEAK_BYTES = 16 * 2**20  # the bounded caches account for less
@@ -81,10 +81,6 @@ class Program:
             expected = [piece(root, 0, lengths[0])]
             results = [expected[0].clone() if me == root else room(expected[0])]
             group.broadcast(results[0], root)
-        elif kind == "scatter":
-            pieces = [piece(root, target, lengths[target]) for target in members]
-            expected, results = [pieces[me]], [room(pieces[me])]
-            group.scatter(pieces, results[0], root)
         else:
             expected = [bytes([source]) * lengths[source] for source in members]
             results = group.exchange(expected[me])

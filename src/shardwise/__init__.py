@@ -27,7 +27,7 @@ from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.factories import empty, full, ones, rand, randn, zeros
 from shardwise.tensor.local_map import local_map
 from shardwise.tensor.placing import distribute_module, distribute_tensor
-from shardwise.tensor.random_stream import set_random_mode
+from shardwise.tensor.random.stream import set_random_mode
 from shardwise.tensor.transfer import transfer
 from shardwise.tensor.user_rules import register_rule
 

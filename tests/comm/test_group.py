@@ -156,17 +156,13 @@ def test_all_to_all(lengths):
 
 @pytest.mark.parametrize("lengths", LENGTHS)
 @on_ranks(3, transport=BOTH)
-def test_broadcast_and_scatter(lengths):
+def test_broadcast(lengths):
     for group, source in zip(groups(), (1, 2)):
         whole = sample(0, (2, sum(lengths)))
         for tensor in forms(whole.clone() if group.index == source else torch.zeros_like(whole)):
             tensor.detach().mul_(group.index == source)
             group.broadcast(tensor, source)
             assert torch.equal(tensor, whole)
-        pieces = whole.split(lengths, 1)
-        out = torch.zeros(2, lengths[group.index])
-        group.scatter(pieces if group.index == source else None, out, source)
-        assert torch.equal(out, pieces[group.index])
 
 
 @on_ranks(3, transport=BOTH)
@@ -199,12 +195,11 @@ def test_the_trace_counts_bytes_from_other_ranks(mesh, device):
         group.reduce_scatter(six.split(2))
         group.all_to_all(six.split(2), six.clone().split(2))
         group.broadcast(six, 0)
-        group.scatter(six.split(2), six.new_empty(2), 0)
         group.barrier()
         group_of((mesh.rank,), CPU).all_reduce(six)
     group.all_reduce(six)
     expected = [("all_reduce", 32), ("all_gather", 16), ("reduce_scatter", 16), ("all_to_all", 16)]
-    expected += [("broadcast", 24 * bool(mesh.rank)), ("scatter", 8 * bool(mesh.rank))]
+    expected += [("broadcast", 24 * bool(mesh.rank))]
     assert [(item.kind, item.bytes_received) for item in outer.collectives] == expected
     assert [(item.kind, item.ranks) for item in inner.collectives] == [("all_gather", (0, 1, 2))]
 

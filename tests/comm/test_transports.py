@@ -12,11 +12,12 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise import ShardwiseError, checked, init_device_mesh
+from shardwise.base.memory import HOST
 from shardwise.comm import world
 from shardwise.comm.group import Group
 from shardwise.comm.process_groups import process_group
 from shardwise.comm.transport.accelerator import AcceleratorTransport
-from shardwise.comm.transport.choice import HOST, transport_for
+from shardwise.comm.transport.choice import transport_for
 from shardwise.comm.transport.spans import blocks
 from shardwise.comm.transport.staged import StagedTransport
 from tests.ranks import on_new_ranks, on_ranks

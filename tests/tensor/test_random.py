@@ -14,7 +14,8 @@ import shardwise
 from shardwise import Partial, Replicate, Shard
 from shardwise.layout import cut as cuts
 from shardwise.layout.layout import Layout
-from shardwise.tensor import placing, random_exact
+from shardwise.tensor import placing
+from shardwise.tensor.random import exact
 from tests.oracle import place, same, values_and_gradients, whole
 from tests.ranks import on_ranks
 
@@ -128,7 +129,7 @@ def test_pieces_of_several_runs_in_bounded_memory(mesh):
         x = placing.place(torch.empty(shape), mesh, Layout.replicated(mesh.grid, shape).with_cut(dim, interleaved[dim]))
         assert torch.equal(*(seeded(torch.Tensor.normal_, y)[0] for y in (x, torch.empty(shape))))
     sizes = []
-    random_exact.piece(x._spec, lambda batch: sizes.append(batch.numel()) or batch, True)
+    exact.piece(x._spec, lambda batch: sizes.append(batch.numel()) or batch, True)
     assert sum(sizes) == math.prod(shape) and max(sizes) <= 2**18
 
 
@@ -233,7 +234,7 @@ def test_bad_arguments_and_modes_are_refused(mesh):
 @on_ranks(2)
 def test_the_counter_mode_is_suggested_once(mesh):
     x = shardwise.empty(1000, device_mesh=mesh, placements=[Shard(0)])
-    random_exact._discarded = random_exact._HINT_AFTER - 600
+    exact._discarded = exact._HINT_AFTER - 600
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(4):

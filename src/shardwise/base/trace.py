@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from shardwise.base.table import counted, show_bytes, table
+from shardwise.base.text import counted, show_bytes, table
 
 _ROWS_SHOWN = 200
 

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import xxhash
 from torch import Tensor
 
+from shardwise.base import memory
+from shardwise.base.text import dtype_name
 from shardwise.checkpoint.errors import CheckpointError
 from shardwise.checkpoint.team import Team
-from shardwise.checkpoint.tensor_file import dense_on_host, memory_of
-from shardwise.checkpoint.values import dtype_name, parse_dtype
+from shardwise.checkpoint.values import parse_dtype
 from shardwise.comm.faults import name_ranks
 from shardwise.layout import runs
 from shardwise.layout.layout import Shape
@@ -79,16 +80,12 @@ def _digests(tensors: dict[str, Tensor], team: Team) -> dict[str, str]:
     plain = {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, DTensor)}
     on_some = {n: t for n, t in tensors.items() if isinstance(t, DTensor) and t.device_mesh.size() < team.size}
     own = plain | {name: tensor._local for name, tensor in on_some.items()}
-    digests = team.attempt(lambda: {name: _digest(dense_on_host(tensor)) for name, tensor in own.items()})
+    digests = team.attempt(lambda: {name: memory.digest(tensor).hex() for name, tensor in own.items()})
     pieces = team.exchange({name: digests[name] for name in on_some})
     for name, tensor in on_some.items():
         joined = " ".join(pieces[rank].get(name, "") for rank in tensor.device_mesh.grid.ranks)
         digests[name] = xxhash.xxh3_128_hexdigest(joined.encode())
     return digests
-
-
-def _digest(dense: Tensor) -> str:
-    return xxhash.xxh3_128_hexdigest(memory_of(dense))
 
 
 def _describe_grid(source: Spec | Shape, size: int) -> list[Any]:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.base.memory import HOST, fresh_copy
 from shardwise.checkpoint import objects
 from shardwise.checkpoint.team import Team
-from shardwise.checkpoint.tensor_file import host_copy
 from shardwise.comm.moves import between
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Mesh
@@ -31,7 +31,10 @@ def full_state_dict(state: Any) -> dict[str, Any]:
         if isinstance(value, Tensor):
             if id(value) not in copies:
                 whole = on_first_rank(value)
-                copies[id(value)] = (value, host_copy(whole) if rank == 0 else None)  # holding it keeps its id taken
+                copies[id(value)] = (
+                    value,
+                    fresh_copy(whole, HOST) if rank == 0 else None,
+                )  # holding it keeps its id taken
             return copies[id(value)][1]
         if objects.is_stateful(value):
             return walk(objects.state_dict_of(value))

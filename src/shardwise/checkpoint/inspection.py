@@ -8,13 +8,13 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any
 
-from shardwise.base.table import show_bytes
+from shardwise.base.text import counted, printable, show_bytes, show_type
 from shardwise.checkpoint import huggingface, manifest, reading
 from shardwise.checkpoint.errors import CheckpointOSError
 from shardwise.checkpoint.loading import locate
 from shardwise.checkpoint.progress import Progress
 from shardwise.checkpoint.targets import whole_box
-from shardwise.checkpoint.values import Path, Reference, dtype_name, label
+from shardwise.checkpoint.values import Path, Reference, label
 
 
 def add_command(commands: Any) -> None:
@@ -41,17 +41,17 @@ def inspect(path: str, verify: bool) -> None:
     source = locate(path)
     folder, saved = (source, manifest.read(source)) if source.is_dir() else (source.parent, huggingface.read(source))
     origin = (
-        f"format version {saved.version}, saved by {_count(saved.ranks, 'rank')}" if saved.version else "safetensors"
+        f"format version {saved.version}, saved by {counted(saved.ranks, 'rank')}" if saved.version else "safetensors"
     )
     print(f"{source}: {origin}")
-    rows = [(_printable(key), text) for key, text in _rows(saved.state, (), saved)]
+    rows = [(printable(key), text) for key, text in _rows(saved.state, (), saved)]
     width = min(max((len(key) for key, _ in rows), default=0), 72)
     for key, text in rows:
         print(f"  {key:{width}}  {text}")
     total = sum(math.prod(stored.shape) * stored.dtype.itemsize for stored in saved.tensors.values())
-    print(f"{_count(len(saved.tensors), 'tensor')}, {show_bytes(total)}, in {_count(len(saved.files), 'file')}")
+    print(f"{counted(len(saved.tensors), 'tensor')}, {show_bytes(total)}, in {counted(len(saved.files), 'file')}")
     if saved.forks:
-        print(f"Differing by rank, shown as on the first: {_printable(', '.join(saved.forks))}")
+        print(f"Differing by rank, shown as on the first: {printable(', '.join(saved.forks))}")
     reading.check_sizes(folder, saved.files)
     if verify and saved.version:
         reader = reading.Reader(folder)
@@ -67,19 +67,11 @@ def inspect(path: str, verify: bool) -> None:
 def _rows(value: Any, path: Path, saved: manifest.Manifest) -> Iterator[tuple[str, str]]:
     if isinstance(value, Reference):
         stored = saved.tensors[value.name]
-        yield label(path), f"{dtype_name(stored.dtype)}{list(stored.shape)} in {_count(len(stored.pieces), 'piece')}"
+        yield label(path), f"{show_type(stored)} in {counted(len(stored.pieces), 'piece')}"
     elif isinstance(value, dict) and value:
         for key, item in value.items():
             yield from _rows(item, (*path, key), saved)
     elif isinstance(value, list | tuple) and any(isinstance(item, dict | Reference) for item in value):
         yield from _rows(dict(enumerate(value)), path, saved)
     else:
-        yield label(path), _printable(reprlib.repr(value))
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)
+        yield label(path), printable(reprlib.repr(value))

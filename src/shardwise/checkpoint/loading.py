@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise.base.text import listed
 from shardwise.checkpoint import buffers, huggingface, manifest, reading, targets
 from shardwise.checkpoint import random_state as generators
 from shardwise.checkpoint.errors import CheckpointError, CheckpointNotFoundError
@@ -177,8 +178,8 @@ def _compare(job: _Load, team: Team, strict: bool) -> LoadResult:
     if strict and (missing or unexpected or mismatched):
         lines = [f"{key!r} {text}." for key, text in list(mismatched.items())[:_KEYS_SHOWN]]
         lines += [f"{len(mismatched) - _KEYS_SHOWN} more keys do not match."] * (len(mismatched) > _KEYS_SHOWN)
-        lines += [f"Missing from the checkpoint: {_show(missing)}."] * bool(missing)
-        lines += [f"Only in the checkpoint: {_show(unexpected)}."] * bool(unexpected)
+        lines += [f"Missing from the checkpoint: {listed(missing)}."] * bool(missing)
+        lines += [f"Only in the checkpoint: {listed(unexpected)}."] * bool(unexpected)
         raise CheckpointError(
             "\n  ".join([f"{job.source} does not fit the state, which is unchanged.", *lines])
             + "\nPass strict=False to load the rest and skip these."
@@ -186,11 +187,7 @@ def _compare(job: _Load, team: Team, strict: bool) -> LoadResult:
     if job.saved.forks and team.rank == 0:
         warnings.warn(
             f"These values differed among the {job.saved.ranks} ranks that saved {job.source}, so this job of "
-            f"{team.size} gets the first rank's: {_show(job.saved.forks)}.",
+            f"{team.size} gets the first rank's: {listed(job.saved.forks)}.",
             stacklevel=3,
         )
     return LoadResult(missing, unexpected, list(mismatched))
-
-
-def _show(keys: list[str]) -> str:
-    return ", ".join(map(repr, keys[:_KEYS_SHOWN])) + f" and {len(keys) - _KEYS_SHOWN} more" * (len(keys) > _KEYS_SHOWN)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseTypeError
+from shardwise.base.text import show_type
 from shardwise.checkpoint import objects, optimizers, values
 from shardwise.checkpoint.manifest import Stored
 from shardwise.checkpoint.snapshot import check_plain_data
@@ -135,8 +136,7 @@ class Matcher:
     def fill(self, tensor: Tensor, saved: Any, path: Path) -> None:
         check_plain_data(tensor, label(path))
         if not self.fits(tensor, saved):
-            shown = f"{values.dtype_name(tensor.dtype)}{list(tensor.shape)}"
-            self.mismatch(path, f"is {shown}, and was saved as {self._show(saved)}")
+            self.mismatch(path, f"is {show_type(tensor)}, and was saved as {self._show(saved)}")
         elif (first := self.fills.setdefault(id(tensor), (tensor, saved.name))[1]) != saved.name:
             self.ties.append((tensor, first, saved.name))
 
@@ -166,7 +166,7 @@ class Matcher:
     def _show(self, saved: Any) -> str:
         if not isinstance(saved, Reference):
             return f"a value of type {type(saved).__name__}"
-        return f"{values.dtype_name(self.stored[saved.name].dtype)}{list(self.stored[saved.name].shape)}"
+        return show_type(self.stored[saved.name])
 
 
 _NO_LAYOUT = (

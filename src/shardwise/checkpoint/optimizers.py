@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from shardwise.checkpoint.manifest import Stored
-from shardwise.checkpoint.targets import empty_like_spec
+from shardwise.checkpoint.targets import empty_of
 from shardwise.checkpoint.values import OptimizerState, Path
 from shardwise.fsdp.sharding import resting_device
 from shardwise.layout.cut import WHOLE
 from shardwise.layout.layout import Layout
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.spec import spec_of
 
 if TYPE_CHECKING:
     from shardwise.checkpoint.matching import Matcher
@@ -97,7 +96,7 @@ def _empty_beside(parameter: Tensor, key: Any, stored: Stored) -> Tensor:
         cuts = [cut if size == own else WHOLE for cut, size, own in zip(spec.layout.cuts, shape, spec.shape)]
         layout = layout._replace(cuts=tuple(cuts))
     device = resting_device(parameter) if parameter.is_meta else spec.device
-    return empty_like_spec(spec_of(spec.mesh, layout, None, dtype, device, spec.batch_axes), device)
+    return empty_of(spec.replace(layout=layout, strides=None, dtype=dtype, device=device))
 
 
 def _load(optimizer: torch.optim.Optimizer, parameters: list[Tensor], loaded: dict[str, Any]) -> None:

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise.base.memory import is_dense, memory_of
 from shardwise.checkpoint.errors import CheckpointError
 from shardwise.checkpoint.manifest import Stored
-from shardwise.checkpoint.tensor_file import FileRecord, TensorFile, memory_of, size_of
+from shardwise.checkpoint.tensor_file import FileRecord, TensorFile, size_of
 from shardwise.comm.regions import Region
 from shardwise.layout import runs
 from shardwise.plan import boxes
@@ -166,7 +167,7 @@ def read(folder: Path, name: str, stored: Stored, box: Box) -> Tensor:
 
 
 def _takes_bytes(out: Tensor, dtype: torch.dtype) -> bool:
-    return out.dtype == dtype and out.is_cpu and out.is_contiguous() and not (out.is_conj() or out.is_neg())
+    return out.dtype == dtype and out.is_cpu and is_dense(out)
 
 
 def check_sizes(folder: Path, records: list[FileRecord]) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shardwise.base.errors import ShardwiseValueError
+from shardwise.base.memory import HOST, fresh_copy
 from shardwise.checkpoint import assignment, manifest, random_state, tensor_file, values
 from shardwise.checkpoint.errors import CheckpointError
 from shardwise.checkpoint.folder import Draft, parse_path
@@ -100,7 +101,7 @@ class _Save:
         pieces = {}
         for stored_name, (name, rows) in self._plan.mine.items():
             piece = local[name] if rows is None else local[name].narrow(0, *rows)
-            pieces[stored_name] = tensor_file.host_copy(piece) if copy else piece
+            pieces[stored_name] = fresh_copy(piece, HOST) if copy else piece
         return dict(sorted(pieces.items(), key=lambda item: -item[1].itemsize))  # keeps every tensor aligned
 
     def write(self, team: Team, quiet: bool = False) -> None:

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardwise.comm.regions import Region
 from shardwise.fsdp.sharding import resting_device
 from shardwise.layout import runs
+from shardwise.layout.placements import IDENTITIES
 from shardwise.plan.boxes import Box
 from shardwise.tensor import aliasing, autograd
 from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.tensor.spec import Spec, spec_of
-
-_NEUTRAL = {"sum": 0, "product": 1}  # other reductions of equal terms give that term
+from shardwise.tensor.rebinding import take_over
+from shardwise.tensor.spec import Spec
 
 
 class Target(NamedTuple):
@@ -43,26 +43,15 @@ def copy_part(target: Target, whole: Tensor) -> None:
         target.local.copy_(Region(target.box, whole.shape).read(whole))
 
 
-def empty_like_spec(spec: Spec, device: torch.device) -> DTensor:
-    placed = spec_of(spec.mesh, spec.layout, None, spec.dtype, device, spec.batch_axes)
-    return wrap(torch.empty(spec.local_shape, dtype=spec.dtype, device=device), placed)
+def empty_of(spec: Spec) -> DTensor:
+    return wrap(torch.empty(spec.local_shape, dtype=spec.dtype, device=spec.device), spec)
 
 
 def with_memory(meta: Tensor, device: torch.device) -> Tensor:
     """A tensor like `meta` with memory: where its shard belongs if it has a mesh, else on `device`."""
     if isinstance(meta, DTensor):
-        return empty_like_spec(meta._spec, resting_device(meta))
+        return empty_of(meta._spec.replace(strides=None, device=resting_device(meta)))
     return torch.empty(meta.shape, dtype=meta.dtype, device=device)
-
-
-def take_over(meta: Tensor, real: Tensor) -> None:
-    """Makes `meta` hold what `real` does. It stays the same object, so ties and optimizers follow."""
-    if isinstance(meta, DTensor):
-        meta.data = real
-        return
-    real = nn.Parameter(real, meta.requires_grad) if isinstance(meta, nn.Parameter) else real
-    vars(real).update(vars(meta))
-    torch.utils.swap_tensors(meta, real.requires_grad_(meta.requires_grad))
 
 
 def target_of(tensor: Tensor, device: torch.device, is_live: bool = True) -> Target:
@@ -79,7 +68,7 @@ def target_of(tensor: Tensor, device: torch.device, is_live: bool = True) -> Tar
         return Target(whole_box(tensor.shape), tensor, is_live, lambda: _note_raw_write(tensor))
     layout, coordinate, local = tensor._layout, tensor.device_mesh.coordinate, tensor._local
     # One rank of a pending sum gets the value, and the others zeros.
-    neutral = [_NEUTRAL[op] for axis, op in layout.partial if op in _NEUTRAL and coordinate and coordinate[axis]]
+    neutral = [IDENTITIES[op] for axis, op in layout.partial if op in IDENTITIES and coordinate and coordinate[axis]]
 
     def finish_distributed() -> None:
         if neutral:

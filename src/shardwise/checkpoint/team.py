@@ -8,21 +8,19 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
-import xxhash
 
 from shardwise.base import errors
 from shardwise.base.errors import ShardwiseError, ShardwiseRuntimeError
+from shardwise.base.memory import HOST
 from shardwise.checkpoint import errors as checkpoint_errors
 from shardwise.checkpoint.errors import CheckpointOSError
-from shardwise.comm import environment, world
+from shardwise.comm import agreement, environment, world
 from shardwise.comm.faults import CollectiveTimeoutError, CommunicationError, PeerError, name_ranks
 from shardwise.comm.group import group_of
 
 T = TypeVar("T")
 
-_HOST = torch.device("cpu")
 _ERRORS = vars(errors) | vars(checkpoint_errors)
 
 
@@ -31,7 +29,7 @@ class Team:
 
     def __init__(self) -> None:
         alone = not dist.is_initialized() and environment.rank_and_size()[1] == 1
-        self._world = None if alone else world.join(_HOST)
+        self._world = None if alone else world.join(HOST)
         self.rank, self.size = (0, 1) if self._world is None else (self._world.rank, self._world.size)
 
     def exchange(self, message: Any) -> list[Any]:
@@ -42,14 +40,8 @@ class Team:
         """Each different message, with the ranks that passed it. Only one of those sends it."""
         if self.size == 1:
             return [([0], message)]
-        data = json.dumps(message).encode()
-        senders: dict[bytes, list[int]] = {}
-        for rank, digest in enumerate(self._swap(xxhash.xxh3_128_digest(data))):
-            senders.setdefault(bytes(digest), []).append(rank)
-        if len(senders) == 1:
-            return [(list(range(self.size)), json.loads(data))]
-        messages = self._swap(data if any(ranks[0] == self.rank for ranks in senders.values()) else b"")
-        return [(ranks, json.loads(messages[ranks[0]])) for ranks in senders.values()]
+        versions = agreement.distinct(json.dumps(message).encode(), self._swap, self.rank)
+        return [(ranks, json.loads(data)) for ranks, data in versions]
 
     def attempt(self, step: Callable[..., T], *arguments: Any) -> T:
         """Runs `step`, which must not communicate, and returns when it has succeeded on every rank."""
@@ -75,7 +67,7 @@ class Team:
         return self.exchange(self.attempt(lambda: step(*arguments) if self.rank == 0 else None))[0]
 
     def _swap(self, data: bytes) -> list[bytes]:
-        return group_of(tuple(range(self.size)), _HOST).exchange(data)
+        return group_of(tuple(range(self.size)), HOST).exchange(data)
 
 
 class BackgroundTeam(Team):

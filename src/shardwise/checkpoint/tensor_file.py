@@ -6,7 +6,6 @@ The `safetensors` package maps or builds whole files, and cannot hash the bytes 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import json
 import math
 import os
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_hexdigest as checksum
 
+from shardwise.base.memory import dense_on_host, memory_of
 from shardwise.checkpoint.errors import CheckpointError
 
 BLOCK = 1 << 18  # part of the format
@@ -39,22 +39,6 @@ class FileRecord(NamedTuple):
     name: str
     size: int | None = None
     header_checksum: str | None = None  # None for a file that others wrote, which has no checksums
-
-
-def dense_on_host(tensor: Tensor) -> Tensor:
-    """The same values as bytes in row-major order. No copy if they are that already."""
-    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
-        return tensor
-    return host_copy(tensor)
-
-
-def host_copy(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-
-
-def memory_of(dense: Tensor) -> memoryview:
-    """Valid while `dense` lives. Going through NumPy would forbid resizing the storage for good, as FSDP must."""
-    return memoryview((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())).cast("B")
 
 
 def write(

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from shardwise.base.errors import ShardwiseTypeError
+from shardwise.base.text import dtype_name
 
 DEPTH_LIMIT = 64
 
@@ -54,10 +55,6 @@ def label(path: Path) -> str:
 def check_depth(path: Path) -> None:
     if len(path) > DEPTH_LIMIT:
         raise ShardwiseTypeError(f"The state nests over {DEPTH_LIMIT} levels, or holds itself, at {label(path[:8])!r}.")
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def parse_dtype(name: str) -> torch.dtype:

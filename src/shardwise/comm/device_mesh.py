@@ -138,6 +138,11 @@ class DeviceMesh:
         """The ranks, as a tensor."""
         return torch.tensor(self.grid.ranks, dtype=torch.int, device="cpu").view(self.shape)
 
+    @property
+    def axis_names(self) -> tuple[str, ...]:
+        """How reports call the dims, named or not."""
+        return self.mesh_dim_names or tuple(f"axis {axis}" for axis in range(self.ndim))
+
     def size(self, mesh_dim: int | str | None = None) -> int:
         """The number of ranks along one dim, or in all."""
         return len(self.grid.ranks) if mesh_dim is None else self.shape[self.axis(mesh_dim)]
@@ -173,6 +178,10 @@ class DeviceMesh:
         if group is None:
             group = self._groups[axes] = group_of(self.grid.peers(self._inside(), axes), self.device)
         return group
+
+    @property
+    def everyone(self) -> Group:
+        return self.group(tuple(range(self.ndim)))
 
     def axis(self, mesh_dim: int | str | None) -> int:
         """The axis that a name or an index stands for. None stands for the only one."""

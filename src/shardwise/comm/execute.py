@@ -13,13 +13,12 @@ from torch import Tensor
 from shardwise.comm.group import group_of
 from shardwise.comm.regions import Parts, Region
 from shardwise.layout.layout import Layout, Shape
+from shardwise.layout.placements import IDENTITIES
 from shardwise.plan.boxes import box_of, shape_of, within
 from shardwise.plan.routes import route
 from shardwise.plan.steps import Step
 
 Action = Callable[[Tensor], Tensor]
-
-_IDENTITIES = {"sum": 0, "product": 1}  # for avg, max and min, a replica on every rank is already right
 
 
 def local_shape(layout: Layout, rank: int) -> Shape:
@@ -56,8 +55,8 @@ def _pad(step: Step, rank: int) -> Action:
     shape, coordinate = local_shape(step.target, rank), step.target.mesh.coordinate(rank)
     for axis, op in step.target.partial:
         was_replicated = axis in step.axes and axis not in step.source.cut_axes
-        if coordinate and coordinate[axis] and was_replicated and op in _IDENTITIES:
-            return lambda local: local.new_full(shape, _IDENTITIES[op])
+        if coordinate and coordinate[axis] and was_replicated and op in IDENTITIES:
+            return lambda local: local.new_full(shape, IDENTITIES[op])
     place = route(step, rank).receives.get(rank)
     if place is None:
         return lambda local: local.new_zeros(shape)

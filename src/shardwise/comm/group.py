@@ -12,14 +12,15 @@ from torch import Tensor
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseValueError
+from shardwise.base.memory import HOST, fresh_copy
 from shardwise.base.trace import Collective
 from shardwise.comm import world
 from shardwise.comm.background import worker
 from shardwise.comm.caller import caller, current_site
 from shardwise.comm.faults import CommunicationError, name_ranks
 from shardwise.comm.signature import Bundle, Signature
-from shardwise.comm.transport.choice import HOST, transport_for
-from shardwise.comm.transport.elements import REDUCERS, assign, fresh_copy
+from shardwise.comm.transport.choice import transport_for
+from shardwise.comm.transport.elements import REDUCERS, assign
 from shardwise.comm.transport.interface import Transport
 
 T = TypeVar("T")
@@ -155,36 +156,32 @@ class Group:
 
     def all_to_all(self, sends: Sequence[Tensor], receives: Sequence[Tensor], *, tag: int = 0) -> None:
         """Fills `receives[i]` with what member i sends to this one. A member need know only its own sizes."""
-        self._all_to_all("all_to_all", sends, receives, None, tag)
+        index = self.index
+        if not len(sends) == len(receives) == self.size or sends[index].nbytes != receives[index].nbytes:
+            raise self._misfit("all_to_all", sends, receives)
+        if self.size == 1:
+            return assign(receives[0], sends[0])
+        if worker.busy or caller.traces:
+            self._announce("all_to_all", self._bytes_of_others(receives), receives[index])
+        if not receives[index].is_meta:
+            transport = self._data or self._connect()
+            sent = tuple([(send.dtype, send.nbytes) for send in sends])
+            expected = tuple([(receive.dtype, receive.nbytes) for receive in receives])
+            signature = ("all_to_all", None, (index, sent, expected), None, tag, self.ranks, caller.thread)
+            self._run(transport, signature, transport.all_to_all, self._sorted(sends), self._sorted(receives))
 
     def broadcast(self, tensor: Tensor, source: int, *, tag: int = 0) -> None:
         """Overwrites `tensor` with that of the member at position `source`."""
-        rank = self._rank_at(source)
+        if not 0 <= source < self.size:
+            raise ShardwiseValueError(f"The source must be a position among ranks {self.ranks}. Got {source}.")
         if self.size == 1:
             return
         if worker.busy or caller.traces:
             self._announce("broadcast", 0 if source == self.index else tensor.nbytes, tensor)
         if not tensor.is_meta:
-            transport = self._data or self._connect()
-            signature = (
-                "broadcast",
-                tensor.dtype,
-                (tensor.nbytes,),
-                f"from rank {rank}",
-                tag,
-                self.ranks,
-                caller.thread,
-            )
+            transport, rank, sizes = self._data or self._connect(), self.ranks[source], (tensor.nbytes,)
+            signature = ("broadcast", tensor.dtype, sizes, f"from rank {rank}", tag, self.ranks, caller.thread)
             self._run(transport, signature, transport.broadcast, tensor, self._ascending.index(rank))
-
-    def scatter(self, pieces: Sequence[Tensor] | None, out: Tensor, source: int, *, tag: int = 0) -> None:
-        """Fills member i's `out` with `pieces[i]` of the member at position `source`. Others' pieces are ignored."""
-        rank = self._rank_at(source)
-        nothing = [out.new_empty(0)] * self.size
-        receives = [*nothing[:source], out, *nothing[source + 1 :]]
-        self._all_to_all(
-            "scatter", pieces or [] if source == self.index else nothing, receives, f"from rank {rank}", tag
-        )
 
     def exchange(self, data: bytes, *, tag: int = 0) -> list[bytes]:
         """Every member's short message. It travels between hosts, so it waits for no accelerator. Not traced."""
@@ -206,23 +203,6 @@ class Group:
 
     def __repr__(self) -> str:
         return f"Group({self.ranks}, {self.device})"
-
-    def _all_to_all(
-        self, kind: str, sends: Sequence[Tensor], receives: Sequence[Tensor], detail: str | None, tag: int
-    ) -> None:
-        index = self.index
-        if not len(sends) == len(receives) == self.size or sends[index].nbytes != receives[index].nbytes:
-            raise self._misfit(kind, sends, receives)
-        if self.size == 1:
-            return assign(receives[0], sends[0])
-        if worker.busy or caller.traces:
-            self._announce(kind, self._bytes_of_others(receives), receives[index])
-        if not receives[index].is_meta:
-            transport = self._data or self._connect()
-            sent = tuple([(send.dtype, send.nbytes) for send in sends])
-            expected = tuple([(receive.dtype, receive.nbytes) for receive in receives])
-            signature = (kind, None, (index, sent, expected), detail, tag, self.ranks, caller.thread)
-            self._run(transport, signature, transport.all_to_all, self._sorted(sends), self._sorted(receives))
 
     def _signature_of_many(self, kind: str, lists: Sequence[Sequence[Tensor]], tag: int) -> Signature:
         bundle = Bundle((members[0].dtype, tuple([tensor.nbytes for tensor in members])) for members in lists)
@@ -304,11 +284,6 @@ class Group:
 
     def _bytes_of_others(self, tensors: Sequence[Tensor]) -> int:
         return sum(tensor.nbytes for tensor in tensors) - tensors[self.index].nbytes
-
-    def _rank_at(self, position: int) -> int:
-        if not 0 <= position < self.size:
-            raise ShardwiseValueError(f"The source must be a position among ranks {self.ranks}. Got {position}.")
-        return self.ranks[position]
 
     def _misfit(self, kind: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> ShardwiseValueError:
         def show(tensors: Sequence[Tensor]) -> str:

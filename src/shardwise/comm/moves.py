@@ -57,7 +57,7 @@ class Move:
     ) -> Tensor:
         """The data travels and arrives as `dtype`. Its gradient travels as `backward_dtype`, by default `local`'s."""
         if local.requires_grad and torch.is_grad_enabled():
-            return _record(local, self, dtype, backward_dtype)
+            return _record(local, self, dtype, backward_dtype, False)
         return self.run(local if dtype is None else local.to(dtype))
 
     def start(
@@ -70,7 +70,7 @@ class Move:
         if not (local.requires_grad and torch.is_grad_enabled()):
             return handle.wait
         # The node is made now, since its place in the graph fixes the order of the collectives in backward.
-        result = _Promise.apply(local, self, dtype, backward_dtype)
+        result = _record(local, self, dtype, backward_dtype, True)
 
         def wait() -> Tensor:
             result.data = handle.wait()
@@ -110,34 +110,31 @@ def between(
 
 
 class _Redistribute(torch.autograd.Function):
+    """If `deferred`, the result has no data yet: see `Move.start`."""
+
     @staticmethod
     def forward(
-        ctx: Any, local: Tensor, move: Move, dtype: torch.dtype | None, backward_dtype: torch.dtype | None
+        ctx: Any,
+        local: Tensor,
+        move: Move,
+        dtype: torch.dtype | None,
+        backward_dtype: torch.dtype | None,
+        deferred: bool,
     ) -> Tensor:
         ctx.move, ctx.backward_dtype = move, backward_dtype or local.dtype
         remember_site(ctx)
+        if deferred:
+            shape = local_shape(move.target, move.rank)
+            return local.new_empty_strided(shape, [0] * len(shape), dtype=dtype, device=move.target_device)
         # Detached, since autograd forbids writing to a view that a custom function returns.
         return move.run(local if dtype is None else local.to(dtype)).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
         if gradient.dtype != ctx.backward_dtype:
             gradient = gradient.to(ctx.backward_dtype)  # the engine casts the result to the input's dtype
-        return ctx.move.transpose(gradient), None, None, None
+        return ctx.move.transpose(gradient), None, None, None, None
 
 
 # `_Redistribute.apply`, without the Python layers that look for transforms and for DTensors.
 _record = torch_private.native_apply().__get__(None, _Redistribute)
-
-
-class _Promise(_Redistribute):
-    """The same node, with a result that has no data yet."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, local: Tensor, move: Move, dtype: torch.dtype | None, backward_dtype: torch.dtype | None
-    ) -> Tensor:
-        ctx.move, ctx.backward_dtype = move, backward_dtype or local.dtype
-        remember_site(ctx)
-        shape = local_shape(move.target, move.rank)
-        return local.new_empty_strided(shape, [0] * len(shape), dtype=dtype, device=move.target_device)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shardwise.base.errors import ShardwiseError, ShardwiseRuntimeError
-from shardwise.base.table import counted
+from shardwise.base.text import counted
 from shardwise.comm.device_mesh import init_device_mesh
 from shardwise.debug import configs
 from shardwise.debug.dry_run import dry_run

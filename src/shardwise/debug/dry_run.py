@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
-from shardwise.base.table import counted, printable, show_bytes, table
+from shardwise.base.text import counted, printable, show_bytes, table
 from shardwise.base.trace import Trace, trace
 from shardwise.debug import memory
 from shardwise.debug.hollow import Hollow, accelerator_kernels

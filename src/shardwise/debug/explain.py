@@ -10,10 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
-from shardwise.base.table import counted, printable, show_bytes, table
+from shardwise.base.text import counted, printable, show_bytes, show_type, table
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.debug import blocks, pictures
-from shardwise.debug.sites import axis_names
 from shardwise.layout import cut as cuts
 from shardwise.layout.placements import Placement, Shard, from_layout, normalize
 from shardwise.models import report
@@ -83,7 +82,9 @@ def explain(
     elif isinstance(source, DTensor):
         explanation = _of_tensor(source._spec)
     elif isinstance(source, Tensor):
-        explanation = Explanation(f"{_kind(source)} on {source.device}", ["A plain tensor: this rank holds all of it."])
+        explanation = Explanation(
+            f"{show_type(source)} on {source.device}", ["A plain tensor: this rank holds all of it."]
+        )
     elif isinstance(source, nn.Module):
         explanation = _of_model(source)
     else:
@@ -97,10 +98,6 @@ def _is_in_notebook() -> bool:
     return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
-def _kind(tensor: Tensor | Spec) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-
-
 def _mesh_in_words(mesh: DeviceMesh) -> str:
     if mesh.mesh_dim_names is None:
         return f"a mesh of {' x '.join(map(str, mesh.shape))}"
@@ -108,7 +105,7 @@ def _mesh_in_words(mesh: DeviceMesh) -> str:
 
 
 def _of_tensor(spec: Spec) -> Explanation:
-    title = f"{_kind(spec)} on {_mesh_in_words(spec.mesh)}"
+    title = f"{show_type(spec)} on {_mesh_in_words(spec.mesh)}"
     if 0 in spec.shape:
         return Explanation(title, [*_roles(spec), "The tensor has no elements."])
     grid, mesh = blocks.grid_of(spec.layout), spec.layout.mesh
@@ -129,7 +126,7 @@ def _roles(spec: Spec) -> Iterator[str]:
     layout = spec.layout
     roles = {axis: f"holds the terms of a pending {op}" for axis, op in layout.partial}
     roles |= {axis: f"cuts dim {dim}" for dim, cut in enumerate(layout.cuts) for axis in cuts.axes_of(cut)}
-    for axis, (name, placement) in enumerate(zip(axis_names(spec.mesh), spec.placements)):
+    for axis, (name, placement) in enumerate(zip(spec.mesh.axis_names, spec.placements)):
         yield f"{name} {roles.get(axis, 'holds copies')}: {_short(placement)}"
 
 
@@ -176,10 +173,9 @@ def _of_move(source: Any, target: Any, mesh: DeviceMesh | None) -> Explanation:
         mesh, target = target.device_mesh, target.placements
     spec = source._spec
     mesh = spec.mesh if mesh is None else given_or_current(mesh)
-    goal, move = redistribute._resolve(spec, mesh, id(mesh), normalize(target, mesh.grid, spec.shape))
-    title = (
-        f"{_kind(spec)} on {_mesh_in_words(spec.mesh)}, from {_listed(spec.placements)} to {_listed(goal.placements)}"
-    )
+    goal, move = redistribute.resolve(spec, mesh, id(mesh), normalize(target, mesh.grid, spec.shape))
+    title = f"{show_type(spec)} on {_mesh_in_words(spec.mesh)}"
+    title += f", from {_listed(spec.placements)} to {_listed(goal.placements)}"
     if mesh is not spec.mesh:
         title += f" on {_mesh_in_words(mesh)}"
     if not move.communicates:
@@ -195,7 +191,7 @@ def _of_move(source: Any, target: Any, mesh: DeviceMesh | None) -> Explanation:
 
 
 def _step_row(step: Step, meshes: Sequence[DeviceMesh], spec: Spec, ranks: set[int]) -> tuple[str, ...]:
-    names = axis_names(next(mesh for mesh in meshes if mesh.grid == step.source.mesh))
+    names = next(mesh for mesh in meshes if mesh.grid == step.source.mesh).axis_names
     axis = "+".join(names[axis] for axis in step.axes) if step.source.mesh == step.target.mesh else "between meshes"
     result = _listed(from_layout(step.target))
     if step.target.shape != spec.shape:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.dtensor import held_by
 
 PARAMETERS, GRADIENTS, STATE, ACTIVATIONS, GATHERED, OTHER = USES = (
     "parameters",
@@ -46,9 +46,8 @@ class Ledger:
 
     def assign(self, tensors: Iterable[Tensor | None], use: str) -> None:
         """Declares what these tensors' memory has been for all along."""
-        for tensor in tensors:
-            local = tensor._local if isinstance(tensor, DTensor) else tensor
-            if local is not None and local.is_meta and local.layout is torch.strided:
+        for local in [held_by(tensor) for tensor in tensors if tensor is not None]:
+            if local.is_meta and local.layout is torch.strided:
                 self.add(local, use).use = use
 
     def totals(self) -> tuple[dict[str, int], dict[str, int]]:

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardwise.base.table import table
+from shardwise.base.text import table
 from shardwise.debug.blocks import Band, Block, Grid
 
 _COLOURS = ("#9ecae9", "#ffbf79", "#a5dba0", "#f7a8a6", "#cbb8e6", "#f2e28b", "#94dcd4", "#d8bfa9")

@@ -159,11 +159,7 @@ def _axes(mesh: DeviceMesh, ranks: tuple[int, ...]) -> tuple[str, ...]:
     if not all(rank in mesh.root.grid for rank in ranks):
         return ()
     spread = zip(*[mesh.root.grid.coordinate(rank) or () for rank in ranks])
-    return tuple(name for name, indices in zip(axis_names(mesh.root), spread) if len(set(indices)) > 1)
-
-
-def axis_names(mesh: DeviceMesh) -> tuple[str, ...]:
-    return mesh.mesh_dim_names or tuple(f"axis {axis}" for axis in range(mesh.ndim))
+    return tuple(name for name, indices in zip(mesh.root.axis_names, spread) if len(set(indices)) > 1)
 
 
 def _name(module: nn.Module, root: nn.Module, backward: bool) -> str:

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from shardwise.base import torch_private
-from shardwise.base.errors import ShardwiseRuntimeError
-from shardwise.tensor.aliasing import version_of
+from shardwise.tensor.aliasing import check_unchanged, version_of
 from shardwise.tensor.dtensor import DTensor
 
 Fetch = Callable[[int], Tensor]  # a gathered parameter, by its index
@@ -56,12 +55,7 @@ def _pack(tensor: Tensor) -> tuple[Tensor, int, Any]:
 
 def _unpack(packed: tuple[Tensor, int, Any]) -> Tensor:
     tensor, version, place = packed
-    if version_of(tensor) != version:  # under hooks, autograd leaves this check to them
-        raise ShardwiseRuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace operation: "
-            f"a {'parameter shard' if place else 'tensor'} of shape {tuple(tensor.shape)} is at version "
-            f"{version_of(tensor)}; expected version {version} instead. Change it after backward, or change a clone."
-        )
+    check_unchanged(tensor, version, "parameter shard" if place else "tensor")
     if place is None:
         return tensor
     fetch, index, *geometry = place

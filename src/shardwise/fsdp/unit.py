@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.comm import background, world
-from shardwise.comm.group import Group, group_of
+from shardwise.comm.group import group_of
 from shardwise.comm.transport.shared_memory import SharedMemoryTransport
 from shardwise.fsdp import buckets, graph
 from shardwise.fsdp.buckets import Member
@@ -74,10 +74,6 @@ class Unit:
         self._clones += 1
         reduction = self.reduction.like(tag=hash((self.reduction.tag, self._clones)))
         return vars(self) | self._idle_state() | {"reduction": reduction, "_clones": 0}
-
-    @property
-    def everyone(self) -> Group:
-        return self.scheme.mesh.group(tuple(range(self.scheme.mesh.ndim)))
 
     @property
     def has_copy(self) -> bool:

@@ -16,7 +16,7 @@ from shardwise.fsdp import containers, graph, saved, slots, stand_ins
 from shardwise.fsdp.schedule import in_backward, schedule
 from shardwise.fsdp.unit import Unit
 from shardwise.tensor import aliasing, autograd
-from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.dtensor import DTensor, held_by
 
 
 def run(unit: Unit, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -64,7 +64,7 @@ def end_unshard(unit: Unit, keep_edits: bool = True) -> None:
         return
     try:
         if keep_edits:  # this is no forward, so a single rank may have written
-            lists = unit.everyone.exchange(json.dumps(visit.edited()).encode(), tag=unit.reduction.tag)
+            lists = unit.scheme.mesh.everyone.exchange(json.dumps(visit.edited()).encode(), tag=unit.reduction.tag)
             visit.keep_edits(sorted({index for message in lists for index in json.loads(message)}))
     finally:
         visit.take_back()
@@ -73,7 +73,7 @@ def end_unshard(unit: Unit, keep_edits: bool = True) -> None:
 
 def _memory(tensor: Tensor) -> object:
     """Equal for a tensor and its views."""
-    local = tensor._local if isinstance(tensor, DTensor) else tensor
+    local = held_by(tensor)
     return local.untyped_storage() if local.layout is torch.strided else id(local)
 
 

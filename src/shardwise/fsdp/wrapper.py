@@ -21,6 +21,7 @@ from shardwise.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, Offl
 from shardwise.layout.placements import Replicate
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.meshes import given_or_current
+from shardwise.tensor.rebinding import take_over
 
 _RESHARDS = {  # by strategy
     "FULL_SHARD": None,
@@ -221,22 +222,15 @@ def _prepare(module: nn.Module, mesh: DeviceMesh, initialize: Any, synchronize: 
             )
         with torch.no_grad():
             if initialize is None:
-                _materialize(filter(lambda tensor: tensor.is_meta, own()), mesh.device)
+                for meta in [tensor for tensor in own() if tensor.is_meta]:  # `to_empty` would break ties
+                    take_over(meta, torch.empty_like(meta, device=mesh.device))
                 module.reset_parameters()  # type: ignore[operator]
             else:
                 initialize(module)
     for tensor in own() if synchronize else ():
         moved = tensor.detach().to(mesh.device)
-        mesh.group(tuple(range(mesh.ndim))).broadcast(moved, 0)
+        mesh.everyone.broadcast(moved, 0)
         tensor.detach().copy_(moved)
-
-
-def _materialize(tensors: Iterable[Tensor], device: torch.device) -> None:
-    """`to_empty`, but ties hold."""
-    for tensor in tensors:
-        empty = torch.empty_like(tensor, device=device)
-        is_parameter = isinstance(tensor, nn.Parameter)
-        torch.utils.swap_tensors(tensor, nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty)
 
 
 def _plain(value: Any) -> Any:

@@ -15,6 +15,7 @@ from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Axes, Mesh
 
 REDUCTIONS = ("sum", "avg", "max", "min", "product")
+IDENTITIES = {"sum": 0, "product": 1}  # for the other reductions, equal terms give that term
 
 
 class Placement:

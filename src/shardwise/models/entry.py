@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import hashlib
 import inspect
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
@@ -14,9 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from shardwise.base import torch_private
+from shardwise.base import memory, torch_private
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.modes import state
+from shardwise.base.text import show_type
+from shardwise.comm import agreement
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.layout import cut as cuts
 from shardwise.layout.layout import Layout
@@ -27,7 +28,7 @@ from shardwise.parallel.activations import distributed
 from shardwise.tensor.arguments import Args, Kwargs, leaves, map_leaves
 from shardwise.tensor.compiler.nodes import one_node
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.random_stream import first_rank_stream
+from shardwise.tensor.random.stream import first_rank_stream
 
 COMPARED_CALLS = 3
 
@@ -90,9 +91,7 @@ class _Entry:
         if self.compared >= COMPARED_CALLS and not state.checked:
             return
         mesh, plain = self.mesh, [x for x in leaves(inputs) if not isinstance(x, DTensor)]
-        group = mesh.group(tuple(range(mesh.ndim)))
-        digests = group.exchange(b"".join(sorted(map(_digest, plain))))
-        differing = [rank for rank, digest in zip(group.ranks, digests) if digest != digests[0]]
+        differing = agreement.dissenters(b"".join(sorted(map(_digest, plain))), mesh.everyone)
         if not differing:
             self.compared += 1
             return
@@ -102,7 +101,7 @@ class _Entry:
             f"    shardwise.DTensor.from_local(part, mesh, {placements})"
         )
         raise ShardwiseValueError(
-            f"Ranks {differing} passed other plain tensors to the model than rank {group.ranks[0]} did. Here their "
+            f"Ranks {differing} passed other plain tensors to the model than rank {mesh.grid.ranks[0]} did. Here their "
             f"shapes are {[tuple(x.shape) for x in plain]}. A parallelized model runs the single-device program, so "
             "every rank passes the whole batch: seed the ranks alike, and use no DistributedSampler."
             + (own_part if self.batch_axes else "")
@@ -179,11 +178,8 @@ def _set(flag: contextvars.ContextVar[bool]) -> Iterator[None]:
 
 
 def _digest(x: Tensor) -> bytes:
-    digest = hashlib.blake2b(f"{x.dtype}{x.shape}".encode(), digest_size=8)
-    if x.layout is torch.strided and not (x.is_meta or x.is_nested) and x.numel():
-        flat = torch.empty(x.numel(), dtype=x.dtype, device="cpu").copy_(x.detach().reshape(-1))
-        digest.update(flat.view(torch.uint8).numpy().data)
-    return digest.digest()
+    has_values = x.layout is torch.strided and not (x.is_meta or x.is_nested)
+    return show_type(x).encode() + (memory.digest(x) if has_values else b"")
 
 
 def _whole(value: Any) -> Any:

@@ -16,7 +16,7 @@ from shardwise.fsdp.api import shard_modules
 from shardwise.fsdp.module import FSDPModule, register_fsdp_forward_method
 from shardwise.fsdp.policies import MixedPrecisionPolicy
 from shardwise.layout.mesh import Axes
-from shardwise.models import agreement, context_parallel, entry, expert_parallel, probe, report, tensor_parallel
+from shardwise.models import context_parallel, entry, expert_parallel, first_values, probe, report, tensor_parallel
 from shardwise.models.build import Build, blocks_of
 from shardwise.models.channels import Channels
 from shardwise.models.recompute import recompute_blocks
@@ -89,7 +89,7 @@ def parallelize(
     active = [name for name in STEPS if name in names and mesh.size(name) > 1]
     channels = probe.follow(model, example_inputs) if "tp" in active else Channels()
 
-    agreement.take_first_ranks_values(model, mesh)
+    first_values.take_first_ranks_values(model, mesh)
     build = Build(model, mesh, batch_dim, sequence_parallel, channels)
     if "tp" in active:
         _apply_overrides(build, styles, kept_whole)

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from shardwise.base.text import table
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.layout import cut as cuts
+from shardwise.layout import runs
 from shardwise.layout.layout import Layout
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.meshes import layout_on
@@ -37,7 +39,7 @@ class ModelPlan:
 
 
 def describe(model: nn.Module, mesh: DeviceMesh) -> ModelPlan:
-    names = mesh.mesh_dim_names or tuple(f"axis {axis}" for axis in range(mesh.ndim))
+    names = mesh.axis_names
     tp = names.index("tp") if "tp" in names and mesh.size("tp") > 1 else None
     words, unrecognized, totals, whole = {}, [], [0] * mesh.size(), 0
     rows: dict[tuple[str, str, str], list[tuple[str, int]]] = defaultdict(list)  # layers that are alike share a row
@@ -55,8 +57,7 @@ def describe(model: nn.Module, mesh: DeviceMesh) -> ModelPlan:
     for (pattern, shape, layout_words), members in rows.items():
         title = f"{pattern} ({len(members)})" if len(members) > 1 else members[0][0]
         cells.append((title, shape, layout_words, f"{sum(size for _, size in members):,}"))
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    lines = ["  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in cells]
+    lines = [table(cells, numbers=(3,))]
     lines.append(f"Bytes per rank: {min(totals):,} to {max(totals):,}, of {whole:,} in the whole model.")
     if unrecognized:
         lines.append(f"Not cut over tp: {', '.join(dict.fromkeys(map(_pattern, unrecognized)))}.")
@@ -83,7 +84,7 @@ def _in_words(layout: Layout, names: tuple[str, ...]) -> str:
     for dim, cut in enumerate(layout.cuts):
         if cut:
             factor = cuts.as_one_factor(cut)
-            sizes = [str(sum(stop - start for start, stop in piece)) for piece in factor.pieces]
+            sizes = [str(runs.length(piece)) for piece in factor.pieces]
             uneven = f" ({'|'.join(sizes if len(sizes) <= 8 else [*sizes[:7], '...'])})" if len(set(sizes)) > 1 else ""
             packed = ", interleaved" if any(len(piece) > 1 for piece in factor.pieces) else ""
             parts.append(f"dim {dim} over {' and '.join(names[axis] for axis in factor.axes)}{uneven}{packed}")

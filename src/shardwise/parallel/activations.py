@@ -102,8 +102,7 @@ def on_mesh(x: DTensor, mesh: DeviceMesh) -> DTensor:
 
 
 def lifted(spec: Spec, mesh: DeviceMesh) -> Spec:
-    layout = layout_on(spec, mesh) or spec.layout
-    return spec_of(mesh, layout, spec.strides, spec.dtype, spec.device, spec.batch_axes)
+    return spec.replace(mesh=mesh, layout=layout_on(spec, mesh) or spec.layout)
 
 
 def meeting(spec: Spec, part: DeviceMesh) -> tuple[Spec, Axes]:

@@ -45,14 +45,14 @@ def sum_gradients_together(root: nn.Module, slots: Sequence[Slot], line: DeviceM
         blocks[parents.get(slot[0], root)].append(slot)
     for module, members in (blocks | {root: list(slots)}).items():
         if len(members) > 1:
-            Bucket(module, members, line, whole_only=True)
+            Bucket(module, members, line)
 
 
 class Bucket:
     """Hooks on `module` that mark the parameters in `slots` along all axes of `mesh`, while its forward runs."""
 
-    def __init__(self, module: nn.Module, slots: Sequence[Slot], mesh: DeviceMesh, whole_only: bool = False) -> None:
-        self.slots, self.mesh, self.whole_only = slots, mesh, whole_only
+    def __init__(self, module: nn.Module, slots: Sequence[Slot], mesh: DeviceMesh) -> None:
+        self.slots, self.mesh = slots, mesh
         self._lent: list[list[tuple[dict[str, Any], str, DTensor]]] = []  # for each forward in progress
         module.register_forward_pre_hook(self._lend)
         module.register_forward_hook(self._restore, prepend=True, always_call=True)
@@ -79,9 +79,7 @@ class Bucket:
             table[name] = parameter
 
     def _takes(self, parameter: Any) -> bool:
-        if not isinstance(parameter, DTensor) or not parameter.requires_grad:
-            return False
-        if self.whole_only and any(parameter._layout.cuts):
+        if not isinstance(parameter, DTensor) or not parameter.requires_grad or any(parameter._layout.cuts):
             return False
         return _marked(parameter._spec, self.mesh, id(self.mesh)) is not None
 

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from shardwise.base import torch_private
-from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.comm.caller import remember_site
 from shardwise.comm.moves import Move, between
 from shardwise.layout import cut as cuts
@@ -25,9 +24,9 @@ from shardwise.layout.cut import WHOLE, Cut, Factor
 from shardwise.rules import attention
 from shardwise.rules.form import Call, Function, Rule
 from shardwise.rules.registry import rule
-from shardwise.rules.stages import by_name
+from shardwise.rules.tools.arguments import by_name
 from shardwise.tensor import autograd
-from shardwise.tensor.aliasing import version_of
+from shardwise.tensor.aliasing import check_unchanged, version_of
 from shardwise.tensor.compiler import traced
 from shardwise.tensor.dtensor import DTensor, wrap
 
@@ -132,13 +131,8 @@ def _keep(tensor: Tensor) -> tuple[Tensor, int]:
 
 
 def _kept(packed: tuple[Tensor, int]) -> Tensor:
-    tensor, version = packed
-    if version_of(tensor) != version:  # under hooks, autograd leaves this check to them
-        raise ShardwiseRuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace operation: a tensor "
-            f"of shape {tuple(tensor.shape)} that attention read or returned. Change a clone of it."
-        )
-    return tensor
+    check_unchanged(*packed)
+    return packed[0]
 
 
 class _GatherAgain(torch.autograd.Function):

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from shardwise.base.errors import ShardwiseKeyError, ShardwiseRuntimeError, ShardwiseValueError
+from shardwise.base.text import listed
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Mesh
 
@@ -81,5 +82,4 @@ _mesh = functools.lru_cache(256)(Mesh)
 
 
 def _some(items: Iterable[Any]) -> str:
-    listed = sorted(items, key=lambda item: (type(item).__name__, item))
-    return str(listed) if len(listed) <= 8 else f"{listed[:8]} and {len(listed) - 8} more"
+    return listed(sorted(items, key=lambda item: (type(item).__name__, item)))

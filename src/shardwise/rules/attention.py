@@ -16,8 +16,10 @@ from shardwise.layout.cut import WHOLE
 from shardwise.layout.layout import Layout
 from shardwise.rules.form import Call, Dim, Function, Misfit, Operand, Rule, Site
 from shardwise.rules.registry import rule
-from shardwise.rules.stages import by_name, is_autocast, product_dtype, wide
-from shardwise.rules.tools import broadcast, layout_of, memory_order, relayout
+from shardwise.rules.tools.arguments import by_name
+from shardwise.rules.tools.dtypes import is_autocast, product_dtype, wide
+from shardwise.rules.tools.shapes import broadcast, memory_order
+from shardwise.rules.tools.stages import layout_of, relayout
 
 _BLOCK_ROWS = 512  # of a causal call: fewer waste less work above the diagonal, more make fewer calls
 _LONG_RUN = 64  # rows that are worth a call of their own

@@ -8,8 +8,10 @@ from torch import Tensor
 from shardwise.rules.form import Call, Function, Misfit, Rule
 from shardwise.rules.normalization import affine, standardized
 from shardwise.rules.registry import rule
-from shardwise.rules.stages import by_name, image_order, in_order, wide
-from shardwise.rules.tools import layout_of, relayout
+from shardwise.rules.tools.arguments import by_name
+from shardwise.rules.tools.dtypes import wide
+from shardwise.rules.tools.shapes import image_order, in_order
+from shardwise.rules.tools.stages import layout_of, relayout
 
 aten = torch.ops.aten
 

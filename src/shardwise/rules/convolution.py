@@ -6,11 +6,12 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwise.rules import halo
 from shardwise.rules.form import Call, Dim, Function, Misfit, Rule, Site
 from shardwise.rules.registry import rule
-from shardwise.rules.stages import by_name, image_order, with_arguments
-from shardwise.rules.tools import sums_exactly
+from shardwise.rules.tools import halo
+from shardwise.rules.tools.arguments import by_name, with_arguments
+from shardwise.rules.tools.dtypes import sums_exactly
+from shardwise.rules.tools.shapes import image_order
 
 
 def for_each_dim(values: int | Sequence[int], count: int) -> list[int]:

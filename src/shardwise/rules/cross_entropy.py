@@ -13,8 +13,9 @@ from shardwise.rules.form import Call, Function, Misfit, Rule, Site
 from shardwise.rules.losses import NONE, SUM, reduced
 from shardwise.rules.reductions import finite_or_zero
 from shardwise.rules.registry import rule
-from shardwise.rules.stages import by_name, result_dtype, summaries, wide, with_arguments
-from shardwise.rules.tools import settled, whole_along
+from shardwise.rules.tools.arguments import by_name, with_arguments
+from shardwise.rules.tools.dtypes import result_dtype, wide
+from shardwise.rules.tools.stages import settled, summaries, whole_along
 
 _CHUNKS = 8
 

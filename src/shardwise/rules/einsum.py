@@ -8,8 +8,7 @@ from torch import Tensor
 
 from shardwise.rules.form import Call, Dim, Label, Misfit, Operand, Rule
 from shardwise.rules.registry import rule
-from shardwise.rules.stages import product_dtype
-from shardwise.rules.tools import sums_exactly
+from shardwise.rules.tools.dtypes import product_dtype, sums_exactly
 
 
 @rule("einsum")

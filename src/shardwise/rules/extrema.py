@@ -9,8 +9,7 @@ from torch import Tensor
 from shardwise.rules.form import Call, Function, Rule, Site
 from shardwise.rules.reductions import along_whole_dims, in_two_stages, keeps_dims, reduced_dims, spans_ranks
 from shardwise.rules.registry import rule
-from shardwise.rules.stages import summaries
-from shardwise.rules.tools import whole_along
+from shardwise.rules.tools.stages import summaries, whole_along
 
 
 class _Graft(torch.autograd.Function):

@@ -170,7 +170,7 @@ class Site:
 
     def indices(self, label: Label, device: torch.device) -> torch.Tensor:
         """`runs(label)`, spelled out."""
-        return torch.cat([torch.arange(*run, device=device) for run in self.runs(label) or ((0, 0),)])
+        return spelled_out(self.runs(label), device)
 
     def locate(self, label: Label, index: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The local positions of global indices, and which are held here. Others get position 0.
@@ -187,3 +187,7 @@ class Site:
             gaps = [start - end for (_, end), (start, _) in itertools.pairwise(((0, 0), *held))]
             here, shift = passed % 2 == 1, bounds.new_tensor([*itertools.accumulate(gaps), 0])[passed // 2]
         return torch.where(here, index - shift, index.masked_fill(valid, 0)), here
+
+
+def spelled_out(held: Runs, device: torch.device) -> torch.Tensor:
+    return torch.cat([torch.arange(*run, device=device) for run in held or ((0, 0),)])

@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise.layout import runs
-from shardwise.rules import positions
 from shardwise.rules.form import Call, Dim, Function, Label, Misfit, Operand, Rule, Site
 from shardwise.rules.registry import rule
-from shardwise.rules.tools import broadcast, whole_along
+from shardwise.rules.tools import positions
+from shardwise.rules.tools.shapes import broadcast
+from shardwise.rules.tools.stages import whole_along
 
 aten = torch.ops.aten
 SUM, MEAN, MAX = range(3)  # the modes of `embedding_bag`

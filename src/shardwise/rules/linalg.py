@@ -13,8 +13,8 @@ from torch import Tensor
 
 from shardwise.rules.form import Call, Function, Misfit, Operand, Rule, Site
 from shardwise.rules.registry import rule
-from shardwise.rules.stages import by_name, with_arguments
-from shardwise.rules.tools import broadcast
+from shardwise.rules.tools.arguments import by_name, with_arguments
+from shardwise.rules.tools.shapes import broadcast
 
 _OF_MATRICES = """
     cholesky cholesky_inverse cholesky_solve geqrf linalg_cholesky linalg_cholesky_ex linalg_det linalg_eig

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from shardwise.rules.form import Call, Dims, Function, Operand, Rule, Site
 from shardwise.rules.registry import rule
-from shardwise.rules.stages import by_name, with_arguments
-from shardwise.rules.tools import broadcast, settled
+from shardwise.rules.tools.arguments import by_name, with_arguments
+from shardwise.rules.tools.shapes import broadcast
+from shardwise.rules.tools.stages import settled
 
 NONE, MEAN, SUM = range(3)  # PyTorch's reductions
 

@@ -2,7 +2,8 @@
 
 from shardwise.rules.form import Call, Dim, Misfit, Operand, Rule
 from shardwise.rules.registry import rule
-from shardwise.rules.tools import broadcast, sums_exactly
+from shardwise.rules.tools.dtypes import sums_exactly
+from shardwise.rules.tools.shapes import broadcast
 
 
 @rule("linear")

@@ -9,8 +9,8 @@ from torch import Tensor
 from shardwise.rules.form import Call, Function, Rule
 from shardwise.rules.reductions import along_whole_dims, keeps_dims, reduced_dims, spans_ranks
 from shardwise.rules.registry import rule
-from shardwise.rules.stages import summaries, wide
-from shardwise.rules.tools import whole_along
+from shardwise.rules.tools.dtypes import wide
+from shardwise.rules.tools.stages import summaries, whole_along
 
 
 @rule("var", "std", "var_mean", "std_mean")

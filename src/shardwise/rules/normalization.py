@@ -9,8 +9,9 @@ from torch import Tensor
 from shardwise.layout import cut as cuts
 from shardwise.rules.form import Call, Dim, Function, Misfit, Rule, Site
 from shardwise.rules.registry import rule
-from shardwise.rules.stages import by_name, image_order, in_order, result_dtype, wide, with_arguments
-from shardwise.rules.tools import broadcast
+from shardwise.rules.tools.arguments import by_name, with_arguments
+from shardwise.rules.tools.dtypes import result_dtype, wide
+from shardwise.rules.tools.shapes import broadcast, image_order, in_order
 
 
 @rule("softmax", "log_softmax", "special_softmax", "special_log_softmax", "_softmax", "_log_softmax", "_safe_softmax")

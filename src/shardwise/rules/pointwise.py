@@ -9,7 +9,8 @@ from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.rules.form import Call, Function, Misfit, Operand, Rule
 from shardwise.rules.registry import rule
-from shardwise.rules.tools import broadcast, memory_order, sums_exactly
+from shardwise.rules.tools.dtypes import sums_exactly
+from shardwise.rules.tools.shapes import broadcast, memory_order
 
 # Elementwise, though PyTorch does not tag them so.
 _UNTAGGED = """

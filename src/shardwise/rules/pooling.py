@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise.rules import halo
 from shardwise.rules.convolution import for_each_dim, zeroed
 from shardwise.rules.form import Call, Function, Misfit, Rule
 from shardwise.rules.registry import rule
-from shardwise.rules.stages import image_order, wide, with_arguments
+from shardwise.rules.tools import halo
+from shardwise.rules.tools.arguments import with_arguments
+from shardwise.rules.tools.dtypes import wide
+from shardwise.rules.tools.shapes import image_order
 
 
 def named(*patterns: str, dims: tuple[int, ...] = (1, 2, 3)) -> list[str]:

@@ -14,7 +14,7 @@ from shardwise.layout.cut import Cut
 from shardwise.layout.runs import Runs
 from shardwise.rules.form import Call, Derived, Dim, Function, Misfit, Operand, Rule, Site
 from shardwise.rules.registry import rule
-from shardwise.rules.tools import memory_order
+from shardwise.rules.tools.shapes import memory_order
 
 aten = torch.ops.aten
 

@@ -8,8 +8,8 @@ import torch
 
 from shardwise.rules.form import Call, Dim, Function, Misfit, Rule, Site
 from shardwise.rules.registry import rule
-from shardwise.rules.stages import result_dtype, summaries, wide
-from shardwise.rules.tools import sums_exactly, whole_along
+from shardwise.rules.tools.dtypes import result_dtype, sums_exactly, wide
+from shardwise.rules.tools.stages import summaries, whole_along
 
 
 def reduced_dims(call: Call) -> list[int]:

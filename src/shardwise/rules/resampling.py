@@ -5,12 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise.rules import halo
 from shardwise.rules.convolution import for_each_dim
 from shardwise.rules.form import Call, Dim, Function, Misfit, Rule, Site
 from shardwise.rules.pooling import named, plane_by_plane, spatial_dims
 from shardwise.rules.registry import rule
-from shardwise.rules.stages import image_order, with_arguments
+from shardwise.rules.tools import halo
+from shardwise.rules.tools.arguments import with_arguments
+from shardwise.rules.tools.shapes import image_order
 
 rule("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "_upsample_lanczos2d_aa")(plane_by_plane)
 

@@ -9,8 +9,8 @@ from shardwise.layout import cut as cuts
 from shardwise.layout.cut import Cut, Factor
 from shardwise.rules.form import Call, Derived, Function, Rule, Site
 from shardwise.rules.registry import functional_form, rule
-from shardwise.rules.stages import result_dtype, wide
-from shardwise.rules.tools import whole_along
+from shardwise.rules.tools.dtypes import result_dtype, wide
+from shardwise.rules.tools.stages import whole_along
 
 # For each scan: how a total joins what follows it, and the total of nothing.
 _JOINS: dict[str, tuple[Function, int]] = {"cumsum": (torch.add, 0), "cumprod": (torch.mul, 1)}

@@ -14,11 +14,13 @@ from torch import Tensor
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
-from shardwise.rules import positions
 from shardwise.rules.form import Call, Dim, Function, Label, Misfit, Rule, Site
 from shardwise.rules.indexing import Indexed, clamped, overhangs, trimmed, unravelled
 from shardwise.rules.registry import rule
-from shardwise.rules.tools import memory_order, settled, sums_exactly
+from shardwise.rules.tools import positions
+from shardwise.rules.tools.dtypes import sums_exactly
+from shardwise.rules.tools.shapes import memory_order
+from shardwise.rules.tools.stages import settled
 
 aten = torch.ops.aten
 

@@ -7,8 +7,8 @@ from torch import Tensor
 from shardwise.rules.form import Call, Dim, Function, Operand, Rule, Site
 from shardwise.rules.reductions import reduced_dims, remaining
 from shardwise.rules.registry import rule
-from shardwise.rules.stages import summaries
-from shardwise.rules.tools import memory_order, whole_along
+from shardwise.rules.tools.shapes import memory_order
+from shardwise.rules.tools.stages import summaries, whole_along
 
 
 @rule("sort", "argsort", "msort")

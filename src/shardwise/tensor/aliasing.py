@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.comm.moves import Move, between
 from shardwise.layout.layout import Layout
 from shardwise.tensor.dtensor import DTensor, wrap
@@ -51,6 +52,16 @@ def note_write(tensor: DTensor) -> None:
 
 def version_of(local: Tensor) -> int:
     return 0 if local.is_inference() else local._version
+
+
+def check_unchanged(saved: Tensor, version: int, role: str = "tensor") -> None:
+    """Under saved-tensor hooks, autograd leaves this check to them."""
+    if version_of(saved) != version:
+        raise ShardwiseRuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"a {role} of shape {tuple(saved.shape)} is at version {version_of(saved)}; expected version {version} "
+            "instead. Change it after backward, or change a clone."
+        )
 
 
 def _stamp(tensor: DTensor) -> tuple[int, int]:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import hashlib
 import threading
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwise.base import memory
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.base.modes import state
+from shardwise.base.text import show_type
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.layout.layout import Layout
 from shardwise.layout.placements import Replicate, from_layout
 from shardwise.tensor.arguments import Args, Kwargs
-from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.dtensor import DTensor, held_by
 from shardwise.tensor.plans import LocalPlan, Plan, Shortcut, ViewPlan, WritePlan
 
 _OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "exponential_"}
@@ -33,7 +34,7 @@ def name_of(func: Any) -> str:
 
 
 def describe(tensor: Tensor) -> str:
-    kind = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+    kind = show_type(tensor)
     return f"{kind} as {list(tensor.placements)}" if isinstance(tensor, DTensor) else f"plain {kind}"
 
 
@@ -99,12 +100,11 @@ def _check_operands(op: Any, plan: LocalPlan, operands: list[Tensor], shown: Any
 
 def check_replicas(tensor: Tensor, mesh: DeviceMesh, layout: Layout, role: str) -> None:
     """Raises on every rank of `mesh` unless those that should hold the same bits of `tensor` do."""
-    local = tensor._local if isinstance(tensor, DTensor) else tensor
+    local = held_by(tensor)
     distinct = layout.cut_axes + layout.partial_axes
     if len(distinct) == mesh.ndim or local.is_meta or local.layout is not torch.strided:
         return
-    data = torch.empty(local.shape, dtype=local.dtype).copy_(local.detach()).view(-1).view(torch.uint8)
-    digests = mesh.group(tuple(range(mesh.ndim))).exchange(hashlib.blake2b(data.numpy().data, digest_size=16).digest())
+    digests = mesh.everyone.exchange(memory.digest(local))
     first: dict[int, tuple[int, bytes]] = {}
     for rank, digest in zip(mesh.grid.ranks, digests):
         other, expected = first.setdefault(mesh.grid.index(mesh.grid.coordinate(rank) or (), distinct), (rank, digest))

@@ -134,7 +134,7 @@ def _layout_of_pieces(
         # Neither a rank outside the mesh nor a compiler hears from the others.
         shape = [custom.get(dim, size * grid.size(axes[dim])) for dim, size in enumerate(mine)]
         return to_layout(placements, grid, shape)
-    messages = mesh.group(tuple(range(grid.ndim))).exchange(json.dumps(mine).encode())
+    messages = mesh.everyone.exchange(json.dumps(mine).encode())
     shapes = dict(zip(grid.ranks, (tuple(json.loads(message)) for message in messages)))
     sizes: list[dict[int, int]] = [{} for _ in mine]  # of each dim's pieces, by position
     for rank, piece in shapes.items():

@@ -319,6 +319,11 @@ def wrap(local: Tensor, spec: Spec) -> DTensor:
     return tensor
 
 
+def held_by(tensor: Tensor) -> Tensor:
+    """The memory that this rank has of a tensor of either kind. To read values, use `autograd.local_of`."""
+    return tensor._local if isinstance(tensor, DTensor) else tensor
+
+
 # These modules implement the methods above, and need the class.
 from shardwise.tensor import aliasing, autograd, boundary, pickling, rebinding  # noqa: E402
 from shardwise.tensor import redistribute as redistribution  # noqa: E402

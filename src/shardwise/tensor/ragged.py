@@ -23,7 +23,7 @@ from shardwise.layout import runs
 from shardwise.layout.cut import WHOLE, Cut
 from shardwise.layout.layout import Layout, summed_over
 from shardwise.rules import indexing, scattering
-from shardwise.rules.form import Call, Function, Misfit, Operand, Rule
+from shardwise.rules.form import Call, Function, Misfit, Operand, Rule, spelled_out
 from shardwise.rules.registry import rule
 from shardwise.tensor import aliasing, autograd, redistribute
 from shardwise.tensor.dtensor import DTensor, wrap
@@ -104,8 +104,7 @@ def nonzero(call: Call) -> Function:
         columns = list(selection.mask.nonzero(as_tuple=True))
         for dim, held in enumerate(layout.runs(x._spec.mesh.coordinate or ())):
             if layout.cuts[dim]:
-                indices = torch.cat([torch.arange(*run, device=x.device) for run in held or ((0, 0),)])
-                columns[dim] = indices[columns[dim]]
+                columns[dim] = spelled_out(held, x.device)[columns[dim]]
         local = torch.stack(columns if layout.shape == x.shape else indexing.unravelled(columns[0], x.shape), 1)
         found = Layout(layout.mesh, (*selection.layout.shape, x.ndim), (*selection.layout.cuts, WHOLE))
         return wrap(local, spec_of(x._spec.mesh, found, None, local.dtype, local.device))

@@ -44,8 +44,7 @@ def set_data(tensor: DTensor, value: Tensor) -> None:
     if value.shape == old.shape and (value._spec.mesh is not old.mesh or value._layout != old.layout):
         spec = spec_of(old.mesh, old.layout, None, value.dtype, value.device)
         value = wrap(redistribute.conform(value, spec).clone(memory_format=torch.contiguous_format), spec)
-    new = value._spec
-    spec = spec_of(new.mesh, new.layout, new.strides, new.dtype, new.device, old.batch_axes)
+    spec = value._spec.replace(batch_axes=old.batch_axes)
     rebind(tensor, _with_data(tensor._local, autograd.local_of(value)), spec)
     tensor._cell, tensor._mirror = aliasing.cell_of(value), None
 
@@ -158,3 +157,13 @@ def _detach_in_place(tensor: DTensor) -> DTensor:
             local.detach_()
     rebind(tensor, local.detach() if local.requires_grad else local, tensor._spec)
     return tensor
+
+
+def take_over(meta: Tensor, real: Tensor) -> None:
+    """Makes `meta` hold what `real` does. It stays the same object, so ties and optimizers follow."""
+    if isinstance(meta, DTensor):
+        meta.data = real
+        return
+    real = nn.Parameter(real, meta.requires_grad) if isinstance(meta, nn.Parameter) else real
+    vars(real).update(vars(meta))
+    torch.utils.swap_tensors(meta, real.requires_grad_(meta.requires_grad))

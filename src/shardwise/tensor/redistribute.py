@@ -35,13 +35,13 @@ def redistribute(
         _check_arguments(mesh, placements, forward_dtype, backward_dtype)
         mesh = source.mesh if mesh is None else given_or_current(mesh)
     try:
-        target, move = _resolve(source, mesh, id(mesh), tuple(placements))  # type: ignore[arg-type]
+        target, move = resolve(source, mesh, id(mesh), tuple(placements))  # type: ignore[arg-type]
     except TypeError:  # perhaps from hashing something that is no placement
         normalize(placements, mesh.grid, source.shape)
         raise
     local = autograd.local_of(tensor)
     if forward_dtype is not None:
-        target = spec_of(mesh, target.layout, target.strides, forward_dtype, target.device)
+        target = target.replace(dtype=forward_dtype)
 
     if async_op and move.communicates and not traced.phase.lowering:
         return _arriving(move.start(local, forward_dtype, backward_dtype), target, local)
@@ -65,7 +65,8 @@ def _check_arguments(mesh: object, placements: object, forward_dtype: object, ba
 
 
 @functools.lru_cache(4096)
-def _resolve(source: Spec, mesh: DeviceMesh, _: int, placements: tuple[Placement, ...]) -> tuple[Spec, Move]:
+def resolve(source: Spec, mesh: DeviceMesh, _: int, placements: tuple[Placement, ...]) -> tuple[Spec, Move]:
+    """The result's spec, and the move to it. `_` is the mesh's id: equal meshes may be slices of different roots."""
     layout = to_layout(placements, mesh.grid, source.shape)
     device = source.device if mesh.device == source.mesh.device or source.device.type == "meta" else mesh.device
     target = spec_of(mesh, layout, None, source.dtype, device)

@@ -56,6 +56,11 @@ class Spec:
         """The spec of the gradient."""
         return self.with_layout(self.layout.dual())
 
+    def replace(self, **changes: Any) -> Spec:
+        """The changes are arguments of `spec_of`."""
+        fields = {name: vars(self)[name] for name in ("mesh", "layout", "strides", "dtype", "device", "batch_axes")}
+        return spec_of(**fields | changes)
+
     def with_layout(self, layout: Layout) -> Spec:
         """The spec of a contiguous copy in `layout`."""
         return spec_of(self.mesh, layout, None, self.dtype, self.device, self.batch_axes)
@@ -64,7 +69,7 @@ class Spec:
         """This spec with the dtype and device of `local`."""
         if local.dtype is self.dtype and local.device == self.device:
             return self
-        return spec_of(self.mesh, self.layout, self.strides, local.dtype, local.device, self.batch_axes)
+        return self.replace(dtype=local.dtype, device=local.device)
 
 
 def spec_of(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +10,8 @@ import torch
 from torch import Tensor
 
 from shardwise.base.errors import ShardwiseError, ShardwiseTypeError, ShardwiseValueError
-from shardwise.comm import world
+from shardwise.base.memory import HOST
+from shardwise.comm import agreement, world
 from shardwise.comm.group import Group, group_of
 from shardwise.comm.moves import Move, between
 from shardwise.comm.pack import BATCH_BYTES, Copy, copy_all
@@ -21,8 +21,6 @@ from shardwise.tensor import aliasing, autograd
 from shardwise.tensor.dtensor import DTensor
 
 State = Mapping[str, Tensor]
-
-_HOST = torch.device("cpu")
 
 
 def transfer(
@@ -40,8 +38,8 @@ def transfer(
     All of `ranks` make the call, by default the whole job. If the two sides do not fit, each of them raises the
     same error before anything is written.
     """
-    here = world.join(_HOST)
-    group = group_of(tuple(range(here.size) if ranks is None else sorted(map(int, ranks))), _HOST)
+    here = world.join(HOST)
+    group = group_of(tuple(range(here.size) if ranks is None else sorted(map(int, ranks))), HOST)
     try:
         statement: Any = _holdings(source, "source", here.rank), _holdings(target, "target", here.rank), batch_bytes
         if not isinstance(batch_bytes, int) or batch_bytes < 0:
@@ -93,18 +91,13 @@ def _holdings(state: State | None, side: str, rank: int) -> dict[str, Holding]:
 
 
 def _gathered(statement: Any, group: Group) -> tuple[list[tuple[int, ...]], list[Any]]:
-    """The distinct statements, and who makes each. Of the ranks that agree, only the first spells it out."""
-    message = pickle.dumps(statement)
-    digest = hashlib.sha256(message).digest()
-    positions: dict[bytes, list[int]] = {}
-    for position, theirs in enumerate(group.exchange(digest)):
-        positions.setdefault(theirs, []).append(position)
-    messages = group.exchange(message if positions[digest][0] == group.index else b"")
-    statements = [pickle.loads(messages[first]) for first, *_ in positions.values()]
+    """Who makes each of the distinct statements, and those statements."""
+    parties, messages = zip(*agreement.distinct(pickle.dumps(statement), group.exchange, group.index))
+    statements = list(map(pickle.loads, messages))
     for error in statements:
         if isinstance(error, ShardwiseError):
             raise error
-    return [tuple([group.ranks[position] for position in same]) for same in positions.values()], statements
+    return [tuple([group.ranks[position] for position in party]) for party in parties], statements
 
 
 def _locals(state: State | None) -> dict[str, Tensor]:
@@ -121,7 +114,7 @@ def _copy(have: Holding, want: Holding, source: Tensor | None, target: Tensor | 
         if holding.device_type == own.type:
             return torch.empty(0, dtype=holding.dtype, device=own), own
         # This rank may have no such device, and needs none: the data crosses between the hosts.
-        return torch.empty(0, dtype=holding.dtype, device=_HOST), torch.device(holding.device_type)
+        return torch.empty(0, dtype=holding.dtype, device=HOST), torch.device(holding.device_type)
 
     (source, here), (target, there) = end(have, source), end(want, target)
     ends = (have.layout, want.layout, rank, here, there)

@@ -12,7 +12,7 @@ from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
 from shardwise.rules import registry
 from shardwise.rules.form import Call, Dim, Function, Rule
-from shardwise.rules.tools import broadcast
+from shardwise.rules.tools.shapes import broadcast
 from shardwise.tensor import dispatch
 
 _TERM = re.compile(r"(\.\.\.)?([A-Za-z_]*)")

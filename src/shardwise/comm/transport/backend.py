@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise.comm.transport.elements import as_bytes, as_rows, assign, assign_bytes, combine, fresh_copy, is_dense
+from shardwise.base.memory import fresh_copy, is_dense
+from shardwise.comm.transport.elements import as_bytes, as_rows, assign, assign_bytes, combine
 from shardwise.comm.transport.interface import Transport
 from shardwise.comm.transport.spans import ALIGNMENT, Span, blocks, rounds
 from shardwise.comm.world import World

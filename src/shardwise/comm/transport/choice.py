@@ -7,6 +7,7 @@ import warnings
 
 import torch
 
+from shardwise.base.memory import HOST
 from shardwise.comm import environment, process_groups, world
 from shardwise.comm.caller import user_line
 from shardwise.comm.faults import CommunicationError, name_ranks
@@ -18,8 +19,6 @@ from shardwise.comm.transport.shared_memory import SharedMemoryTransport
 from shardwise.comm.transport.staged import StagedTransport
 from shardwise.comm.watch import Watch
 from shardwise.comm.world import World
-
-HOST = torch.device("cpu")
 
 _transports: dict[str, Transport] = world.cache()
 

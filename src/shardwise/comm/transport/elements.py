@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from shardwise.base.memory import address_of, fresh_copy, is_dense
+
 REDUCERS: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
     "max": torch.maximum,
@@ -55,11 +57,6 @@ def _combine_widely(parts: Sequence[Tensor], op: str) -> Tensor:
     return combine(wide, op)
 
 
-def fresh_copy(tensor: Tensor) -> Tensor:
-    """A contiguous copy that is no view and has no graph."""
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
-
-
 def same_elements(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors with equally many elements are the same memory, read the same way."""
     if a is b:
@@ -83,18 +80,6 @@ def assign(target: Tensor, source: Tensor) -> None:
         target.view_as(source).copy_(source)
     else:
         target.copy_(source.reshape(target.shape))
-
-
-def is_dense(tensor: Tensor) -> bool:
-    """Whether the tensor's memory is its elements, in row-major order."""
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-
-
-def address_of(tensor: Tensor) -> int:
-    """Where the elements of a dense CPU tensor lie. 0 for any other."""
-    if tensor.is_contiguous() and tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():
-        return tensor.data_ptr()
-    return 0
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

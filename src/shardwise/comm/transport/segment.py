@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from shardwise.base import torch_private
+from shardwise.base.memory import address_of
 from shardwise.comm.transport import semaphore
-from shardwise.comm.transport.elements import BRIEF_BYTES, address_of, move, move_briefly
+from shardwise.comm.transport.elements import BRIEF_BYTES, move, move_briefly
 from shardwise.comm.transport.spans import ALIGNMENT, blocks
 
 _SLOT_BYTES = 1024 * 1024  # what one rank writes and another reads should still be in the cache

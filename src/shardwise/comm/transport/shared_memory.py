@@ -12,10 +12,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from shardwise.base.memory import address_of
 from shardwise.comm.caller import caller
 from shardwise.comm.signature import BALANCE_MODULUS, describe, disagreement, seal
 from shardwise.comm.transport import semaphore
-from shardwise.comm.transport.elements import address_of, assign, combine, same_elements
+from shardwise.comm.transport.elements import assign, combine, same_elements
 from shardwise.comm.transport.interface import Transport
 from shardwise.comm.transport.segment import Segment
 from shardwise.comm.transport.semaphore import post, try_wait

@@ -20,7 +20,7 @@ from shardwise.comm import graph_ops
 from shardwise.tensor import aliasing, autograd
 from shardwise.tensor.arguments import leaves
 from shardwise.tensor.compiler.traced import lowering
-from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.dtensor import DTensor, held_by, wrap
 from shardwise.tensor.spec import Spec
 
 Backend = Callable[[fx.GraphModule, list[Tensor]], Callable[..., Any]]
@@ -124,7 +124,7 @@ def _inline_checkpoints(graph: fx.GraphModule) -> None:
     """Dynamo's checkpoint operator takes no tensor subclass that it does not know, so this stands in for it."""
 
     def recomputed(body: Any, *args: Any, **options: Any) -> Any:
-        if not any(graph_ops.is_being_traced(x._local if isinstance(x, DTensor) else x) for x in leaves(args)):
+        if not any(graph_ops.is_being_traced(held_by(x)) for x in leaves(args)):
             return checkpoint(body, *args, use_reentrant=False)  # as with backend="eager"
         with traceback.preserve_node_meta():  # a compiler ignores the function, and recomputes nodes with these tags
             traceback.get_current_meta().update(recompute=CheckpointPolicy.PREFER_RECOMPUTE, ac_graph_id=next(_regions))

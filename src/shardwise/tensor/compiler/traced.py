@@ -18,8 +18,8 @@ from torch import Tensor
 from shardwise.base import torch_private, trace
 from shardwise.tensor.arguments import Args, Kwargs, leaves, map_leaves
 from shardwise.tensor.dispatch_state import without_modes
-from shardwise.tensor.dtensor import DTensor, Traced, wrap
-from shardwise.tensor.spec import Spec, spec_of
+from shardwise.tensor.dtensor import DTensor, Traced, held_by, wrap
+from shardwise.tensor.spec import Spec
 
 _META = torch.device("meta")
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -119,10 +119,7 @@ def _example(value: Any) -> Any:
     if not isinstance(value, DTensor):
         return _on_meta(list(map(_example, value.shape)), value)
     spec = value._spec.example  # type: ignore[attr-defined]
-    return wrap(
-        _on_meta(spec.local_shape, value),
-        spec_of(spec.mesh, spec.layout, spec.strides, value.dtype, _META, spec.batch_axes),
-    )
+    return wrap(_on_meta(spec.local_shape, value), spec.replace(dtype=value.dtype, device=_META))
 
 
 def _on_meta(shape: Any, like: Tensor) -> Tensor:
@@ -168,7 +165,7 @@ def run_node(function: Callable[..., Any], tensor: Tensor, args: Args, kwargs: K
     (before, *_), after = _run_on_examples(function, (tensor, *args), kwargs)
     if after is before:
         return tensor
-    source = tensor._local if isinstance(tensor, DTensor) else tensor
+    source = held_by(tensor)
     sides = [x._layout.cuts for x in (before, after) if isinstance(x, DTensor)]
     shape = list(source.shape)
     for dim, size in enumerate(after.shape):

@@ -47,7 +47,7 @@ def first_rank_stream(mesh: DeviceMesh, device: torch.device, generator: torch.G
         yield
         return
     get_state, set_state = _state_of(device, generator)
-    own, group, mode = get_state(), mesh.group(tuple(range(mesh.ndim))), _mode[0].encode()
+    own, group, mode = get_state(), mesh.everyone, _mode[0].encode()
     mine = bytes(own.numpy())
     messages = group.exchange(mode + (b"" if group.index else mine))
     if len({message[:1] for message in messages}) > 1:

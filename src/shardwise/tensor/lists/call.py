@@ -17,11 +17,11 @@ from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.base.modes import state
 from shardwise.rules.form import Function, Operand
-from shardwise.rules.tools import memory_order
+from shardwise.rules.tools.shapes import memory_order
 from shardwise.tensor import autograd, redistribute
 from shardwise.tensor.arguments import Args, Kwargs, leaves
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.spec import Spec, dense_strides, spec_of
+from shardwise.tensor.spec import Spec, dense_strides
 
 Specs = tuple[Spec | None, ...]  # of one list; None for a plain tensor
 
@@ -190,6 +190,6 @@ def result_specs(specs: Specs, dtypes: tuple[torch.dtype, ...]) -> Specs:
 
     def dense(spec: Spec, dtype: torch.dtype) -> Spec:
         order = memory_order([Operand(spec.layout, spec.strides, spec.dtype, spec.device)], spec.ndim)
-        return spec_of(spec.mesh, spec.layout, dense_strides(spec.shape, order), dtype, spec.device, spec.batch_axes)
+        return spec.replace(strides=dense_strides(spec.shape, order), dtype=dtype)
 
     return tuple([spec and dense(spec, dtype) for spec, dtype in zip(specs, dtypes)])

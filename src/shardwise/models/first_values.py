@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
-
 import torch
 from torch import Tensor, nn
+from xxhash import xxh3_64_digest
 
 from shardwise.base.errors import ShardwiseValueError
+from shardwise.base.text import show_type
+from shardwise.comm import agreement
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.tensor.dtensor import DTensor
 
@@ -19,9 +20,9 @@ _DIGEST_BYTES = 8
 def take_first_ranks_values(model: nn.Module, mesh: DeviceMesh) -> None:
     """Ranks that loaded one checkpoint, or were seeded alike, send only a fingerprint of each tensor."""
     named = [*model.named_parameters(), *model.named_buffers()]
-    group = mesh.group(tuple(range(mesh.ndim)))
-    outlines = group.exchange(_digest([(name, tuple(x.shape), x.dtype, x.is_meta) for name, x in named]))
-    if differing := [rank for rank, outline in zip(group.ranks, outlines) if outline != outlines[0]]:
+    group = mesh.everyone
+    outline = repr([(name, show_type(x), x.is_meta) for name, x in named])
+    if differing := agreement.dissenters(outline.encode(), group):
         raise ShardwiseValueError(
             f"The model on ranks {differing} differs from that on rank {group.ranks[0]} in the names, shapes or dtypes "
             "of its tensors, or in which of them are on the meta device. Build it alike on every rank."
@@ -39,8 +40,5 @@ def _fingerprint(tensor: Tensor) -> bytes:
     """The sum notices a change anywhere, and the samples one that it rounds away."""
     flat = tensor.reshape(-1)
     total = flat.sum(dtype=torch.float32).item() if flat.is_floating_point() and flat.itemsize > 1 else 0
-    return _digest((total, flat[:: len(flat) // _SAMPLES + 1].tolist(), flat[-_SAMPLES:].tolist()))
-
-
-def _digest(value: object) -> bytes:
-    return hashlib.blake2b(repr(value).encode(), digest_size=_DIGEST_BYTES).digest()
+    samples = flat[:: len(flat) // _SAMPLES + 1].tolist(), flat[-_SAMPLES:].tolist()
+    return xxh3_64_digest(repr((total, samples)).encode())

@@ -1,6 +1,7 @@
-"""Plain-text tables."""
+"""Wording that messages and reports share."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 
 def table(rows: Sequence[Sequence[str]], numbers: Collection[int] = ()) -> str:
@@ -30,3 +31,18 @@ def show_bytes(count: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Sequence[object], most: int = 8) -> str:
+    """Such as `'a', 'b' and 3 more`."""
+    shown = ", ".join(map(repr, items[:most])) or "none"
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def show_type(tensor: Any) -> str:
+    """Such as `float32[2, 3]`, for anything with a dtype and a shape."""
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"

@@ -15,8 +15,8 @@ from shardwise.comm.group import Group
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Axes
 from shardwise.tensor.dtensor import wrap
-from shardwise.tensor.lists_positions import ListCall, Specs
-from shardwise.tensor.spec import Spec, spec_of
+from shardwise.tensor.lists.call import ListCall, Specs
+from shardwise.tensor.spec import Spec
 
 
 class _Batch(NamedTuple):
@@ -138,7 +138,7 @@ def _number(value: Tensor, source: Spec | None) -> Tensor:
 
 @functools.lru_cache(4096)
 def _number_spec(source: Spec, dtype: torch.dtype) -> Spec:
-    return spec_of(source.mesh, Layout.replicated(source.mesh.grid, ()), (), dtype, source.device, source.batch_axes)
+    return source.replace(layout=Layout.replicated(source.mesh.grid, ()), strides=(), dtype=dtype)
 
 
 def _single(name: str, x: Tensor, order: float, dtype: torch.dtype | None) -> Tensor:

@@ -19,11 +19,12 @@ from shardwise.comm import graph_ops
 from shardwise.rules.form import Call, Function, Operand
 from shardwise.rules.pointwise import unchanged
 from shardwise.rules.registry import rule
-from shardwise.tensor import planning, random_counter, random_exact
+from shardwise.tensor import planning
 from shardwise.tensor.arguments import leaves
-from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.tensor.random_stream import first_rank_stream, is_counter_based
-from shardwise.tensor.spec import Spec, spec_of
+from shardwise.tensor.dtensor import DTensor, held_by, wrap
+from shardwise.tensor.random import counter, exact
+from shardwise.tensor.random.stream import first_rank_stream, is_counter_based
+from shardwise.tensor.spec import Spec
 
 Generator = torch.Generator | None
 _CONTIGUOUS = torch.contiguous_format
@@ -49,10 +50,10 @@ def on_whole_operands(call: Call) -> Function | None:
     return run
 
 
-@rule(*random_exact.SEQUENTIAL, "exponential_", "bernoulli_.float", always=True)
+@rule(*exact.SEQUENTIAL, "exponential_", "bernoulli_.float", always=True)
 def filling(call: Call) -> Function:
     op, name, given = call.op, call.op.overloadpacket.__name__, call.arguments
-    transform = random_counter.transform_for(name, given, call.self.dtype)
+    transform = counter.transform_for(name, given, call.self.dtype)
 
     def fill(x: DTensor, *args: Any, **kwargs: Any) -> Tensor:
         def draw(plain: Tensor) -> Tensor:
@@ -61,8 +62,8 @@ def filling(call: Call) -> Function:
         def piece(spec: Spec) -> Tensor:
             if transform and is_counter_based():
                 draw(torch.empty(1, dtype=spec.dtype, device=spec.device))  # PyTorch checks the arguments
-                return random_counter.piece(spec, transform, given["generator"])
-            return random_exact.piece(spec, draw, name in random_exact.SEQUENTIAL)
+                return counter.piece(spec, transform, given["generator"])
+            return exact.piece(spec, draw, name in exact.SEQUENTIAL)
 
         return x if x.is_meta else x.copy_(_drawn(piece, x, x.dtype, given["generator"]))
 
@@ -71,7 +72,7 @@ def filling(call: Call) -> Function:
 
 def _drawn(piece: Callable[[Spec], Tensor], like: DTensor, dtype: torch.dtype, generator: Generator) -> DTensor:
     """What `piece` takes from the first rank's stream. In a compiled graph that is one operator, run at each call."""
-    spec = _settled(like._spec)
+    spec = like._spec.replace(layout=like._layout.settled())
 
     def draw(*_: Tensor) -> Tensor:
         with first_rank_stream(spec.mesh, spec.device, generator):
@@ -84,10 +85,6 @@ def _drawn(piece: Callable[[Spec], Tensor], like: DTensor, dtype: torch.dtype, g
     else:
         local = draw()
     return wrap(local, spec.holding(local))
-
-
-def _settled(spec: Spec) -> Spec:
-    return spec_of(spec.mesh, spec.layout.settled(), spec.strides, spec.dtype, spec.device, spec.batch_axes)
 
 
 @rule("rand_like", "randn_like", "randint_like", always=True)
@@ -152,7 +149,7 @@ def scaled_normal(call: Call) -> Function | None:
 
 def _require(condition: Tensor, message: str) -> None:
     """Checks this rank's piece alone, as a kernel would."""
-    local = condition._local if isinstance(condition, DTensor) else condition
+    local = held_by(condition)
     if not (local.is_meta or graph_ops.is_being_traced(local) or local.all()):
         raise ShardwiseRuntimeError(message)
 
@@ -190,7 +187,7 @@ def fused_dropout(call: Call) -> Function:
             kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
         else:
             mask = functools.partial(
-                random_exact.piece, draw=lambda plain: torch.native_dropout(plain, p, True)[1], sequential=False
+                exact.piece, draw=lambda plain: torch.native_dropout(plain, p, True)[1], sequential=False
             )
             kept = torch.empty_like(x, dtype=torch.bool).copy_(_drawn(mask, x, torch.bool, None))
         return x * kept * (1 / (1 - p) if p < 1 else 0.0), kept

@@ -1,12 +1,11 @@
-"""Pieces that rules of several families share."""
+"""Broadcasting, and the order of a result's dims in memory."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from shardwise.layout.cut import WHOLE
-from shardwise.layout.layout import Layout, Shape
+from shardwise.layout.layout import Shape
 from shardwise.rules.form import Dim, Misfit, Operand
 
 
@@ -52,35 +51,14 @@ def memory_order(operands: Sequence[Operand], ndim: int, memory_format: Any = No
     return inner_first[::-1]
 
 
-def sums_exactly(dtype: torch.dtype) -> bool:
-    """Whether terms in `dtype` still add up after widening. Narrow integers wrap, and bools saturate."""
-    return dtype.is_floating_point or dtype.is_complex or dtype == torch.int64
+def image_order(*operands: Operand) -> list[int] | None:
+    """The order of an image operator's result: channels last if they are so in any of `operands`."""
+    for x in operands:
+        if x.ndim in (4, 5) and x.shape[1] > 1 and x.strides[1] == 1 and x.strides[-1] > 1:
+            return [0, *range(2, x.ndim), 1]
+    return None
 
 
-# The functions below serve decompositions, which compute on distributed and plain tensors alike.
-
-
-def layout_of(x: Any) -> Layout | None:
-    """The layout of a distributed tensor; None for a plain one."""
-    return getattr(x, "_layout", None)
-
-
-def relayout(x: Any, layout: Layout) -> Any:
-    """The distributed tensor `x` in another layout on its mesh, as an operator would fetch it."""
-    return x._relayout(layout)
-
-
-def settled(x: Any) -> Any:
-    """`x` with its pending reductions done."""
-    layout = layout_of(x)
-    return relayout(x, layout.settled()) if layout and layout.partial else x
-
-
-def whole_along(x: Any, dims: Sequence[int]) -> Any:
-    """`x` with `dims` gathered, and its other cuts kept."""
-    layout = layout_of(x)
-    if layout is None:
-        return x
-    gathered = [dim % x.ndim for dim in dims]
-    kept = tuple(WHOLE if dim in gathered else cut for dim, cut in enumerate(layout.cuts))
-    return relayout(x, Layout(layout.mesh, layout.shape, kept))
+def in_order(result: torch.Tensor, order: list[int] | None) -> torch.Tensor:
+    """`result` with the strides of an `image_order`: a caller's `view` depends on them."""
+    return result.permute(order).contiguous().movedim(-1, 1) if order else result.contiguous()

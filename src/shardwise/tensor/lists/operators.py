@@ -17,9 +17,10 @@ from shardwise.base import torch_private
 from shardwise.base.modes import state
 from shardwise.rules.form import Function
 from shardwise.rules.registry import rule
-from shardwise.tensor import audit, lists_reductions, redistribute
+from shardwise.tensor import audit, redistribute
 from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.tensor.lists_positions import ListCall, result_specs
+from shardwise.tensor.lists import reductions
+from shardwise.tensor.lists.call import ListCall, result_specs
 from shardwise.tensor.overrides import override
 
 _SINGLE_NAMES = {"maximum": "clamp_min", "minimum": "clamp_max"}  # these take numbers as well as tensors
@@ -72,7 +73,7 @@ def _unscale(call: ListCall) -> None:
     call.note_writes(call.lists)
     for position in call.apart:
         _run_on_copies(call, position, call.lists)
-    for group in lists_reductions.groups_across_cuts(call.specs[0]):
+    for group in reductions.groups_across_cuts(call.specs[0]):
         flag.copy_(group.all_reduce(flag.to(group.device), "max"))
     if flag is not found_inf:
         found_inf.copy_(flag)
@@ -105,7 +106,7 @@ def _handler(name: str) -> Callable[[ListCall], Any] | None:
     if name == "_amp_foreach_non_finite_check_and_unscale_":
         return _unscale
     if name in ("_foreach_norm", "_foreach_powsum", "_foreach_max"):
-        return lists_reductions.reduce_each
+        return reductions.reduce_each
     if not name.startswith("_foreach_"):
         return None
     return _one_by_one if name == "_foreach_mm" else _elementwise

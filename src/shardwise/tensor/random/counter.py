@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.layout.runs import Runs
+from shardwise.rules.form import spelled_out
 from shardwise.tensor.spec import Spec
 
 Transform = Callable[[Tensor], Tensor]  # from 64 random bits to a value
@@ -56,8 +56,8 @@ def piece(spec: Spec, transform: Transform, generator: torch.Generator | None) -
     *outer, (width, held) = dims or [(1, ((0, 1),))]
     rows = key.new_zeros(1)
     for size, indices in outer:
-        rows = (rows[:, None] * size + _spelled_out(indices, spec.device)).flatten()
-    rows, columns = rows.mul_(width).mul_(_STEP).add_(key), _spelled_out(held, spec.device).mul_(_STEP)
+        rows = (rows[:, None] * size + spelled_out(indices, spec.device)).flatten()
+    rows, columns = rows.mul_(width).mul_(_STEP).add_(key), spelled_out(held, spec.device).mul_(_STEP)
     table = (torch.view_as_real(local) if local.is_complex() else local).view(len(rows), len(columns))
     batch = 1 << (15 if spec.device.type == "cpu" else 24)  # in the CPU's cache; or enough to fill an accelerator
     height = max(1, batch // len(columns))
@@ -65,10 +65,6 @@ def piece(spec: Spec, transform: Transform, generator: torch.Generator | None) -
         for some_columns, block in zip(columns.split(batch), band.split(batch, 1)):
             block.copy_(transform(_scrambled(some_rows[:, None] + some_columns)))
     return local
-
-
-def _spelled_out(held: Runs, device: torch.device) -> Tensor:
-    return torch.cat([torch.arange(*run, device=device) for run in held])
 
 
 def _shifted(bits: Tensor, count: int) -> Tensor:

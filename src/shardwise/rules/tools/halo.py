@@ -21,8 +21,8 @@ from shardwise.layout import cut as cuts
 from shardwise.layout import runs
 from shardwise.layout.cut import WHOLE, Cut, Factor
 from shardwise.rules.form import Call, Derived, Function, Operand, Rule, Site
-from shardwise.rules.stages import image_order, in_order
-from shardwise.rules.tools import layout_of, relayout
+from shardwise.rules.tools.shapes import image_order, in_order
+from shardwise.rules.tools.stages import layout_of, relayout
 
 
 class Windows(NamedTuple):

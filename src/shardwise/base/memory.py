@@ -1,0 +1,44 @@
+"""A plain tensor's elements as bytes."""
+
+from __future__ import annotations
+
+import ctypes
+
+import torch
+import xxhash
+from torch import Tensor
+
+HOST = torch.device("cpu")
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the tensor's memory is its elements, in row-major order."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def address_of(tensor: Tensor) -> int:
+    """Where the elements of a dense CPU tensor lie. 0 for any other."""
+    if tensor.is_contiguous() and tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():
+        return tensor.data_ptr()
+    return 0
+
+
+def fresh_copy(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+    """A dense copy that is no view and has no graph."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=device or tensor.device).copy_(tensor.detach())
+
+
+def dense_on_host(tensor: Tensor) -> Tensor:
+    """Copies only if it must."""
+    return tensor if address_of(tensor) else fresh_copy(tensor, HOST)
+
+
+def memory_of(dense: Tensor) -> memoryview:
+    """Valid while `dense` lives. Going through NumPy would forbid resizing the storage for good."""
+    return memoryview((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())).cast("B")
+
+
+def digest(tensor: Tensor) -> bytes:
+    """Equal for tensors whose elements have the same bits, whatever their strides and devices."""
+    dense = dense_on_host(tensor)
+    return xxhash.xxh3_128_digest(memory_of(dense))

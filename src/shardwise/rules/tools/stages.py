@@ -1,0 +1,51 @@
+"""For rules that work in two stages: a kernel on each rank's piece, then a finish on the distributed results.
+
+A finish, like a decomposition, computes on distributed and plain tensors alike.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shardwise.layout import cut as cuts
+from shardwise.layout import runs
+from shardwise.layout.cut import WHOLE, Cut
+from shardwise.layout.layout import Layout
+from shardwise.rules.form import Derived, Dim, Operand
+
+
+def at_most(count: int, cut: Cut) -> Cut:
+    """The cut of a dim to which each rank gives `count` of the elements that it holds under `cut`, or all of them."""
+    factor = cuts.as_one_factor(cut)
+    sizes = [min(count, runs.length(piece)) for piece in factor.pieces]
+    return cuts.from_sizes(sizes, factor.axes)
+
+
+def summaries(x: Operand, dims: list[int], count: int = 1) -> list[Dim]:
+    """The labels of a result that has `count` elements from each rank along `dims`."""
+    return [Derived(dim, lambda cut: at_most(count, cut)) if dim in dims else dim for dim in range(x.ndim)]
+
+
+def layout_of(x: Any) -> Layout | None:
+    """The layout of a distributed tensor; None for a plain one."""
+    return getattr(x, "_layout", None)
+
+
+def relayout(x: Any, layout: Layout) -> Any:
+    """The distributed tensor `x` in another layout on its mesh, as an operator would fetch it."""
+    return x._relayout(layout)
+
+
+def settled(x: Any) -> Any:
+    """`x` with its pending reductions done."""
+    layout = layout_of(x)
+    return relayout(x, layout.settled()) if layout and layout.partial else x
+
+
+def whole_along(x: Any, dims: Sequence[int]) -> Any:
+    """`x` with `dims` gathered, and its other cuts kept."""
+    layout = layout_of(x)
+    if layout is None:
+        return x
+    gathered = [dim % x.ndim for dim in dims]
+    kept = tuple(WHOLE if dim in gathered else cut for dim, cut in enumerate(layout.cuts))
+    return relayout(x, Layout(layout.mesh, layout.shape, kept))
