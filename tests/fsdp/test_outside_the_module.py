@@ -1,5 +1,7 @@
 """A sharded parameter that meets this rank's own activations while it is not gathered."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -26,6 +28,25 @@ def test_gradients_are_averaged(mesh, name):
     for ranks in (mesh, mesh.flatten()):
         model, reference = twins(mlp())
         check_training(fully_shard(model, mesh=ranks), reference, ranks, LOSSES[name])
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@on_ranks(3)
+def test_the_divide_factor_applies(mesh, name):
+    model, reference = twins(mlp())
+    fully_shard(model, mesh=mesh).set_gradient_divide_factor(0.5)
+    model, batches = copy.deepcopy(model), torch.randn(3, 3, 5)
+    LOSSES[name](model, batches[mesh.get_rank()]).backward()
+    (sum(LOSSES[name](reference, x) for x in batches) / 0.5).backward()
+    same(gradients(model), gradients(reference))
+
+
+@on_ranks(2)
+def test_parameters_with_different_divide_factors_cannot_mix(mesh):
+    model, _ = sharded_twins(mlp(), mesh)
+    model[0].set_gradient_divide_factor(1.0)
+    with pytest.raises(ShardwiseError, match=r"different factors, \[1.0, 2\]"):
+        torch.randn(3, 7) * (model[0].bias + model[2].bias)
 
 
 @on_ranks(2, 2)

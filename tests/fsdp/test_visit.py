@@ -353,3 +353,27 @@ def test_a_write_to_an_output_that_is_also_the_input_raises(mesh):
     returned.mul_(2)
     with pytest.raises(ShardwiseError, match="written in place"):
         (returned + x).sum().backward()
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (2, 3, 5)], ids=["base", "view"])
+@on_ranks(2)
+def test_a_write_to_an_output_that_a_hook_kept_raises(mesh, shape):
+    kept, layer = {}, nn.Linear(5, 5)
+    layer.register_forward_hook(lambda module, args, output: kept.update(output=output))
+    fully_shard(layer, mesh=mesh)
+    for written, used in [("returned", "output"), ("output", "returned")]:
+        kept["returned"] = layer(torch.randn(shape))
+        kept[written].mul_(2)
+        with pytest.raises(ShardwiseError, match="another name"):
+            kept[used].sum().backward()
+
+
+@on_ranks(2)
+def test_a_write_to_an_output_with_no_other_name_is_sound(mesh):
+    def forward(n, x):
+        hidden, passed_on = n.b(n.a(x).relu_())
+        return hidden.mul_(passed_on.add_(1))
+
+    model = Net(forward, a=nn.Linear(5, 5), b=Net(lambda n, x: (n.c(x * 2), x + 0), c=nn.Linear(5, 5)))
+    model.a.register_forward_hook(lambda module, args, output: setattr(module, "seen", output.detach()))
+    check_gradients(*sharded_twins(model, mesh), mesh, batches=torch.randn(2, 2, 3, 5))

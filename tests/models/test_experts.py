@@ -1,4 +1,5 @@
 import copy
+import types
 import warnings
 
 import pytest
@@ -188,6 +189,27 @@ def test_other_experts_are_sharded_in_place(mesh, kind):
 def test_each_setting_of_a_class_gets_its_own_trial():
     stacks = nn.ModuleList([NoisyStack(3, rate=0.0), NoisyStack(3)])
     assert expert_stacks.find(stacks) == [stacks[0]]
+
+
+CAPACITY = 300
+
+
+@pytest.mark.parametrize(
+    "kept",
+    [
+        lambda self, rows, slots: (rows[:64], slots[:64]),
+        lambda self, rows, slots: (rows[:CAPACITY], slots[:CAPACITY]),
+        lambda self, rows, slots: (rows[: self.limit], slots[: self.limit]),
+        lambda self, rows, slots: (rows[: self.config.limit_of_config], slots[: self.config.limit_of_config]),
+        lambda self, rows, slots, limit=5000: (rows[:limit], slots[:limit]),
+    ],
+    ids=["constant", "global", "attribute", "config", "default"],
+)
+def test_the_trial_exceeds_a_large_capacity(kept):
+    limited, unlimited = type("Limited", (Stack,), {"kept": kept})(3), Stack(3)
+    for stack in (limited, unlimited):
+        stack.limit, stack.config = 1000, types.SimpleNamespace(limit_of_config=2000)
+    assert expert_stacks.find(nn.ModuleList([limited, unlimited])) == [unlimited]
 
 
 def test_the_trial_of_a_stack_leaves_no_trace():

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import shardwise
-from shardwise import Shard
+from shardwise import Replicate, Shard
 from tests.oracle import check, place, same
 from tests.ranks import on_ranks
 
@@ -106,3 +106,18 @@ def test_a_packed_projection_comes_apart_locally(mesh):
 def test_as_strided_refuses_a_view_with_gaps(mesh):
     with pytest.raises(NotImplementedError, match="contiguous"):
         place(torch.randn(4, 4), mesh, Shard(0))[:, ::2].as_strided((2,), (1,))
+
+
+@on_ranks(2)
+def test_as_strided_refuses_an_offset_into_a_view_that_starts_later(mesh):
+    whole = torch.randn(4, 4)
+    for placement in (Shard(0), Replicate()):
+        x = place(whole, mesh, placement)
+        same(x[:3].as_strided((2,), (1,), 5), whole[:3].as_strided((2,), (1,), 5))
+        same(x[1:].as_strided((2,), (1,)), whole[1:].as_strided((2,), (1,)))
+        same(x[1:].clone().as_strided((2,), (1,), 5), whole[1:].clone().as_strided((2,), (1,), 5))
+        for view in (x[1:], x[1:].view(-1), x.chunk(2)[1]):
+            with pytest.raises(NotImplementedError, match="starts later"):
+                view.as_strided((2,), (1,), 5)
+            with pytest.raises(NotImplementedError, match="starts later"):
+                view.as_strided_scatter(torch.ones(2), (2,), (1,), 5)

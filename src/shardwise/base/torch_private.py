@@ -138,6 +138,11 @@ def flattened_dims(root: Any) -> dict[str, tuple[str, ...]]:
     return {name: joined(flat) for name, flat in root._flatten_mapping.items()}
 
 
+def base_of(tensor: Any) -> Any:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def hooks_of(tensor: Any) -> tuple[Any, Any]:
     """The dicts of a tensor's gradient hooks and post-accumulation hooks."""
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks

@@ -10,13 +10,14 @@ makes every rank reach `_Gather`, even one that used none of the parameters.
 
 from __future__ import annotations
 
-import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.comm.caller import remember_site
 from shardwise.fsdp import buckets
@@ -48,20 +49,36 @@ def attach(link: Link, shards: Sequence[Tensor], gathered: Sequence[Tensor]) -> 
 
 
 def gate(output: Tensor, token: Tensor | None, on_entering: Callable[[], None], is_shared: bool) -> Tensor:
-    """`is_shared`: the output's memory has another name, which autograd will not know to be the result's."""
-    if is_shared and output.requires_grad:
-        on_entering = functools.partial(_unless_written, output.detach(), version_of(output), on_entering)
-    return _Gate.apply(output, token, on_entering)
+    """An alias of `output`. `is_shared`: another output that gets a gate has the same memory."""
+    gated = _Gate.apply(output, token, on_entering)
+    if output.requires_grad:
+        base = torch_private.base_of(output)
+        watch = _WriteWatch(base, is_shared)
+        for node in filter(None, (gated.grad_fn, base.grad_fn)):  # a loss may come through either name
+            node.register_prehook(watch.check)
+    return gated
 
 
-def _unless_written(output: Tensor, version: int, on_entering: Callable[[], None]) -> None:
-    if version_of(output) != version:
-        raise ShardwiseRuntimeError(
-            f"A fully_shard module returned a tensor of shape {tuple(output.shape)} that shares memory with its "
-            "input or another output, and that memory was then written in place, so the gradient would be wrong. "
-            "Write out of place (x = x + y, inplace=False), or return a clone()."
-        )
-    on_entering()
+class _WriteWatch:
+    """Autograd does not know that a gate's result is an alias. So a write is sound only once it has no other name."""
+
+    def __init__(self, base: Tensor, is_shared: bool) -> None:
+        self._memory: Tensor | None = base.detach()
+        self._version = version_of(base)
+        self._last_name = None if is_shared else weakref.ref(base, self._end)  # views keep their base alive
+
+    def _end(self, _: object) -> None:
+        if self._memory is not None and version_of(self._memory) == self._version:
+            self._memory = None
+
+    def check(self, gradients: object) -> None:
+        if self._memory is not None and version_of(self._memory) != self._version:
+            raise ShardwiseRuntimeError(
+                f"A fully_shard module returned a tensor whose memory, of {self._memory.numel()} elements, was then "
+                "written in place while it had another name: an input, another output, or a tensor that a hook or the "
+                "module kept. The gradient would be wrong. Write out of place (x = x + y, inplace=False), keep a "
+                "detach(), or return a clone()."
+            )
 
 
 def _nothing(link: Link) -> Tensor:

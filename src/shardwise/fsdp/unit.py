@@ -20,6 +20,8 @@ from shardwise.fsdp.reduction import Reduction
 from shardwise.fsdp.sharding import Scheme
 from shardwise.fsdp.slots import Slot
 from shardwise.fsdp.stand_ins import stamp
+from shardwise.tensor import data_parallel
+from shardwise.tensor.dtensor import held_by
 
 if TYPE_CHECKING:
     from shardwise.fsdp.visit import Visit
@@ -54,7 +56,7 @@ class Unit:
         # The tag is on each of the unit's collectives, so that ranks in different units cannot mix weights up.
         self.reduction = Reduction(tag=_units_made[ranks])
         self._clones = 0
-        vars(self).update(self._idle_state())
+        self.__setstate__(self._idle_state())
 
     users: int  # visits that have lent the copy to the modules
     successor: Unit | None  # what ran next in the last forward
@@ -74,6 +76,15 @@ class Unit:
         self._clones += 1
         reduction = self.reduction.like(tag=hash((self.reduction.tag, self._clones)))
         return vars(self) | self._idle_state() | {"reduction": reduction, "_clones": 0}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        data_parallel.owners.add(self)
+
+    def divisors(self) -> dict[int, float]:
+        if (divisor := self.reduction.divisor) is None:
+            return {}
+        return {id(held_by(slot.parameter)): divisor for slot in self.slots if slot.parameter is not None}
 
     @property
     def has_copy(self) -> bool:

@@ -23,7 +23,7 @@ def run(unit: Unit, module: nn.Module, function: Callable[..., Any], args: Any, 
     """Calls a method of one of the unit's modules with its parameters gathered."""
     with contextlib.ExitStack() as stack:
         visit, args, kwargs = _enter(stack, unit, module, args, kwargs)
-        return visit.conclude(function(*args, **kwargs), (args, kwargs))
+        return visit.conclude(function(*args, **kwargs))
 
 
 def _enter(stack: contextlib.ExitStack[Any], unit: Unit, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -142,11 +142,11 @@ class Visit:
 
     # Forward
 
-    def conclude(self, output: Any, inputs: Any) -> Any:
+    def conclude(self, output: Any) -> Any:
         self.keep_edits(self.edited())
         if self.unit.precision.output_dtype:
             output = containers.cast(output, self.unit.precision.output_dtype)
-        return self._gated(output, inputs) if self.members and not torch.is_inference_mode_enabled() else output
+        return self._gated(output) if self.members and not torch.is_inference_mode_enabled() else output
 
     def edited(self) -> list[int]:
         return [i for i, tensor in enumerate(self._stand_ins) if stand_ins.stamp(tensor) != self._stamps[i]]
@@ -156,10 +156,10 @@ class Visit:
             members, tensors = [self.members[i] for i in edited], [self._stand_ins[i] for i in edited]
             stand_ins.write_back(members, tensors, self.unit.reduction.tag)
 
-    def _gated(self, output: Any, inputs: Any) -> Any:
+    def _gated(self, output: Any) -> Any:
         found = containers.tensors_in(output)
         if not found and hasattr(output, "__dict__") and not isinstance(output, nn.Module | type):
-            self._gated(vars(output), inputs)  # an object of any other class, such as a distribution
+            self._gated(vars(output))  # an object of any other class, such as a distribution
             return output
         chosen = [tensor for tensor in found if tensor.requires_grad]
         if not chosen and self._tracked and self._token is not None:  # other ranks may have used the parameters
@@ -169,7 +169,7 @@ class Visit:
             return output
         entering = functools.partial(self._enter_backward, schedule.tick(), schedule.finish(self.unit))
         distinct = {id(x): x for x in chosen}
-        names = collections.Counter(map(_memory, [*distinct.values(), *containers.tensors_in(inputs)]))
+        names = collections.Counter(map(_memory, distinct.values()))
         gated = {key: self._gate(x, entering, is_shared=names[_memory(x)] > 1) for key, x in distinct.items()}
         return containers.replace_tensors(lambda tensor: gated.get(id(tensor), tensor), output)
 

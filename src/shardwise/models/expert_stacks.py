@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from types import CodeType
 
 import torch
 from torch import Tensor, nn
 
-_TRIAL_TOKENS = 64
+_FEWEST_TOKENS = 64
+_LARGEST_CAPACITY = 1 << 16
+_LARGEST_CHEAP_DIM = 1024
 _TRIAL_CHOICES = 2
 
 
@@ -21,7 +24,7 @@ def find(model: nn.Module) -> list[nn.Module]:
     verdicts: dict[tuple[object, ...], bool] = {}
     stacks = []
     for module in filter(_looks_like_a_stack, model.modules()):
-        kind = type(module), *(parameter.shape for parameter in module.parameters()), *_settings(module)
+        kind = type(module), *(p.shape for p in module.parameters()), *_settings(module), _trial_size(module)
         if kind not in verdicts:
             verdicts[kind] = _is_declared_a_stack(module) or _behaves_like_a_stack(module)
         if verdicts[kind]:
@@ -43,6 +46,28 @@ def _settings(module: nn.Module) -> list[object]:
     """Modules of one class may differ in a rate of dropout, or in a capacity."""
     values = [value for part in module.modules() for value in (type(part), *vars(part).values())]
     return [value for value in values if isinstance(value, type | int | float | str | None)]
+
+
+def _trial_size(module: nn.Module) -> int:
+    """More tokens than any number that could be a capacity. The large dims of the weights would make the trial slow."""
+    large_dims = {size for parameter in module.parameters() for size in parameter.shape if size > _LARGEST_CHEAP_DIM}
+    numbers = {value for value in _named_in_code(module) if type(value) is int and value <= _LARGEST_CAPACITY}
+    return max(_FEWEST_TOKENS, max(numbers - large_dims, default=0) + 2)
+
+
+def _named_in_code(module: nn.Module) -> Iterator[object]:
+    """The constants in the module's methods, and whatever their names stand for: in it, in its config, or globally."""
+    holders = [module, *vars(module).values()]
+    for kind in itertools.takewhile(lambda kind: kind is not nn.Module, type(module).__mro__):
+        for method in [f for name, f in vars(kind).items() if inspect.isfunction(f) and name != "__init__"]:
+            method = inspect.unwrap(method)
+            yield from (*(method.__defaults__ or ()), *inspect.getclosurevars(method).nonlocals.values())
+            codes = [method.__code__]
+            for code in codes:
+                codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+                yield from code.co_consts
+                yield from map(method.__globals__.get, code.co_names)
+                yield from (inspect.getattr_static(holder, name, None) for holder in holders for name in code.co_names)
 
 
 def _looks_like_a_stack(module: nn.Module) -> bool:
@@ -76,8 +101,9 @@ def _behaves_like_a_stack(module: nn.Module) -> bool:
 def _sums_its_experts(module: nn.Module, parameters: Mapping[str, Tensor], width: int) -> bool:
     """Whether the result is what each expert gives alone, for tokens that all crowd the first and the last expert."""
     kind, total = type(module), len(next(iter(parameters.values())))
-    tokens, weights = torch.randn(_TRIAL_TOKENS, width), torch.rand(_TRIAL_TOKENS, _TRIAL_CHOICES)
-    choices = torch.tensor([0, total - 1]).repeat(_TRIAL_TOKENS, 1)
+    count = _trial_size(module)
+    tokens, weights = torch.randn(count, width), torch.rand(count, _TRIAL_CHOICES)
+    choices = torch.tensor([0, total - 1]).repeat(count, 1)
     expected = torch.zeros_like(tokens)
     try:
         result = with_experts(module, kind, parameters, total).forward(tokens.clone(), choices, weights)

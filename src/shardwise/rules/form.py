@@ -52,12 +52,18 @@ class Misfit(Exception):
 class Operand:
     """What a rule sees of a tensor."""
 
-    __slots__ = ("batch_axes", "device", "dtype", "layout", "ndim", "shape", "strides")
+    __slots__ = ("batch_axes", "device", "dtype", "is_shifted", "layout", "ndim", "shape", "strides")
 
     def __init__(
-        self, layout: Layout, strides: Shape, dtype: torch.dtype, device: torch.device, batch_axes: Axes = ()
+        self,
+        layout: Layout,
+        strides: Shape,
+        dtype: torch.dtype,
+        device: torch.device,
+        batch_axes: Axes = (),
+        is_shifted: bool = False,
     ) -> None:
-        self.batch_axes = batch_axes
+        self.batch_axes, self.is_shifted = batch_axes, is_shifted
         self.layout, self.strides, self.dtype, self.device = layout, strides, dtype, device
         self.shape, self.ndim = layout.shape, len(layout.shape)
 

@@ -197,10 +197,11 @@ def diagonal(call: Call) -> Rule:
     return _view(x, dims, [*batch, Derived(first, stretch)], kernel=kernel)
 
 
-@rule("as_strided")
+@rule("as_strided", "as_strided_copy", always=True)
 def as_strided(call: Call) -> Function | None:
     """Its arguments address the single-device memory, and a gathered copy is contiguous. So order the dims alike."""
     x = call.self
+    _refuse_offset_into_view(call)
     order = sorted(range(x.ndim), key=lambda dim: -x.strides[dim])
     memory = torch.empty_strided(x.shape, x.strides, device="meta")
     if memory.is_contiguous() or x.layout.is_replicated:
@@ -211,6 +212,15 @@ def as_strided(call: Call) -> Function | None:
             "gaps or overlaps, whose memory is spread over ranks. Call as_strided on its base, or on contiguous()."
         )
     return lambda x, *args, **kwargs: x.permute(order).as_strided(*args, **kwargs)
+
+
+@rule("as_strided_scatter", always=True)
+def _refuse_offset_into_view(call: Call) -> None:
+    if call.self.is_shifted and call.storage_offset is not None:
+        raise ShardwiseNotImplementedError(
+            f"{call.op} counts storage_offset={call.storage_offset} from the start of the memory, and this tensor of "
+            f"shape {call.self.shape} is a view that starts later. Leave the offset out, or call it on the base."
+        )
 
 
 @rule("unfold")

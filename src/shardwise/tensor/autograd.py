@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -52,18 +52,24 @@ def bridged(tensor: DTensor) -> Tensor:
 
 
 def _check_ends_in_plain_tensors(root: Any) -> None:
+    if any(isinstance(leaf, DTensor) for leaf in leaves_behind(root)):
+        raise ShardwiseRuntimeError(
+            f"{root.name()} was applied to a DTensor behind Shardwise's back, so its gradient would be lost. "
+            "If it is an autograd.Function whose apply was bound early, import shardwise before it. "
+            "If it is a C++ extension, call it through shardwise.local_map."
+        )
+
+
+def leaves_behind(root: Any) -> Iterator[Tensor]:
+    """The tensors into which backward would accumulate, starting at the node `root`."""
     nodes, seen = [root], {None, root}
     while nodes:
         for node, _ in nodes.pop().next_functions:
-            if isinstance(getattr(node, "variable", None), DTensor):
-                raise ShardwiseRuntimeError(
-                    f"{root.name()} was applied to a DTensor behind Shardwise's back, so its gradient would be lost. "
-                    "If it is an autograd.Function whose apply was bound early, import shardwise before it. "
-                    "If it is a C++ extension, call it through shardwise.local_map."
-                )
             if node not in seen:
                 seen.add(node)
                 nodes.append(node)
+                if hasattr(node, "variable"):
+                    yield node.variable
 
 
 class _Bridge(torch.autograd.Function):

@@ -8,7 +8,8 @@ whatever was computed from such parameters: its spec has their `batch_axes`.
 from __future__ import annotations
 
 import functools
-from typing import Any
+import weakref
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,12 +18,21 @@ from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.layout.mesh import Axes
 from shardwise.layout.placements import Partial, Replicate
 from shardwise.rules.form import Function
+from shardwise.tensor import autograd
 from shardwise.tensor.arguments import Args, Kwargs, leaves, map_leaves, written_by
 from shardwise.tensor.dtensor import DTensor
 
 _HALVES = (torch.float16, torch.bfloat16)
 _JOINING = (torch.ops.aten.cat, torch.ops.aten.stack)
 _ON_LISTS = ("_foreach_", "_fused_", "_amp_foreach_")  # one element of a list never meets another
+
+
+class Owner(Protocol):
+    def divisors(self) -> dict[int, float]:
+        """By the id of a parameter's local tensor: what replaces the number of batches in its average."""
+
+
+owners: weakref.WeakSet[Owner] = weakref.WeakSet()
 
 
 def per_rank_form(op: Any, args: Args, kwargs: Kwargs) -> Function | None:
@@ -91,11 +101,26 @@ def _gathered(shared: DTensor, dtype: torch.dtype | None) -> Tensor:
     )
     if whole.requires_grad and torch.is_grad_enabled():
         whole = whole.view_as(whole)
-        whole.register_hook(functools.partial(_averaged, mesh.grid.size(axes)))
+        whole.register_hook(functools.partial(_averaged, _divisor(whole, mesh.grid.size(axes))))
     return whole.to(whole.device if whole.is_meta else mesh.device, dtype if whole.is_floating_point() else None)
 
 
-def _averaged(count: int, gradient: Tensor | None) -> Tensor | None:
+def _divisor(gathered: Tensor, batches: int) -> float:
+    """That of the parameters which `gathered` was computed from."""
+    chosen = {key: divisor for owner in owners for key, divisor in owner.divisors().items()}
+    if not chosen:
+        return batches
+    found = {chosen.get(id(leaf), batches) for leaf in autograd.leaves_behind(gathered.grad_fn)}
+    if len(found) > 1:
+        raise ShardwiseRuntimeError(
+            f"A tensor of shape {tuple(gathered.shape)} comes from parameters whose gradients are divided by different "
+            f"factors, {sorted(found)}, and meets an activation outside their modules. Give the modules the same "
+            "set_gradient_divide_factor, or let each parameter meet the activation on its own."
+        )
+    return found.pop() if found else batches
+
+
+def _averaged(count: float, gradient: Tensor | None) -> Tensor | None:
     """A second backward passes through undivided: gradients of a rank's own activations are all `count` too large."""
     if gradient is None:
         return None

@@ -93,7 +93,8 @@ def _plan(op: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Plan:
 def _operand(tensor: Tensor, mesh: DeviceMesh) -> Operand:
     if isinstance(tensor, DTensor):
         spec = tensor._spec
-        return Operand(layout_on(spec, mesh), spec.strides, spec.dtype, spec.device, spec.batch_axes)  # type: ignore[arg-type]
+        layout: Any = layout_on(spec, mesh)
+        return Operand(layout, spec.strides, spec.dtype, spec.device, spec.batch_axes, spec.is_shifted)
     strides = tensor.stride() if tensor.layout is torch.strided else (0,) * tensor.ndim
     return Operand(Layout.replicated(mesh.grid, tensor.shape), strides, tensor.dtype, tensor.device)
 

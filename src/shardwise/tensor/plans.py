@@ -145,6 +145,11 @@ class ViewPlan(LocalPlan):
             return map_leaves(lambda view: wrap(view, self.result_spec(next(indices), view)), out)
         return map_leaves(lambda view: aliasing.view_of(base, view, self.result_spec(next(indices), view), mirror), out)
 
+    def describe(self, index: int, local: Tensor, device: torch.device) -> Spec:
+        spec = super().describe(index, local, device)
+        is_shifted = self.operands[0].is_shifted or not self.viewed or self.viewed[index].storage_offset()
+        return spec.replace(is_shifted=True) if is_shifted else spec
+
     def strides(self, index: int, shape: tuple[int, ...], local: Tensor) -> tuple[int, ...]:
         return self.viewed[index].stride() if self.viewed else local.stride()
 

@@ -15,6 +15,7 @@ from shardwise.layout.mesh import Axes
 from shardwise.tensor.dispatch_state import without_modes
 
 _LIMIT = 1 << 14
+_FIELDS = ("mesh", "layout", "strides", "dtype", "device", "batch_axes", "is_shifted")
 _interned: dict[tuple[Any, ...], Spec] = {}
 
 
@@ -26,6 +27,9 @@ class Spec:
 
     `batch_axes` are the axes of the root mesh along which each rank runs a batch of its own. They are set on
     `fully_shard`'s parameters and on what is computed from them: see `data_parallel`.
+
+    `is_shifted` marks a view that starts after the start of its memory. The offset itself would give each
+    row of a tensor a spec of its own.
     """
 
     def __init__(
@@ -36,9 +40,10 @@ class Spec:
         dtype: torch.dtype,
         device: torch.device,
         batch_axes: Axes,
+        is_shifted: bool,
     ):
         self.mesh, self.layout, self.strides, self.dtype, self.device = mesh, layout, strides, dtype, device
-        self.batch_axes = batch_axes
+        self.batch_axes, self.is_shifted = batch_axes, is_shifted
         self.shape = torch.Size(layout.shape)
         self.ndim = len(layout.shape)
         self.local_shape = layout.local_shape(mesh.coordinate)
@@ -58,8 +63,7 @@ class Spec:
 
     def replace(self, **changes: Any) -> Spec:
         """The changes are arguments of `spec_of`."""
-        fields = {name: vars(self)[name] for name in ("mesh", "layout", "strides", "dtype", "device", "batch_axes")}
-        return spec_of(**fields | changes)
+        return spec_of(**{name: vars(self)[name] for name in _FIELDS} | changes)
 
     def with_layout(self, layout: Layout) -> Spec:
         """The spec of a contiguous copy in `layout`."""
@@ -79,16 +83,17 @@ def spec_of(
     dtype: torch.dtype,
     device: torch.device,
     batch_axes: Axes = (),
+    is_shifted: bool = False,
 ) -> Spec:
     """`strides=None` means contiguous."""
     if strides is None:
         strides = dense_strides(layout.shape)
-    key = (id(mesh), layout, strides, dtype, device, batch_axes)
+    key = (id(mesh), layout, strides, dtype, device, batch_axes, is_shifted)
     spec = _interned.get(key)
     if spec is None:
         if len(_interned) >= _LIMIT:
             _interned.clear()  # two equal specs cost a cache miss, nothing more
-        spec = _interned[key] = Spec(mesh, layout, strides, dtype, device, batch_axes)
+        spec = _interned[key] = Spec(mesh, layout, strides, dtype, device, batch_axes, is_shifted)
     return spec
 
 
