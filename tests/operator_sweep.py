@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from shardwise import DTensor, Partial, Replicate, Shard
-from shardwise.tensor import dispatch, planning
+from shardwise.tensor import plan_cache, planning
 from tests.oracle import place, values_and_gradients, whole
 
 SAMPLES = 8  # of each entry, from which a trial picks one
@@ -37,7 +37,7 @@ def sweep(mesh, seed=0, names=None):
     for name in entries() if names is None else names:
         op, rng = entries()[name], random.Random(f"{seed} {name}")
         planning._warned.clear()
-        dispatch.forget_plans()  # only a new plan warns
+        plan_cache.forget()  # only a new plan warns
         for variant, dtype in TRIALS:
             if dtype not in op.supported_dtypes("cpu") or not (samples := _samples(name, dtype, seed)):
                 continue

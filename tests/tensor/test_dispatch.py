@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwise
 from shardwise import Partial, Replicate, Shard, ShardwiseError
-from shardwise.tensor import dispatch, spec
+from shardwise.tensor import plan_cache, spec
 from tests.oracle import check, kinds, place, same
 from tests.ranks import on_ranks
 
@@ -86,15 +86,15 @@ def test_dispatch_modes_see_the_same_local_operators_on_a_miss_and_a_hit(mesh):
 
 @on_ranks(2)
 def test_caches_stay_bounded(mesh):
-    limits = dispatch._LIMIT, spec._LIMIT
-    dispatch._LIMIT = spec._LIMIT = 16
+    limits = plan_cache.LIMIT, spec._LIMIT
+    plan_cache.LIMIT = spec._LIMIT = 16
     try:
         x = place(torch.arange(100.0), mesh, Shard(0))
         for length in range(100):
             same(x[:length] * 2, torch.arange(float(length)) * 2)
-        assert len(dispatch._cache) <= 17 and len(spec._interned) <= 16
+        assert len(plan_cache.entries) <= 17 and len(spec._interned) <= 16
     finally:
-        dispatch._LIMIT, spec._LIMIT = limits
+        plan_cache.LIMIT, spec._LIMIT = limits
 
 
 @on_ranks(3)

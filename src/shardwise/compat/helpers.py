@@ -13,7 +13,7 @@ from shardwise.base.trace import Trace, trace
 from shardwise.layout.placements import Partial, Shard, from_pytorch
 from shardwise.rules import registry
 from shardwise.rules.form import Call, Dim, Rule
-from shardwise.tensor import dispatch, user_rules
+from shardwise.tensor import plan_cache, user_rules
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,7 +33,7 @@ def register_sharding(op: Any) -> Callable[[F], F]:
 
     def register(strategies: F) -> F:
         registry.rule(*names)(lambda call: _rule_of(user_rules.ask(strategies, call), call))
-        dispatch.forget_plans()
+        plan_cache.forget()
         return strategies
 
     return register

@@ -30,6 +30,7 @@ from shardwise.tensor.spec import Spec
 
 aten = torch.ops.aten
 _WHOLE = Rule({}, [()], any_floats=True)  # names no dim, so every operand is gathered
+_FIXED_SHAPE = ("linear", "matmul", "mm", "bmm", "cat", "sum", "mean", "scaled_dot_product_attention")
 _warned: set[Any] = set()
 
 
@@ -47,7 +48,7 @@ class _Facts:
         self.written = [argument.name for argument in schema.arguments if argument.is_write]
         aliases = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
         self.may_view = (aliases and name not in ("to", "pin_memory")) or name == "_unsafe_view"
-        self.has_fixed_shape = torch.Tag.pointwise in op.tags or name in ("linear", "matmul", "mm", "bmm", "cat")
+        self.has_fixed_shape = torch.Tag.pointwise in op.tags or name in _FIXED_SHAPE
         self.rebinds = torch.Tag.inplace_view in op.tags
         self.returns_tensors = any("Tensor" in str(result.type) for result in schema.returns)
         self.composite = torch_private.composite_kernel(op)

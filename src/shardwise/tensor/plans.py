@@ -139,7 +139,10 @@ class ViewPlan(LocalPlan):
             mirror = aliasing.Mirror(base, base._layout, base._layout)
             out = invoke(function, [mirror.copy, *local[1:]], args, kwargs)
         if type(out) is Tensor and type(base) is DTensor:
-            return aliasing.view_of(base, out, self.result_spec(0, out), mirror)
+            spec = self._settled or self.result_spec(0, out)
+            if len(operands) == 1:  # so no tensor's value chose the view
+                self._settled = spec
+            return aliasing.view_of(base, out, spec, mirror)
         indices = itertools.count()
         if type(base) is not DTensor:
             return map_leaves(lambda view: wrap(view, self.result_spec(next(indices), view)), out)

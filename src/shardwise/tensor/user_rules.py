@@ -13,7 +13,7 @@ from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
 from shardwise.rules import registry
 from shardwise.rules.form import Call, Dim, Function, Rule
 from shardwise.rules.tools.shapes import broadcast
-from shardwise.tensor import dispatch
+from shardwise.tensor import plan_cache
 
 _TERM = re.compile(r"(\.\.\.)?([A-Za-z_]*)")
 
@@ -52,7 +52,7 @@ def register_rule(op: Any, rule: str | Callable[..., str | Function | None], *, 
         raise ShardwiseTypeError(f"The rule of {call.op} returned {answer!r}. Return a formula, a function or None.")
 
     registry.rule(*names)(find)
-    dispatch.forget_plans()
+    plan_cache.forget()
 
 
 def ask(rule: Callable[..., Any], call: Call) -> Any:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ColwiseParallel, DTensor, Partial, Replicate, RowwiseParallel, SequenceParallel, Shard
-from shardwise.tensor import dispatch
+from shardwise.tensor import plan_cache
 from tests.oracle import check, kinds, place, same
 from tests.ranks import on_ranks
 
@@ -59,11 +59,11 @@ def test_collectives_are_operators_in_the_graph_and_nothing_dispatches(mesh):
     run = compiled(mlp, aot_autograd(fw_compiler=keep, bw_compiler=keep))
     operands = [place(x, mesh, *p) for x, p in zip((leaf(4, 5), leaf(7, 5), leaf(5, 7)), COLUMN_THEN_ROW)]
     for _ in range(2):
-        dispatch.forget_plans()
+        plan_cache.forget()
         with shardwise.trace() as trace:
             run(*operands).to_local().sum().backward()
         assert kinds(trace) == ["all_reduce", "all_reduce"]
-    assert graphs == [["all_reduce"], ["all_reduce"]] and not dispatch._cache
+    assert graphs == [["all_reduce"], ["all_reduce"]] and not plan_cache.entries
 
 
 @on_ranks(3)

@@ -1,0 +1,81 @@
+"""The plans made so far, by the function, the operands' specs and the other arguments of a call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.tensor import autograd
+from shardwise.tensor.arguments import Args, Kwargs, leaves
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.plans import Plan, Shortcut
+
+Entry = tuple[Shortcut, Plan]
+Key = list[Any]  # the function, whether grad is enabled, and then what `describe` adds
+
+LIMIT = 1 << 13
+BY_VALUE = object()  # in place of an entry: look again, with the values of the float arguments
+CONSTANTS = {str, type(None), type(...), torch.dtype, torch.device, torch.memory_format, torch.layout}
+_UNCACHEABLE = object()  # in a key
+_BOUNDS = {int, type(None)}
+
+entries: dict[tuple[Any, ...], Any] = {}
+
+
+def describe(values: Iterable[Any], key: Key, operands: list[Any], floats: list[Any]) -> None:
+    """Adds arguments to a key. It collects the tensors, and the floats, whose values most plans do not depend on."""
+    for value in values:
+        kind = type(value)
+        if kind is DTensor:
+            if value._mirror is not None or (key[1] and not value._local.requires_grad):
+                autograd.local_of(value)  # which has nothing to do otherwise
+            key.append(value._spec)
+            operands.append(value)
+        elif kind is int or kind in CONSTANTS:
+            key.append(value)
+        elif kind is tuple or kind is list or kind is torch.Size:
+            key.append((kind, len(value)))
+            describe(value, key, operands, floats)
+        elif kind is slice and {type(value.start), type(value.stop), type(value.step)} <= _BOUNDS:
+            key.append((slice, value.start, value.stop, value.step))
+        elif kind is float or kind is complex:
+            key.append(kind)
+            floats.append(value or repr(value))  # 0.0 equals -0.0
+        elif kind is bool:
+            key.append((bool, value))  # True equals 1
+        elif isinstance(value, Tensor):
+            strides = value.stride() if value.layout is torch.strided else value.layout
+            key.append((value.shape, strides, value.dtype, value.device))
+            operands.append(value)
+        else:
+            key.append(_UNCACHEABLE)
+            operands += leaves(value)
+
+
+def find(function: Any, args: Args, kwargs: Kwargs) -> Entry | None:
+    key: Key = [function, torch.is_grad_enabled()]
+    floats: list[Any] = []
+    describe(args, key, [], floats)
+    if kwargs:
+        key.append(tuple(kwargs))
+        describe(kwargs.values(), key, [], floats)
+    entry = entries.get(tuple(key))
+    return entries.get((*key, *floats)) if entry is BY_VALUE else entry
+
+
+def remember(key: Key, floats: list[Any], entry: Entry, any_floats: bool) -> None:
+    if _UNCACHEABLE in key:
+        return
+    if len(entries) >= LIMIT:
+        forget()
+    if floats and not any_floats:
+        entries[tuple(key)] = BY_VALUE
+        key = [*key, *floats]
+    entries[tuple(key)] = entry
+
+
+def forget() -> None:
+    entries.clear()
