@@ -6,6 +6,7 @@ import fnmatch
 import functools
 from typing import Any
 
+import torch
 from torch import nn
 
 from shardwise.comm.device_mesh import DeviceMesh
@@ -57,7 +58,7 @@ def _sum_output(line: DeviceMesh, sequence_dim: int | None, module: nn.Module, a
     if not isinstance(output, DTensor):
         return output
     if sequence_dim is None or output.ndim < 2 or entry.is_generating():
-        return handed_out(output, line, REPLICATE, False if output.requires_grad else None)
+        return handed_out(output, line, REPLICATE, False if torch.is_grad_enabled() and output.requires_grad else None)
     return arranged(output, line, Shard(min(sequence_dim, output.ndim - 2)))
 
 

@@ -53,10 +53,10 @@ def reshape(call: Call) -> Rule | None:
     old, new, sizes = regroup(x.shape, tuple(call.viewed[0].shape))
 
     def kernel(site: Site) -> Function:
-        shape = site.shape(new)
+        shape: Any = site.shape(new) or [()]  # PyTorch reads sizes quicker one by one than in a tuple
         if is_view:
-            return lambda x, *args: x.view(shape)
-        return lambda x, *args: x.clone(memory_format=torch.contiguous_format).view(shape)
+            return lambda x, *args: x.view(*shape)
+        return lambda x, *args: x.clone(memory_format=torch.contiguous_format).view(*shape)
 
     return _view(x, old, new, sizes=sizes, unread=call.operands[1:], kernel=kernel)
 

@@ -9,6 +9,7 @@ from shardwise.base import torch_private
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+Invoke = Callable[[Any, list[Tensor], Args, Kwargs], Any]
 
 _ATOMS = {int, float, bool, str, type(None)}  # skipped at once: `isinstance` is slow to say no
 
@@ -57,6 +58,32 @@ def substitute(value: Any, replacements: Iterable[Any], kind: Any = Tensor) -> A
 def leads(args: Args, count: int) -> bool:
     """Whether a call's `count` tensors are simply its first arguments."""
     return len(args) >= count and all(isinstance(arg, Tensor) for arg in args[:count])
+
+
+def passing(args: Args, kwargs: Kwargs, count: int) -> Invoke:
+    """The quickest way to repeat a call of this form with its `count` tensors replaced."""
+    if leads(args, count):
+        return _invoke_leading if kwargs or len(args) > count else _invoke_alone
+    is_list = args and type(args[0]) in (list, tuple) and len(args[0]) == count and leads(args[0], count)
+    return _invoke_listed if is_list else invoke
+
+
+def invoke(function: Any, tensors: list[Tensor], args: Args, kwargs: Kwargs) -> Any:
+    """Calls `function` with `tensors` in place of those among the arguments."""
+    args, kwargs = substitute((args, kwargs), tensors)
+    return function(*args, **kwargs)
+
+
+def _invoke_alone(function: Any, tensors: list[Tensor], args: Args, kwargs: Kwargs) -> Any:
+    return function(*tensors)
+
+
+def _invoke_leading(function: Any, tensors: list[Tensor], args: Args, kwargs: Kwargs) -> Any:
+    return function(*tensors, *args[len(tensors) :], **kwargs)
+
+
+def _invoke_listed(function: Any, tensors: list[Tensor], args: Args, kwargs: Kwargs) -> Any:
+    return function(tensors, *args[1:], **kwargs)
 
 
 def written_by(op: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from shardwise.base import torch_private
 from shardwise.tensor import plan_cache
-from shardwise.tensor.arguments import Args, Kwargs, leads, map_leaves, rebuild, substitute
+from shardwise.tensor.arguments import Args, Kwargs, leads, map_leaves, passing, rebuild, substitute
 from shardwise.tensor.interception import OnlyOperator
 from shardwise.tensor.plans import Shortcut
 
@@ -40,7 +40,9 @@ def learn(func: Any, args: Args, kwargs: Kwargs, found: OnlyOperator) -> None:
         _operators[form] = found.op
 
 
-def remember(func: Any, args: Args, key: plan_cache.Key, floats: list[Any], only: OnlyOperator, result: Any) -> None:
+def remember(
+    func: Any, args: Args, kwargs: Kwargs, key: plan_cache.Key, floats: list[Any], only: OnlyOperator, result: Any
+) -> None:
     """Enters the function in the plan cache, with the plan of its operator."""
     entry = plan_cache.find(only.op, only.args, only.kwargs)
     if entry is None:
@@ -48,7 +50,8 @@ def remember(func: Any, args: Args, key: plan_cache.Key, floats: list[Any], only
     shortcut, plan = entry
     if plan.is_direct and _keeps_order(only) and isinstance(func, _BINDINGS):
         # PyTorch's own binding is quicker than the operator, and takes this call's scalars.
-        plan_cache.remember(key, floats, (plan.bind(func, leads(args, len(only.order))), plan), plan.any_floats)
+        direct = plan.bind(func, passing(args, kwargs, len(only.order)))
+        plan_cache.remember(key, floats, (direct, plan), plan.any_floats)
     else:
         plan_cache.remember(key, floats, (_replay(shortcut, only, type(result)), plan), any_floats=False)
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from shardwise.base import errors, torch_private
 from shardwise.base.modes import state
 from shardwise.tensor import audit, bindings, plan_cache, planning, rebinding
-from shardwise.tensor.arguments import Args, Kwargs, leads, leaves
+from shardwise.tensor.arguments import Args, Kwargs, leaves, passing
 from shardwise.tensor.compiler import traced
 from shardwise.tensor.dtensor import DTensor, Traced, wrap
 from shardwise.tensor.interception import Interception, NeedsWholeOperands
@@ -46,6 +46,7 @@ _is_grad_enabled = torch.is_grad_enabled
 
 
 def install() -> None:
+    vars(call)["__self__"] = None  # PyTorch asks at every call, and an AttributeError would cost a seventh of it
     DTensor.__torch_function__ = staticmethod(call)  # type: ignore[method-assign]
     DTensor.__torch_dispatch__ = staticmethod(call_from_cpp)  # type: ignore[assignment]
     for name in _HOT_METHODS.split():
@@ -84,14 +85,19 @@ def call(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -
         if func in OVERRIDES:
             return OVERRIDES[func](*args, **(kwargs or {}))
         # This is `plan_cache.find`, with the key and the operands kept for what follows.
-        key: Key = [func, _is_grad_enabled()]
+        grad_enabled = _is_grad_enabled()
+        key: Key = [func, grad_enabled]
         floats: list[Any] = []
-        describe(args, key, operands, floats)
+        for arg in args:  # the commonest cases of `describe`, without the call
+            kind = type(arg)
+            if kind is DTensor and arg._mirror is None and (not grad_enabled or arg._local.requires_grad):
+                key.append(arg._spec)
+                operands.append(arg)
+            elif kind is int or arg is None:
+                key.append(arg)
+            else:
+                describe((arg,), key, operands, floats)
         if kwargs:
-            if kwargs.get("out") is not None:
-                return _call_with_out(func, args, kwargs)
-            if kwargs.get("requires_grad"):  # PyTorch's binding would set it on a stand-in
-                return call(func, types, args, {**kwargs, "requires_grad": False}).requires_grad_()
             key.append(tuple(kwargs))
             describe(kwargs.values(), key, operands, floats)
         else:
@@ -101,11 +107,15 @@ def call(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -
             entry = entries.get((*key, *floats))
         if entry is not None and not (state.checked or state.strict):
             return entry[0](operands, args, kwargs)
+        if kwargs.get("out") is not None:
+            return _call_with_out(func, args, kwargs)
+        if kwargs.get("requires_grad"):  # PyTorch's binding would set it on a stand-in
+            return call(func, types, args, {**kwargs, "requires_grad": False}).requires_grad_()
         if not isinstance(func, torch_private.OpOverload):
             return _call_function(func, args, kwargs, key, floats, len(operands))
         if entry is None:
             plan = planning.plan(func, args, kwargs, operands)
-            entry = plan.bind(plan.function, leads(args, len(operands))), plan
+            entry = plan.bind(plan.function, passing(args, kwargs, len(operands))), plan
             plan_cache.remember(key, floats, entry, plan.any_floats)
         if state.checked or state.strict:
             return audit.run(func, entry[0], entry[1], operands, args, kwargs)
@@ -138,7 +148,7 @@ def _call_function(func: Any, args: Args, kwargs: Kwargs, key: Key, floats: list
         if only and type(result) is DTensor:
             bindings.learn(func, args, kwargs, only)
     if only:
-        bindings.remember(func, args, key, floats, only, result)
+        bindings.remember(func, args, kwargs, key, floats, only, result)
     return result
 
 

@@ -17,9 +17,9 @@ from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.rules.form import Dims, Function, Label, Operand, Site
 from shardwise.rules.solver import Solution, labels_of
 from shardwise.tensor import aliasing
-from shardwise.tensor.arguments import Args, Kwargs, leaves, map_leaves
+from shardwise.tensor.arguments import Args, Invoke, Kwargs, invoke, leaves, map_leaves
 from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.tensor.plans import LocalPlan, Plan, ViewPlan, invoke
+from shardwise.tensor.plans import LocalPlan, Plan, ViewPlan
 
 
 def empty_labels(site: Site) -> list[Label]:
@@ -82,7 +82,7 @@ class AbsentPlan(Plan):
     def __init__(self, plan: LocalPlan, written: Sequence[int]) -> None:
         self.plan, self.function, self.written = plan, plan.function, written
 
-    def run(self, function: Function, leading: bool, operands: list[Any], args: Args, kwargs: Kwargs) -> Any:
+    def run(self, function: Function, _: Invoke, operands: list[Any], args: Args, kwargs: Kwargs) -> Any:
         plan, first = self.plan, operands[0]
         local = [x._local if type(x) is DTensor else x.flatten()[:0] for x in operands]
         metas = list(map(_meta, local, plan.solution.targets))

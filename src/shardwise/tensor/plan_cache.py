@@ -39,7 +39,12 @@ def describe(values: Iterable[Any], key: Key, operands: list[Any], floats: list[
         elif kind is tuple or kind is list or kind is torch.Size:
             key.append((kind, len(value)))
             describe(value, key, operands, floats)
-        elif kind is slice and {type(value.start), type(value.stop), type(value.step)} <= _BOUNDS:
+        elif (
+            kind is slice
+            and type(value.start) in _BOUNDS
+            and type(value.stop) in _BOUNDS
+            and type(value.step) in _BOUNDS
+        ):
             key.append((slice, value.start, value.stop, value.step))
         elif kind is float or kind is complex:
             key.append(kind)

@@ -20,7 +20,7 @@ from shardwise.rules import registry
 from shardwise.rules.form import Call, Function, Misfit, Operand, Rule, Site
 from shardwise.rules.solver import Solution, solve
 from shardwise.tensor import aliasing, data_parallel, empties, rebinding, redistribute
-from shardwise.tensor.arguments import Args, Kwargs, leads, leaves, map_leaves, substitute
+from shardwise.tensor.arguments import Args, Kwargs, invoke, leaves, map_leaves, substitute
 from shardwise.tensor.dispatch_state import without_modes
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.interception import Interception, NeedsWholeOperands
@@ -134,8 +134,7 @@ def _ruled_plan(call: Call, mesh: DeviceMesh, rule: Rule) -> Plan:
     first, then = _local_plan(call, mesh, rule), rule.then
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        tensors = leaves((args, kwargs))
-        return then(first.run(first.function, leads(args, len(tensors)), tensors, args, kwargs), *args, **kwargs)
+        return then(first.run(first.function, invoke, leaves((args, kwargs)), args, kwargs), *args, **kwargs)
 
     return Plan(run)
 

@@ -16,7 +16,7 @@ from shardwise.comm.moves import between
 from shardwise.rules.form import Function, Operand
 from shardwise.rules.solver import Solution
 from shardwise.tensor import aliasing, rebinding
-from shardwise.tensor.arguments import Args, Kwargs, leads, map_leaves, substitute
+from shardwise.tensor.arguments import Args, Invoke, Kwargs, map_leaves
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.spec import Spec, dense_strides, spec_of
 
@@ -33,11 +33,11 @@ class Plan:
     def __init__(self, function: Function) -> None:
         self.function = function
 
-    def bind(self, function: Function, leading: bool) -> Shortcut:
-        """What the cache holds. `leading`: the tensors are the first arguments."""
-        return functools.partial(self.run, function, leading)
+    def bind(self, function: Function, invoke: Invoke) -> Shortcut:
+        """What the cache holds."""
+        return functools.partial(self.run, function, invoke)
 
-    def run(self, function: Function, leading: bool, operands: list[Any], args: Args, kwargs: Kwargs) -> Any:
+    def run(self, function: Function, invoke: Invoke, operands: list[Any], args: Args, kwargs: Kwargs) -> Any:
         return function(*args, **kwargs)
 
 
@@ -60,13 +60,13 @@ class LocalPlan(Plan):
         self._specs: dict[int, Spec] = {}
         self._settled: Spec | None = None  # of the only result, once its shape has been checked
 
-    def run(self, function: Function, leading: bool, operands: list[Any], args: Args, kwargs: Kwargs) -> Any:
+    def run(self, function: Function, invoke: Invoke, operands: list[Any], args: Args, kwargs: Kwargs) -> Any:
         local = []
         for x in operands:  # a comprehension would cost a call
             local.append(x._local if type(x) is DTensor else x)
         for index, moves in self.routes:
             local[index] = fetch(operands[index], moves)
-        out = function(*local, *args[len(local) :], **kwargs) if leading else invoke(function, local, args, kwargs)
+        out = invoke(function, local, args, kwargs)
         if type(out) is Tensor and out is not local[0]:
             spec = self._settled
             if spec is not None and out.dtype is spec.dtype:  # autocast can change that
@@ -120,7 +120,7 @@ class ViewPlan(LocalPlan):
 
     viewed: Sequence[Tensor] = ()  # on the meta device; empty if that cannot tell
 
-    def run(self, function: Function, leading: bool, operands: list[Any], args: Args, kwargs: Kwargs) -> Any:
+    def run(self, function: Function, invoke: Invoke, operands: list[Any], args: Args, kwargs: Kwargs) -> Any:
         base, mirror, local = operands[0], None, []
         for x in operands:
             local.append(x._local if type(x) is DTensor else x)
@@ -131,7 +131,7 @@ class ViewPlan(LocalPlan):
             else:
                 local[index] = fetch(operands[index], moves)
         try:
-            out = function(*local, *args[len(local) :], **kwargs) if leading else invoke(function, local, args, kwargs)
+            out = invoke(function, local, args, kwargs)
         except RuntimeError:
             if not self.viewed or type(base) is not DTensor or local[0].is_contiguous():
                 raise
@@ -162,7 +162,7 @@ class WritePlan(LocalPlan):
 
     written: Sequence[int] = ()
 
-    def run(self, function: Function, leading: bool, operands: list[Any], args: Args, kwargs: Kwargs) -> Any:
+    def run(self, function: Function, invoke: Invoke, operands: list[Any], args: Args, kwargs: Kwargs) -> Any:
         own = [x._local if type(x) is DTensor else x for x in operands]
         local = own.copy()
         for index, moves in self.routes:
@@ -170,7 +170,7 @@ class WritePlan(LocalPlan):
                 local[index] = functools.reduce(lambda piece, move: move(piece), moves, own[index]).clone()
             else:
                 local[index] = fetch(operands[index], moves)
-        out = function(*local, *args[len(local) :], **kwargs) if leading else invoke(function, local, args, kwargs)
+        out = invoke(function, local, args, kwargs)
         for index in self.written:
             target = operands[index]
             if local[index] is not own[index]:
@@ -200,10 +200,3 @@ def fetch(operand: Tensor, moves: aliasing.Route) -> Tensor:
     for move in moves:
         operand = move(operand)
     return operand
-
-
-def invoke(function: Function, local: list[Tensor], args: Args, kwargs: Kwargs) -> Any:
-    if args and type(args[0]) in (list, tuple) and leads(args[0], len(local)) and len(args[0]) == len(local):
-        return function(local, *args[1:], **kwargs)  # as for `cat`
-    args, kwargs = substitute((args, kwargs), local)
-    return function(*args, **kwargs)
