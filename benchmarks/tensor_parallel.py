@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 import shardwise
+from benchmarks import empty_wrapper
 from benchmarks.timing import on_two_ranks, print_table, race
 
 COLUMNS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
@@ -18,6 +19,7 @@ LABELS = {
     "parallelize": "`parallelize`",
     "styles": "our styles",
     "by hand": "by hand, on our collectives",
+    "wrapped": "by hand, in an empty wrapper",
     "peer": "PyTorch's styles",
     "one rank": "one rank, one thread",
 }
@@ -78,12 +80,24 @@ def by_hand(mesh, model):
     return model
 
 
+def in_empty_wrapper(model):
+    """Wraps the tensors of `by_hand` from the column layers to the row layers, as the styles do."""
+    for layer in model.model.layers:
+        for name in COLUMNS + ROWS:
+            linear = layer.get_submodule(name)
+            vars(linear)["weight"] = empty_wrapper.wrap(linear.weight)  # the optimizer still finds the plain one
+            if name in ROWS:
+                linear.register_forward_hook(lambda module, args, output: output.local, prepend=True)
+    return model
+
+
 def contenders():
     model, mesh = llama(), shardwise.init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
     return {
         "parallelize": shardwise.parallelize(copy.deepcopy(model), mesh),
         "styles": with_styles(shardwise, mesh, copy.deepcopy(model)),
         "by hand": by_hand(mesh, copy.deepcopy(model)),
+        "wrapped": in_empty_wrapper(by_hand(mesh, copy.deepcopy(model))),
         "peer": with_styles(peer_styles, peer.init_device_mesh("cpu", (2,)), copy.deepcopy(model)),
         "one rank": model,
     }
@@ -110,7 +124,7 @@ def measure():
     models, ids = contenders(), torch.randint(3, 1024, (2, 64))
     generators = {name: generator(model.eval(), ids[:1, :8]) for name, model in models.items()}
     texts = {name: generate().tolist() for name, generate in generators.items()}
-    decoding = race(generators, repeats=1, rounds=7)
+    decoding = race(generators, repeats=1, rounds=15)
     losses = {name: [] for name in models}
     training = race({name: trainer(model.train(), ids, losses[name]) for name, model in models.items()}, 2, rounds=7)
     return [

@@ -108,7 +108,7 @@ def test_every_rank_hears_of_a_misfit_and_nothing_is_written(mesh):
     first, ones, last = sharded(4), torch.ones(4), mesh.rank == 2
     for source, target, error, shown in [
         ({"b": ones}, {}, KeyError, r"source: 'b'"),
-        ({}, {"b": sharded(4)}, KeyError, r"target: \['b'\]"),
+        ({}, {"b": sharded(4)}, KeyError, r"target: 'b'"),
         ({"b": ones}, {"b": sharded(5)}, ValueError, r"'b' has shape \(4,\).*\(5,\)"),
         ({"b": ones}, {} if last else {"b": sharded(4)}, RuntimeError, r"ranks \[2\] did not pass"),
         ({"b": ones}, {"b": DTensor.from_local(ones, mesh, [Partial()], shape=(4,))}, RuntimeError, "Partial"),
