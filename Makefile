@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+unexport PYTHONDONTWRITEBYTECODE  # the tests start many interpreters
 
 .PHONY: test lint demo bench docs check-install test-torch-versions
 

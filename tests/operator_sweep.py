@@ -57,13 +57,14 @@ def sweep(mesh, seed=0, names=None):
 @functools.lru_cache(1)
 def _samples(name, dtype, seed):
     op = entries()[name]
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
     random.seed(seed)
     differentiable = op.supports_autograd and dtype == torch.float32
     usable, tiny = [], []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for sample in itertools.islice(op.sample_inputs("cpu", dtype, differentiable, set_seed=False), 20 * SAMPLES):
+        samples = op.sample_inputs_func(op, "cpu", dtype, differentiable)  # `sample_inputs` inspects the stack, slowly
+        for sample in itertools.islice(samples, 20 * SAMPLES):
             tensors = list(filter(torch.is_tensor, tree_leaves((sample.input, sample.args, sample.kwargs))))
             if tensors and all(x.layout == torch.strided and x.numel() < 50_000 for x in tensors):
                 (usable if tensors[0].numel() > 1 else tiny).append(sample)
@@ -100,7 +101,7 @@ class Trial:
     def call(self, function, tensors, **more):
         remaining = iter(tensors)
         args, kwargs = tree_unflatten([next(remaining) if torch.is_tensor(x) else x for x in self.values], self.tree)
-        torch.manual_seed(1)
+        torch.default_generator.manual_seed(1)
         return function(*args, **kwargs, **more)
 
     def compare(self, got, want):

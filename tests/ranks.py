@@ -34,6 +34,7 @@ from shardwise.launch.job import Job, RankError
 HANG_SECONDS = float(os.environ.get("SHARDWISE_TEST_TIMEOUT", 120))
 DEFAULT_NAMES = {2: ("dp", "tp")}
 POOLS_KEPT = 6
+PRELOADED = ("torch._dynamo", "pytest", "hypothesis", "transformers.modeling_utils", "transformers.generation.utils")
 
 _bodies = {}  # by module and name; a rank fills its own by importing the test's file
 _pools = {}  # by size and transport, least recently used first
@@ -95,7 +96,7 @@ class _Pool(Job):
 
     def __init__(self, size, transport):
         environment = {"OMP_NUM_THREADS": "1"} | ({"SHARDWISE_TRANSPORT": transport} if transport else {})
-        super().__init__(size, environment, preload=["torch._dynamo", "pytest"])
+        super().__init__(size, environment, preload=[name for name in PRELOADED if name.split(".")[0] in sys.modules])
         self.log = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
         self.send(_set_up_rank, self.log.name)
         self.results(HANG_SECONDS)

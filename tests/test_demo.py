@@ -3,10 +3,10 @@
 import codecs
 import pathlib
 import runpy
-import subprocess
-import sys
 
 import pytest
+
+from tests.scripts import run_spawning_script
 
 DEMO = pathlib.Path(__file__).parent.parent / "examples" / "finetune.py"
 TEXT = "Grüße aus der Ferne.\nA second line.\n"
@@ -38,7 +38,7 @@ def test_unreadable_text_names_the_cause(read_text, tmp_path, data, cause):
         read_text(tmp_path / "text")
 
 
-def test_both_runs_give_the_same_losses(tmp_path):
+def test_both_runs_give_the_same_losses(tmp_path, capfd):
     import tokenizers
     import transformers
 
@@ -47,6 +47,6 @@ def test_both_runs_give_the_same_losses(tmp_path):
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
     sizes = {"hidden_size": 24, "intermediate_size": 37, "num_attention_heads": 3, "num_hidden_layers": 1}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=101, **sizes)).save_pretrained(tmp_path)
-    run = subprocess.run([sys.executable, DEMO, "--model", tmp_path, "--steps", "3"], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    assert "loss at step 3" in run.stdout and "The losses are equal" in run.stdout
+    run_spawning_script(DEMO, "--model", tmp_path, "--steps", 3, folder=tmp_path)
+    printed = capfd.readouterr().out
+    assert "loss at step 3" in printed and "The losses are equal" in printed

@@ -4,9 +4,10 @@ import pathlib
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
+from tests.scripts import run_spawning_script
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -17,23 +18,14 @@ BLOCKS = {
 }
 
 
-def run_block(code, folder):
-    (folder / "example.py").write_text(code, "utf-8")
-    return subprocess.run([sys.executable, "example.py"], cwd=folder, capture_output=True, text=True, timeout=300)
-
-
-@pytest.fixture(scope="module")
-def runs(request, tmp_path_factory):
-    """The selected blocks, two at a time: each spends most of its time importing, on one core."""
-    names = [item.callspec.params["name"] for item in request.session.items if item.function is test_example_runs]
-    with ThreadPoolExecutor(2) as pool:
-        yield {name: pool.submit(run_block, BLOCKS[name], tmp_path_factory.mktemp("docs")) for name in names}
-
-
 @pytest.mark.parametrize("name", BLOCKS)
-def test_example_runs(name, runs):
-    run = runs[name].result()
-    assert run.returncode == 0, run.stderr
+def test_example_runs(name, tmp_path):
+    script = tmp_path / "example.py"
+    script.write_text(BLOCKS[name], "utf-8")
+    if "shardwise.spawn(" in BLOCKS[name]:
+        run_spawning_script(script, folder=tmp_path)
+    else:  # it may start a job in its own process
+        subprocess.run([sys.executable, script], cwd=tmp_path, check=True, timeout=300)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

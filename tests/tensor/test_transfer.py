@@ -2,8 +2,6 @@
 
 import math
 import random
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +12,7 @@ from shardwise import DeviceMesh, DTensor, Partial, Replicate, Shard, ShardwiseE
 from shardwise.layout.placements import from_layout
 from tests.random_layouts import lacked, local_of, random_layout, random_mesh, random_shape, random_terms, reduced
 from tests.ranks import on_ranks
+from tests.scripts import run_spawning_script
 
 R, S0, S1 = Replicate(), Shard(0), Shard(1)
 
@@ -125,9 +124,7 @@ def test_every_rank_hears_of_a_misfit_and_nothing_is_written(mesh):
         transfer(None, None, batch_bytes=math.inf)
 
 
-def test_the_example_updates_its_server_with_one_collective_a_round():
-    script = Path(__file__).parents[2] / "examples" / "weight_transfer.py"
-    run = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=240)
-    assert run.returncode == 0, run.stderr
-    rounds = [line.split() for line in run.stdout.splitlines()[2:]]
+def test_the_example_updates_its_server_with_one_collective_a_round(tmp_path, capfd):
+    run_spawning_script(Path(__file__).parents[2] / "examples" / "weight_transfer.py", folder=tmp_path)
+    rounds = [line.split() for line in capfd.readouterr().out.splitlines()[2:]]
     assert [row[3] for row in rounds] == ["1"] * 3 and float(rounds[-1][2]) < float(rounds[0][2]) / 2

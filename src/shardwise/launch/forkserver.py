@@ -8,6 +8,7 @@ multiprocessing's own server would run the caller's script again in every rank, 
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import os
 import select
@@ -74,6 +75,7 @@ def serve(descriptor: int) -> NoReturn:
             os._exit(0)
         for module in preload.decode().split():
             importlib.import_module(module)
+        gc.freeze()  # or each rank's collector would walk through all these modules, and so copy their pages
         if os.fork() == 0:
             requests.close()
             run_and_exit(supervise, socket.socket(fileno=descriptors[0]))
