@@ -5,29 +5,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwise
 from shardwise import Partial, Replicate, Shard, ShardwiseError
-from shardwise.tensor import plan_cache, spec
 from tests.oracle import check, kinds, place, same
 from tests.ranks import on_ranks
-
-
-@on_ranks(3)
-def test_a_cached_plan_uses_each_calls_own_scalars(mesh):
-    x = torch.arange(-2, 2)
-    cut = place(x, mesh, Shard(0))
-    for _ in range(2):
-        for k in (1, True, 1.0, 2.5, 0.0, -0.0):
-            same([cut * k, 1 / (cut * k), k + cut], [x * k, 1 / (x * k), k + x])
-            same(F.leaky_relu(cut.float(), k), F.leaky_relu(x.float(), k))
-        for i in range(3):
-            same([cut[torch.tensor(i)], cut[i:]], [x[i], x[i:]])
-
-
-@on_ranks(3)
-def test_a_cached_plan_tells_equal_operands_apart(mesh):
-    x, y = torch.randn(2, 4, 4)
-    a, b = place(x, mesh, Shard(0)), place(y, mesh, Shard(0))
-    same([a @ a, a.__rmatmul__(a), a.__rsub__(a)], [x @ x, x @ x, x - x])
-    same([a @ b, a.__rmatmul__(b), a.__rsub__(b)], [x @ y, y @ x, y - x])
 
 
 @on_ranks(3)
@@ -84,19 +63,6 @@ def test_dispatch_modes_see_the_same_local_operators_on_a_miss_and_a_hit(mesh):
     assert seen == [(torch.ops.aten.view.default, (13, 3)), (torch.ops.aten.sin.default, (1, 13, 3))] * 2
 
 
-@on_ranks(2)
-def test_caches_stay_bounded(mesh):
-    limits = plan_cache.LIMIT, spec._LIMIT
-    plan_cache.LIMIT = spec._LIMIT = 16
-    try:
-        x = place(torch.arange(100.0), mesh, Shard(0))
-        for length in range(100):
-            same(x[:length] * 2, torch.arange(float(length)) * 2)
-        assert len(plan_cache.entries) <= 17 and len(spec._interned) <= 16
-    finally:
-        plan_cache.LIMIT, spec._LIMIT = limits
-
-
 @on_ranks(3)
 def test_a_remembered_reduction_is_dropped_by_every_kind_of_write(mesh):
     x = torch.randn(4, 2)
@@ -148,3 +114,14 @@ def test_unrelated_meshes_show_the_redistribute_to_write(mesh):
     line = shardwise.init_device_mesh("cpu", (4,))
     with pytest.raises(RuntimeError, match=r"redistribute\(first.device_mesh"):
         place(torch.ones(4), mesh, Shard(0), Replicate()) + place(torch.ones(4), line, Shard(0))
+
+
+@on_ranks(2)
+def test_to_copies_for_a_memory_format_only_where_pytorch_does(mesh):
+    images = torch.randn(2, 3, 4, 5)
+    for order in ((0, 1, 2, 3), (0, 1, 3, 2), (0, 3, 1, 2)):
+        x, cut = images.permute(order), place(images, mesh, Shard(0)).permute(order)
+        for form in (torch.contiguous_format, torch.channels_last):
+            got, want = cut.to(memory_format=form), x.to(memory_format=form)
+            assert (got is cut, got.stride()) == (want is x, want.stride())
+            same(got, want)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
 from shardwise import DeviceMesh, DTensor, Replicate, Shard
@@ -37,3 +38,20 @@ def test_a_shape_that_depends_on_values_is_refused_outside_the_mesh(mesh):
             x.nonzero()
     else:
         assert x.nonzero().shape == (4, 1)
+
+
+@on_ranks(3, transport=("shm", "gloo"))
+def test_a_rank_outside_the_mesh_follows_autocast(mesh):
+    part = DeviceMesh("cpu", [2, 0])
+
+    def program(x, w):
+        if isinstance(x, DTensor):
+            x, w = x.redistribute(part, [Shard(0)]), w.redistribute(part, [Replicate()])
+        with torch.autocast("cpu", torch.bfloat16):
+            h = F.linear(x, w, w[0])
+            results = [h, h @ w, h.t().relu(), F.mse_loss(h, x), torch.cat([h, x]), h.float().mul_(2).sum(1)]
+            results.append(F.scaled_dot_product_attention(x[None], w[None], w[None]))
+        return tree_map_only(DTensor, lambda y: y.redistribute(mesh, [Replicate()]), results)
+
+    x, w = (torch.randint(-2, 3, shape).float().requires_grad_() for shape in ((5, 4), (4, 4)))
+    check(mesh, program, x, w, placements=[(Replicate(),)] * 2, rtol=0.02, atol=0.1)

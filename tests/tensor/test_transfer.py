@@ -109,7 +109,7 @@ def test_every_rank_hears_of_a_misfit_and_nothing_is_written(mesh):
         ({"b": ones}, {}, KeyError, r"source: 'b'"),
         ({}, {"b": sharded(4)}, KeyError, r"target: 'b'"),
         ({"b": ones}, {"b": sharded(5)}, ValueError, r"'b' has shape \(4,\).*\(5,\)"),
-        ({"b": ones}, {} if last else {"b": sharded(4)}, RuntimeError, r"ranks \[2\] did not pass"),
+        ({"b": ones}, {} if last else {"b": sharded(4)}, RuntimeError, r"rank 2 did not pass"),
         ({"b": ones}, {"b": DTensor.from_local(ones, mesh, [Partial()], shape=(4,))}, RuntimeError, "Partial"),
         ({"b": {"step": 1} if last else ones}, {"b": sharded(4)}, TypeError, "rank 2 .*'b' is a dict"),
         ({"b": ones}, {"b": ones.to("meta" if last else "cpu")}, ValueError, "to_empty"),

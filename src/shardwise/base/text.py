@@ -1,6 +1,6 @@
 """Wording that messages and reports share."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 
@@ -46,3 +46,10 @@ def dtype_name(dtype: object) -> str:
 def show_type(tensor: Any) -> str:
     """Such as `float32[2, 3]`, for anything with a dtype and a shape."""
     return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Such as "rank 2" or "ranks 0, 1, 3"."""
+    names = [str(rank) for rank in ranks]
+    shown = names if len(names) <= 16 else [*names[:15], f"... {names[-1]} ({len(names)} in all)"]
+    return f"rank{'s' * (len(names) != 1)} {', '.join(shown)}"

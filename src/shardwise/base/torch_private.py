@@ -59,6 +59,7 @@ _PATHS = {
     "scoped_library": "torch.library:_scoped_library",
     # torch.compile
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
     "EffectType": "torch._library.effects:EffectType",
     "OutputGraph": "torch._dynamo.output_graph:OutputGraph",

@@ -16,11 +16,10 @@ import xxhash
 from torch import Tensor
 
 from shardwise.base import memory
-from shardwise.base.text import dtype_name
+from shardwise.base.text import dtype_name, name_ranks
 from shardwise.checkpoint.errors import CheckpointError
 from shardwise.checkpoint.team import Team
 from shardwise.checkpoint.values import parse_dtype
-from shardwise.comm.faults import name_ranks
 from shardwise.layout import runs
 from shardwise.layout.layout import Shape
 from shardwise.layout.runs import Runs

@@ -13,10 +13,11 @@ import torch.distributed as dist
 from shardwise.base import errors
 from shardwise.base.errors import ShardwiseError, ShardwiseRuntimeError
 from shardwise.base.memory import HOST
+from shardwise.base.text import name_ranks
 from shardwise.checkpoint import errors as checkpoint_errors
 from shardwise.checkpoint.errors import CheckpointOSError
 from shardwise.comm import agreement, environment, world
-from shardwise.comm.faults import CollectiveTimeoutError, CommunicationError, PeerError, name_ranks
+from shardwise.comm.faults import CollectiveTimeoutError, CommunicationError, PeerError
 from shardwise.comm.group import group_of
 
 T = TypeVar("T")

@@ -1,7 +1,5 @@
 """The errors of communication. After any of them, this rank's collectives raise at once."""
 
-from collections.abc import Iterable
-
 from shardwise.base.errors import ShardwiseRuntimeError
 
 
@@ -21,10 +19,3 @@ class DisagreementError(CommunicationError):
 
 class CollectiveTimeoutError(CommunicationError, TimeoutError):
     """Some rank did not arrive in time."""
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """Such as "rank 2" or "ranks 0, 1, 3"."""
-    listed = [str(rank) for rank in ranks]
-    shown = listed if len(listed) <= 16 else [*listed[:15], f"... {listed[-1]} ({len(listed)} in all)"]
-    return f"rank{'s' * (len(listed) != 1)} {', '.join(shown)}"

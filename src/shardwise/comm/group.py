@@ -13,11 +13,12 @@ from torch import Tensor
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseValueError
 from shardwise.base.memory import HOST, fresh_copy
+from shardwise.base.text import name_ranks
 from shardwise.base.trace import Collective
 from shardwise.comm import world
 from shardwise.comm.background import worker
 from shardwise.comm.caller import caller, current_site
-from shardwise.comm.faults import CommunicationError, name_ranks
+from shardwise.comm.faults import CommunicationError
 from shardwise.comm.signature import Bundle, Signature
 from shardwise.comm.transport.choice import transport_for
 from shardwise.comm.transport.elements import REDUCERS, assign

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardwise.base.text import name_ranks
 from shardwise.comm.caller import user_line
-from shardwise.comm.faults import DisagreementError, name_ranks
+from shardwise.comm.faults import DisagreementError
 
 Signature = tuple[Any, ...]  # the fields of `Call`, as a plain tuple, since every collective builds one
 

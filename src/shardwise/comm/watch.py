@@ -8,15 +8,10 @@ from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import TypeVar
 
+from shardwise.base.text import name_ranks
 from shardwise.comm import environment
 from shardwise.comm.caller import caller
-from shardwise.comm.faults import (
-    CollectiveTimeoutError,
-    CommunicationError,
-    DisagreementError,
-    PeerError,
-    name_ranks,
-)
+from shardwise.comm.faults import CollectiveTimeoutError, CommunicationError, DisagreementError, PeerError
 from shardwise.comm.peers import Peers, Status, Wait, in_thread
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from shardwise.base.errors import ShardwiseKeyError, ShardwiseRuntimeError, ShardwiseValueError
-from shardwise.base.text import listed
+from shardwise.base.text import listed, name_ranks
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Mesh
 
@@ -62,8 +62,8 @@ def _merged(holders: dict[Holding, list[int]], what: str) -> list[Holding]:
         mesh = holding.layout.mesh
         if mesh != ALONE and (silent := {*mesh.ranks} - {*ranks}):
             raise ShardwiseRuntimeError(
-                f"The {what} lies on a mesh of ranks {_some(mesh.ranks)}, but ranks {_some(silent)} did not pass it, "
-                "or passed it with another shape, layout or dtype. Every rank of its mesh must pass the same tensor."
+                f"The {what} lies on a mesh of {name_ranks(mesh.ranks)}, but {name_ranks(sorted(silent))} did not pass "
+                "it, or passed it with another shape, layout or dtype. Every rank of its mesh must pass the same one."
             )
         form = holding._replace(layout=holding.layout._replace(mesh=_mesh(mesh.shape, None)))
         replicas.setdefault(form, []).extend(sorted(ranks) if mesh == ALONE else mesh.ranks)

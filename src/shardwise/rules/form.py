@@ -130,7 +130,8 @@ class Rule:
         then: Finishes the results, on distributed tensors: `then(results, *args, **kwargs)`.
         takes_empty: The kernel treats an empty piece like any other. If not, such a piece is padded to
             one element, so that the kernel runs and every rank saves the same tensors for backward.
-        any_floats: Nothing above depends on the values of float arguments, so one plan serves them all.
+        any_floats: Nothing above depends on the values of float arguments, so one plan serves them all. Zeros,
+            infinities and NaN get plans of their own.
     """
 
     operands: Mapping[Any, Dims]

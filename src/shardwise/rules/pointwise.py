@@ -1,5 +1,6 @@
 """Elementwise operators, casts, copies, and tensors made in the likeness of another."""
 
+import cmath
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,21 +74,29 @@ def fill(call: Call) -> Rule | Function:
 def addition(call: Call) -> Rule:
     """A sum of pending sums may stay pending. A scalar would be counted once for each rank."""
     terms = call.operands
-    return pointwise(call, terms if len(terms) == 2 and all(sums_exactly(x.dtype) for x in terms) else ())
+    adds_up = len(terms) == 2 and all(sums_exactly(x.dtype) for x in terms)
+    return pointwise(call, terms if adds_up and _is_finite(call.arguments.get("alpha", 1)) else ())
 
 
 @rule("mul", "multiply", "div", "divide", "true_divide", "neg", "negative")
 def scaling(call: Call) -> Rule:
     x = call.self
     by_scalar = call.operands == [x] and not call.arguments.get("rounding_mode") and sums_exactly(x.dtype)
-    return pointwise(call, [x] if by_scalar else ())
+    scalar, divides = call.arguments.get("other", 1), "div" in call.op.name()
+    return pointwise(call, [x] if by_scalar and _is_finite(scalar) and (scalar or not divides) else ())
+
+
+def _is_finite(factor: Any) -> bool:
+    """An infinite factor does not distribute over a sum: terms of zero, or of both signs, would make it NaN."""
+    return isinstance(factor, int | float | complex) and cmath.isfinite(factor)
 
 
 @rule("clone", "copy_", "copy", "zero_")
 def copying(call: Call) -> Rule:
     first = call.operands[0]
-    # A cast does not distribute over a sum; and zeros are the terms of zero in any reduction.
-    copied = pointwise(call, call.operands if all(x.dtype == first.dtype for x in call.operands) else ())
+    # Neither a cast nor a Python number distributes over a sum. Zeros are the terms of zero in any reduction.
+    source = call.arguments.get("src", first)
+    copied = pointwise(call, call.operands if isinstance(source, Operand) and source.dtype == first.dtype else ())
     copied.rearranges = True
     return copied
 
@@ -106,7 +115,10 @@ def conversion(call: Call) -> Rule | Function:
     if dtype == x.dtype and same_device and not call.arguments.get("copy", "_to_copy" in call.op.name()):
         if memory_format in (None, torch.preserve_format):
             return unchanged
-        return lambda x, *args, **kwargs: x.contiguous(memory_format=memory_format)
+        # Not `contiguous`: `to` goes by the format that the strides resemble, and so leaves a transpose as it is.
+        probe = torch.empty_strided(x.shape, x.strides, device="meta")
+        if probe.to(memory_format=memory_format) is probe:
+            return unchanged
     converted = pointwise(call, [x] if dtype == x.dtype else (), [x])
     converted.rearranges, converted.unread = True, [other] if other else ()
     return converted

@@ -45,7 +45,7 @@ def remember(
 ) -> None:
     """Enters the function in the plan cache, with the plan of its operator."""
     entry = plan_cache.find(only.op, only.args, only.kwargs)
-    if entry is None:
+    if entry is None or not _is_pytorchs(func):  # a user's function may go by more than its arguments
         return
     shortcut, plan = entry
     if plan.is_direct and _keeps_order(only) and isinstance(func, _BINDINGS):
@@ -54,6 +54,10 @@ def remember(
         plan_cache.remember(key, floats, (direct, plan), plan.any_floats)
     else:
         plan_cache.remember(key, floats, (_replay(shortcut, only, type(result)), plan), any_floats=False)
+
+
+def _is_pytorchs(func: Any) -> bool:
+    return isinstance(func, _BINDINGS) or str(getattr(func, "__module__", "")).partition(".")[0] == "torch"
 
 
 def _keeps_order(only: OnlyOperator) -> bool:

@@ -104,7 +104,7 @@ def call(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -
             kwargs = {}
         entry = entries.get(tuple(key))
         if entry is BY_VALUE:
-            entry = entries.get((*key, *floats))
+            entry = entries.get((*key, BY_VALUE, *floats))
         if entry is not None and not (state.checked or state.strict):
             return entry[0](operands, args, kwargs)
         if kwargs.get("out") is not None:

@@ -7,19 +7,25 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.rules.form import Dims, Function, Label, Operand, Site
 from shardwise.rules.solver import Solution, labels_of
+from shardwise.rules.tools.dtypes import is_autocast
 from shardwise.tensor import aliasing
 from shardwise.tensor.arguments import Args, Invoke, Kwargs, invoke, leaves, map_leaves
+from shardwise.tensor.dispatch_state import without_modes
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.plans import LocalPlan, Plan, ViewPlan
+
+_META = torch.device("meta")
 
 
 def empty_labels(site: Site) -> list[Label]:
@@ -85,8 +91,7 @@ class AbsentPlan(Plan):
     def run(self, function: Function, _: Invoke, operands: list[Any], args: Args, kwargs: Kwargs) -> Any:
         plan, first = self.plan, operands[0]
         local = [x._local if type(x) is DTensor else x.flatten()[:0] for x in operands]
-        metas = list(map(_meta, local, plan.solution.targets))
-        out = self._on_meta(metas, args, kwargs)
+        metas, out = without_modes(self._without_values, local, args, kwargs)
         read = [
             x
             for x, operand in zip(local, plan.operands)
@@ -110,10 +115,15 @@ class AbsentPlan(Plan):
 
         return map_leaves(finish, out)
 
-    def _on_meta(self, metas: list[Tensor], args: Args, kwargs: Kwargs) -> Any:
-        args, kwargs = map_leaves(lambda _: torch.device("meta"), (args, kwargs), torch.device)
+    def _without_values(self, local: list[Tensor], args: Args, kwargs: Kwargs) -> tuple[list[Tensor], Any]:
+        """The first coordinate's operands and results. Autocast skips meta tensors, so it gets the slower fake ones."""
+        args, kwargs = map_leaves(lambda _: _META, (args, kwargs), torch.device)
+        casts = any(map(is_autocast, local))
         try:
-            return invoke(self.function, metas, args, kwargs)
+            with torch_private.FakeTensorMode() if casts else nullcontext():
+                targets = self.plan.solution.targets
+                metas = [_blank(x, layout, x.device if casts else _META) for x, layout in zip(local, targets)]
+                return metas, invoke(self.function, metas, args, kwargs)
         except RuntimeError as error:
             mesh = self.plan.mesh
             raise ShardwiseRuntimeError(
@@ -122,9 +132,9 @@ class AbsentPlan(Plan):
             ) from error
 
 
-def _meta(local: Tensor, layout: Any) -> Tensor:
+def _blank(local: Tensor, layout: Any, device: torch.device) -> Tensor:
     shape = layout.local_shape((0,) * layout.mesh.ndim)
-    return torch.empty(shape, dtype=local.dtype, device="meta", requires_grad=local.requires_grad).clone()
+    return torch.empty(shape, dtype=local.dtype, device=device, requires_grad=local.requires_grad).clone()
 
 
 def _linked(sources: list[Tensor], like: Tensor, device: torch.device) -> Tensor:

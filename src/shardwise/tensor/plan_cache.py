@@ -46,11 +46,11 @@ def describe(values: Iterable[Any], key: Key, operands: list[Any], floats: list[
             and type(value.step) in _BOUNDS
         ):
             key.append((slice, value.start, value.stop, value.step))
-        elif kind is float or kind is complex:
-            key.append(kind)
-            floats.append(value or repr(value))  # 0.0 equals -0.0
-        elif kind is bool:
-            key.append((bool, value))  # True equals 1
+        elif kind is float and value and value - value == 0:  # neither zero, infinite nor NaN
+            key.append(float)
+            floats.append(value)
+        elif kind is bool or kind is float or kind is complex:
+            key.append((kind, repr(value)))  # True equals 1, 0.0 equals -0.0, and NaN equals nothing
         elif isinstance(value, Tensor):
             strides = value.stride() if value.layout is torch.strided else value.layout
             key.append((value.shape, strides, value.dtype, value.device))
@@ -68,7 +68,7 @@ def find(function: Any, args: Args, kwargs: Kwargs) -> Entry | None:
         key.append(tuple(kwargs))
         describe(kwargs.values(), key, [], floats)
     entry = entries.get(tuple(key))
-    return entries.get((*key, *floats)) if entry is BY_VALUE else entry
+    return entries.get((*key, BY_VALUE, *floats)) if entry is BY_VALUE else entry
 
 
 def remember(key: Key, floats: list[Any], entry: Entry, any_floats: bool) -> None:
@@ -78,7 +78,7 @@ def remember(key: Key, floats: list[Any], entry: Entry, any_floats: bool) -> Non
         forget()
     if floats and not any_floats:
         entries[tuple(key)] = BY_VALUE
-        key = [*key, *floats]
+        key = [*key, BY_VALUE, *floats]  # without the mark, 1.0 would pass for a further argument of 1
     entries[tuple(key)] = entry
 
 

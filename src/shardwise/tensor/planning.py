@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import warnings
 from collections.abc import Sequence
@@ -29,7 +28,6 @@ from shardwise.tensor.plans import LocalPlan, Plan, ViewPlan, WritePlan
 from shardwise.tensor.spec import Spec
 
 aten = torch.ops.aten
-_WHOLE = Rule({}, [()], any_floats=True)  # names no dim, so every operand is gathered
 _FIXED_SHAPE = ("linear", "matmul", "mm", "bmm", "cat", "sum", "mean", "scaled_dot_product_attention")
 _warned: set[Any] = set()
 
@@ -77,18 +75,19 @@ def _plan(op: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Plan:
     if facts.may_view:
         _view_on_meta(call, args, kwargs, tensors)
     entry = registry.find(op)
+    asked = entry if entry and (entry.always or call.viewed or not replicated) else None
     try:
-        found = entry.function(call) if entry and (entry.always or call.viewed or not replicated) else None
+        found = asked.function(call) if asked else None
         if isinstance(found, Rule):
             return _ruled_plan(call, mesh, found)
     except Misfit:
         _raise_as_pytorch_would(op, args, kwargs, tensors)
-        return _gathering_plan(call, mesh)
+        return _gathering_plan(call, mesh, any_floats=False)
     if found is not None:
         return Plan(found)
     if facts.composite and not replicated:
         return Plan(functools.partial(decompose, op, facts.composite))
-    return _gathering_plan(call, mesh)
+    return _gathering_plan(call, mesh, any_floats=not (asked or call.viewed))  # a rule may take other floats
 
 
 def _operand(tensor: Tensor, mesh: DeviceMesh) -> Operand:
@@ -179,10 +178,10 @@ def _kernel(call: Call, mesh: DeviceMesh, solution: Solution, written: Sequence[
     return empties.padded(kernel or torch_private.boxed(call.op), site, solution, call.operands, written)
 
 
-def _gathering_plan(call: Call, mesh: DeviceMesh) -> Plan:
+def _gathering_plan(call: Call, mesh: DeviceMesh, any_floats: bool) -> Plan:
     if _facts(call.op).returns_tensors:
         _warn_of_gathering(call.op, call.operands)
-    return _local_plan(call, mesh, dataclasses.replace(_WHOLE, any_floats=not call.viewed))
+    return _local_plan(call, mesh, Rule({}, [()], any_floats=any_floats))  # names no dim, so all are gathered
 
 
 def _warn_of_gathering(op: Any, operands: Sequence[Operand | Spec]) -> None:

@@ -8,9 +8,10 @@ import warnings
 import torch
 
 from shardwise.base.memory import HOST
+from shardwise.base.text import name_ranks
 from shardwise.comm import environment, process_groups, world
 from shardwise.comm.caller import user_line
-from shardwise.comm.faults import CommunicationError, name_ranks
+from shardwise.comm.faults import CommunicationError
 from shardwise.comm.transport.accelerator import AcceleratorTransport
 from shardwise.comm.transport.gloo import GlooTransport
 from shardwise.comm.transport.interface import Transport
