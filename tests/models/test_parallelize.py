@@ -194,3 +194,36 @@ def test_mistakes_name_their_cause_and_change_nothing(mesh):
         parallelize(parallelize(model, mesh), mesh)
     with pytest.raises(ValueError, match="every rank passes the whole batch"):
         model(torch.full((1, 6), float(mesh.rank)))
+
+
+@on_ranks(2, names=("dp",))
+def test_recomputation_updates_buffers_once_and_reads_their_old_values(mesh):
+    def block():
+        return nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6)), nn.Tanh())
+
+    reference, x = nn.Sequential(block(), block()), torch.randn(4, 6)
+    for buffer in reference.buffers():
+        buffer.normal_()  # far from where the power iteration ends
+    model = parallelize(copy.deepcopy(reference), mesh, activation_checkpointing=True)
+    for each in (model, reference):
+        each(x).square().sum().backward()
+    same(*([[p.grad for p in each.parameters()], list(each.buffers())] for each in (model, reference)))
+
+
+@on_ranks(2, names=("tp",))
+def test_evaluation_draws_the_first_ranks_numbers(mesh):
+    reference, x = nn.Sequential(nn.Dropout(0.5), *mlp()).eval(), torch.randn(4, 6)
+    reference[0].train()
+    model = parallelize(copy.deepcopy(reference), mesh)
+    torch.manual_seed(0)
+    want = reference(x)
+    torch.manual_seed(mesh.rank)
+    same(model(x), want)
+
+
+@on_ranks(2, names=("dp",))
+def test_a_mask_that_differs_in_two_places_is_the_first_ranks(mesh):
+    model, masks = mlp(), torch.ones(2, 100_000)
+    masks[0, 1], masks[1, 2] = 0, 0
+    model.register_buffer("mask", masks[mesh.rank].clone())
+    same(parallelize(model, mesh).mask, masks[0])

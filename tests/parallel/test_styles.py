@@ -260,3 +260,23 @@ def test_bad_arguments_of_styles():
         ColwiseParallel(heads=0)
     with pytest.raises(AssertionError, match="same number of entries"):
         PrepareModuleInput(input_layouts=Shard(0))
+
+
+@pytest.mark.parametrize("style", [ColwiseParallel, RowwiseParallel])
+@on_ranks(2)
+def test_an_input_passed_by_name_has_its_declared_layout(mesh, style):
+    reference, x = nn.Linear(4, 6), torch.randn(4, 4)
+    layer = parallelize_module(copy.deepcopy(reference), mesh, style(input_layouts=Shard(0)))
+    same(layer(input=x.chunk(2)[mesh.rank]), reference(x))
+
+
+@pytest.mark.parametrize("cut", [False, True])
+@on_ranks(2)
+def test_a_column_layer_sees_new_data_in_its_input(mesh, cut):
+    reference, x = nn.Linear(4, 6), torch.randn(4, 4, requires_grad=True)
+    layer = parallelize_module(copy.deepcopy(reference), mesh, ColwiseParallel())
+    with torch.set_grad_enabled(not cut):
+        h = (shardwise.distribute_tensor(x.detach(), mesh, [Shard(0)]) if cut else x) * 1
+        layer(h)
+        h.data = h.data * 2
+        same(layer(h), reference(x * 2))

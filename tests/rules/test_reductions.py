@@ -147,3 +147,13 @@ def test_errors_are_those_of_pytorch(mesh):
     for bad, error in ((lambda: x.var(2), IndexError), (lambda: x.topk(5, 0), RuntimeError)):
         with pytest.raises(error):
             bad()
+
+
+@pytest.mark.parametrize("order", [2, 3])
+@on_ranks(2)
+def test_a_norm_has_second_derivatives_where_a_piece_is_zero(mesh, order):
+    def gradient_of_norm(x):
+        return torch.autograd.grad(x.norm(order), x, create_graph=True)[0]
+
+    check(mesh, gradient_of_norm, torch.tensor([0, 0, 3, 4.0], requires_grad=True), placements=[(Shard(0),)])
+    check(mesh, lambda x: x.norm(order), torch.zeros(4, requires_grad=True), placements=[(Shard(0),)])

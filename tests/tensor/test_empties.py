@@ -55,3 +55,22 @@ def test_a_rank_outside_the_mesh_follows_autocast(mesh):
 
     x, w = (torch.randint(-2, 3, shape).float().requires_grad_() for shape in ((5, 4), (4, 4)))
     check(mesh, program, x, w, placements=[(Replicate(),)] * 2, rtol=0.02, atol=0.1)
+
+
+WRITES = {
+    "a slice": lambda buffer, y: buffer[:2].copy_(y[:2]),
+    "the base of an earlier view": lambda buffer, y: (view := buffer[1:], buffer.add_(y), buffer[:1].add_(view.sum())),
+    "a real part": lambda buffer, y: buffer.real.copy_(y),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+@on_ranks(3)
+def test_a_write_through_a_view_joins_the_graph_outside_the_mesh(mesh, name):
+    def program(y):
+        y = y.redistribute(DeviceMesh("cpu", [2, 0]), [Shard(0)]) if isinstance(y, DTensor) else y
+        buffer = torch.zeros_like(y, dtype=torch.complex64 if "real" in name else None)
+        WRITES[name](buffer, y)
+        return buffer.redistribute(mesh, [Replicate()]) if isinstance(y, DTensor) else buffer
+
+    check(mesh, program, torch.randn(4, requires_grad=True), placements=[(Replicate(),)])

@@ -46,6 +46,7 @@ _PATHS = {
     "utility_foreach_types": "torch.utils._foreach_utils:_foreach_supported_types",
     # The autograd engine
     "backward_id": "torch._C:_current_graph_task_id",
+    "will_execute": "torch._C:_will_engine_execute_node",
     "current_node": "torch._C:_current_autograd_node",
     "run_backward": "torch.autograd.graph:_engine_run_backward",
     "after_backward": "torch.autograd:Variable._execution_engine.queue_callback",
@@ -164,6 +165,14 @@ def renumber(node: Any, number: int) -> int:
 def call_hooks_of(module: Any) -> tuple[Any, ...]:
     """The dicts of the hooks that calling a module runs."""
     return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+
+
+def will_accumulate(node: Any) -> bool:
+    """Whether the running backward pass adds what reaches `node` to a leaf's `.grad`."""
+    try:
+        return hasattr(node, "variable") and (globals().get("will_execute") or __getattr__("will_execute"))(node)
+    except RuntimeError:  # which is its answer for an input of `autograd.grad`
+        return False
 
 
 def wrap_call(module: Any, wrapper: Callable[..., Any]) -> None:

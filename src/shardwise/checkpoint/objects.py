@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.checkpoint.values import DEPTH_LIMIT
 from shardwise.fsdp.module import FSDPModule
 from shardwise.fsdp.wrapper import FullyShardedDataParallel
@@ -36,13 +35,16 @@ def unwrapped(module: Any) -> Any:
     return unwrapped(children["_orig_mod"]) if children.keys() == {"_orig_mod"} else module
 
 
-def own_state_dict(module: nn.Module) -> dict[str, Any]:
+def _resharded(module: nn.Module) -> nn.Module:
+    """An unsharded module shows copies of its parameters, which may be cast or outdated."""
     for part in module.modules():
-        if isinstance(part, FSDPModule) and part._unit.unsharded and (dtype := part._unit.precision.param_dtype):
-            raise ShardwiseRuntimeError(
-                f"A {type(part).__name__} is unsharded, and shows {dtype} copies in place of its weights. Call "
-                "reshard(), or leave summon_full_params, before saving or loading it."
-            )
+        if isinstance(part, FSDPModule) and part._unit.unsharded:
+            part.reshard()
+    return module
+
+
+def own_state_dict(module: nn.Module) -> dict[str, Any]:
+    _resharded(module)
     accepted = inspect.signature(module.state_dict).parameters
     can_keep = "keep_vars" in accepted or any(p.kind is p.VAR_KEYWORD for p in accepted.values())
     return module.state_dict(keep_vars=True) if can_keep else module.state_dict()
@@ -74,5 +76,5 @@ def parameter_names(state: Any) -> dict[int, str]:
     found = list(leaves(state))
     if not any(isinstance(value, torch.optim.Optimizer) for value in found):
         return {}
-    modules = [unwrapped(value) for value in reversed(found) if isinstance(value, nn.Module)]
+    modules = [_resharded(unwrapped(value)) for value in reversed(found) if isinstance(value, nn.Module)]
     return {id(tensor): portable_name(name) for module in modules for name, tensor in module.named_parameters()}

@@ -110,10 +110,11 @@ class _Gather(torch.autograd.Function):
         link = ctx.link
         if link.on_leaving:
             link.on_leaving()
+        kept = [torch_private.will_accumulate(node) for node, _ in ctx.next_functions[0][0].next_functions]
         if torch.is_grad_enabled():
-            link.wait = at_once(lambda: _Reduce.apply(link, _nothing(link).requires_grad_(), *gradients))
+            link.wait = at_once(lambda: _Reduce.apply(link, kept, _nothing(link).requires_grad_(), *gradients))
         else:
-            link.wait = link.start(link.reduction.job(link.members, list(gradients)))
+            link.wait = link.start(link.reduction.job(link.members, list(gradients), kept))
         return _nothing(link), None, None
 
 
@@ -124,9 +125,10 @@ class _Reduce(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, link: Link, on_every_rank: Tensor, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, link: Link, kept: list[bool], on_every_rank: Tensor, *gradients: Tensor | None) -> Any:
         ctx.link = link
-        return tuple([g if g is None else g.detach() for g in link.reduction.job(link.members, list(gradients))()])
+        reduced = link.reduction.job(link.members, list(gradients), kept)()
+        return tuple([g if g is None else g.detach() for g in reduced])
 
     @staticmethod
     def backward(ctx: Any, *shards: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -135,7 +137,7 @@ class _Reduce(torch.autograd.Function):
         with torch.no_grad():
             gathered = buckets.gather(members, filled, reduction.tag)
         _, *tracked = attach(Link(members, reduction, at_once, None), filled, gathered)
-        return None, None, *[g if needed else None for g, needed in zip(tracked, ctx.needs_input_grad[2:])]
+        return None, None, None, *[g if needed else None for g, needed in zip(tracked, ctx.needs_input_grad[3:])]
 
 
 class _Gate(torch.autograd.Function):

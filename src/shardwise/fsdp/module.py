@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from shardwise.base import torch_private
-from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
-from shardwise.fsdp import visit
+from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError, ShardwiseValueError
+from shardwise.fsdp import slots, visit
 from shardwise.fsdp.unit import Unit
 
 
@@ -44,6 +44,20 @@ class FSDPModule:
     @torch_private.breaks_the_graph
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _run(self, super().__call__, *args, **kwargs)  # type: ignore[misc]
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        if self._unit.unsharded and self._unit.unsharded.outdated():
+            raise ShardwiseRuntimeError(
+                f"This {type(self).__name__} is unsharded, and its shards have changed since, as by an optimizer's "
+                "step. Its state dict would hold the old weights. Call reshard() first."
+            )
+        return super().state_dict(*args, **kwargs)  # type: ignore[misc]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Also drops the gradients that were piled up without sync, and those of shards that `unshard` hides."""
+        for unit in self._units(recurse=True):
+            unit.reduction.forget()
+        nn.ParameterList(slots.own_parameters(self)).zero_grad(set_to_none)  # type: ignore[arg-type]
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
         """Gathers this module's own parameters, and shows them until `reshard` or the end of the next forward."""

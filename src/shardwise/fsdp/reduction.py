@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor
 
 from shardwise.fsdp import buckets
 from shardwise.fsdp.buckets import Gradients, Member
+
+# By id of the parameter. None is an entry too, so that all ranks agree on whether something is owed.
+Pile = dict[int, Tensor | None]
 
 
 class Reduction:
@@ -19,16 +23,11 @@ class Reduction:
         self.tag = tag
         self.scatters = self.all_reduces = True
         self.divisor: float | None = None  # by default, the number of batches
-        # By id of the parameter. None is an entry too, so that all ranks agree on whether something is owed.
-        self._piles: tuple[dict[int, Tensor | None], dict[int, Tensor | None]] = ({}, {})
+        self._piles: tuple[Pile, Pile] = ({}, {})
 
     @property
     def is_on(self) -> bool:
         return self.scatters and self.all_reduces
-
-    @property
-    def owes(self) -> bool:
-        return any(self._piles)
 
     def like(self, tag: int) -> Reduction:
         """The same settings, with nothing piled up."""
@@ -39,18 +38,37 @@ class Reduction:
     def forget(self) -> None:
         self._piles = ({}, {})
 
-    def job(self, members: Sequence[Member], gradients: Gradients) -> Callable[[], Gradients]:
-        """The reduction under the present settings, which may run in the background."""
-        return functools.partial(self._run, members, gradients, self.scatters, self.all_reduces)
+    def is_owed(self, member: Member) -> bool:
+        return any(id(member.parameter) in pile for pile in self._piles)
 
-    def _run(self, members: Sequence[Member], gradients: Gradients, *stages_on: bool) -> Gradients:
+    def job(self, members: Sequence[Member], gradients: Gradients, kept: Sequence[bool]) -> Callable[[], Gradients]:
+        """The reduction under the present settings, which may run in the background.
+
+        `kept` says which gradients this backward pass adds to `.grad`. Only those join the piles, and drain them.
+        If there are none, as in `autograd.grad`, the caller wants this pass's own gradients, at once.
+        """
+        if not any(kept):
+            return functools.partial(self._run, members, gradients, ({}, {}), (True, True))
+        members, gradients = list(itertools.compress(members, kept)), list(itertools.compress(gradients, kept))
+        run = functools.partial(self._run, members, gradients, self._piles, (self.scatters, self.all_reduces))
+
+        def run_for_all() -> Gradients:
+            results = iter(run())
+            return [next(results) if is_kept else None for is_kept in kept]
+
+        return run_for_all
+
+    def _run(
+        self, members: Sequence[Member], gradients: Gradients, piles: Sequence[Pile], stages_on: Sequence[bool]
+    ) -> Gradients:
         gradients = [None if g is None else self._prepared(member, g) for member, g in zip(members, gradients)]
-        for stage, pile, is_on in zip((buckets.scatter_sum, buckets.replica_sum), self._piles, stages_on):
+        for stage, pile, is_on in zip((buckets.scatter_sum, buckets.replica_sum), piles, stages_on):
             if pile or not is_on:
                 gradients = [_pile_up(pile, member, g) for member, g in zip(members, gradients)]
             if not is_on:
                 return [None] * len(members)
-            pile.clear()
+            for member in members if pile else ():
+                del pile[id(member.parameter)]
             gradients = stage(members, gradients, self.tag)
         return [None if g is None else self._finished(member, g) for member, g in zip(members, gradients)]
 
@@ -74,7 +92,7 @@ def _early_divisor(member: Member) -> int:
     return 1 << (member.sharding.batches.bit_length() // 2) if member.reduce_dtype is torch.float16 else 1
 
 
-def _pile_up(pile: dict[int, Tensor | None], member: Member, gradient: Tensor | None) -> Tensor | None:
+def _pile_up(pile: Pile, member: Member, gradient: Tensor | None) -> Tensor | None:
     total = pile.get(id(member.parameter))
     if gradient is not None:
         # The first one is copied, since autograd may share a gradient among several tensors.

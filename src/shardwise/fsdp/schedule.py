@@ -111,9 +111,7 @@ class Schedule:
             self.close(visit)
 
     def note_reduction(self, unit: Unit) -> None:
-        if unit.reduction.is_on:
-            self._owing.pop(unit, None)
-        else:
+        if not unit.reduction.is_on:
             self._owing[unit] = None
 
     def _watch_backward(self) -> None:
@@ -138,14 +136,21 @@ class Schedule:
         self._loose.clear()
 
     def _settle(self) -> None:
-        """Reduces what is piled up in units that the synchronizing backward did not reach."""
+        """Reduces what is piled up for parameters that the synchronizing backward did not reach."""
         for unit in [unit for unit in self._owing if unit.reduction.is_on]:
             del self._owing[unit]
-            members = [member for member in unit.members()[0] if member.parameter.requires_grad]
-            if members and unit.reduction.owes:
-                gradients = unit.start(unit.reduction.job(members, [None] * len(members)))()
-                found = [(m.parameter._local, g) for m, g in zip(members, gradients) if g is not None]
-                torch.autograd.backward([shard for shard, _ in found], [gradient for _, gradient in found])
+            if members := list(filter(unit.reduction.is_owed, unit.members()[0])):
+                gradients = unit.start(unit.reduction.job(members, [None] * len(members), [True] * len(members)))()
+                for member, gradient in zip(members, gradients):
+                    _accumulate(member.parameter._local, gradient)
+            unit.reduction.forget()
+
+
+def _accumulate(shard: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    if gradient is not None and shard.requires_grad:
+        shard.backward(gradient)  # which runs its hooks
+    elif gradient is not None:  # it has been frozen since
+        shard.grad = gradient if shard.grad is None else shard.grad + gradient
 
 
 class _Ending:

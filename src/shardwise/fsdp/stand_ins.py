@@ -52,8 +52,8 @@ def stamp(tensor: Tensor) -> tuple[object, ...]:
 
 
 @torch.no_grad()
-def write_back(members: Sequence[Member], edited: Sequence[Tensor], tag: int) -> None:
-    """Gives each element of the shards the mean of the values that ranks changed it to.
+def write_back(members: Sequence[Member], edited: Sequence[Tensor], tag: int) -> list[Tensor]:
+    """Gives each element of the shards the mean of the values that ranks changed it to. Returns the old wholes.
 
     Ranks need not change the same elements: `Embedding(max_norm=...)` rescales the rows of each rank's own batch.
     """
@@ -68,3 +68,11 @@ def write_back(members: Sequence[Member], edited: Sequence[Tensor], tag: int) ->
         shard = member.parameter._local.data
         shard.copy_((total / count).to(shard).where((count != 0).to(shard.device), shard))
         aliasing.note_write(member.parameter)
+    return before
+
+
+@torch.no_grad()
+def catch_up(member: Member, stand_in: Tensor, before: Tensor, tag: int) -> None:
+    """Shows what was written through another stand-in of a tied parameter, where this one was not written to."""
+    (now,), shown = buckets.gather([member], [member.parameter._local], tag), autograd.unwrap(stand_in).detach()
+    shown.copy_(now.to(shown).where(shown == before.to(shown), shown))

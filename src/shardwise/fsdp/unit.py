@@ -73,6 +73,11 @@ class Unit:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a model starts with nothing gathered, and with a tag of its own."""
+        if self.unsharded and (self.precision.param_dtype or any(slot.sharding.used_as for slot in self.slots)):
+            raise ShardwiseRuntimeError(
+                f"A {type(self.modules[0]).__name__} is unsharded, and shows parameters of another dtype or layout "
+                "than its own. Call reshard(), or leave summon_full_params, before copying it."
+            )
         self._clones += 1
         reduction = self.reduction.like(tag=hash((self.reduction.tag, self._clones)))
         return vars(self) | self._idle_state() | {"reduction": reduction, "_clones": 0}

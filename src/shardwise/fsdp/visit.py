@@ -12,11 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.fsdp import containers, graph, saved, slots, stand_ins
 from shardwise.fsdp.schedule import in_backward, schedule
 from shardwise.fsdp.unit import Unit
 from shardwise.tensor import aliasing, autograd
 from shardwise.tensor.dtensor import DTensor, held_by
+
+_lent: dict[Visit, None] = {}  # in the order of lending, which is the same on all ranks
 
 
 def run(unit: Unit, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -55,6 +58,7 @@ def unshard(unit: Unit, on_host: bool = False) -> None:
         unit.expire()
         visit = Visit(unit)
         visit.lend(on_host)
+        visit.shard_stamps = [stand_ins.stamp(member.parameter) for member in visit.members]
         unit.unsharded = visit
 
 
@@ -64,8 +68,17 @@ def end_unshard(unit: Unit, keep_edits: bool = True) -> None:
         return
     try:
         if keep_edits:  # this is no forward, so a single rank may have written
-            lists = unit.scheme.mesh.everyone.exchange(json.dumps(visit.edited()).encode(), tag=unit.reduction.tag)
-            visit.keep_edits(sorted({index for message in lists for index in json.loads(message)}))
+            mine = json.dumps([visit.edited(), visit.outdated(), visit.cast()]).encode()
+            found = zip(*map(json.loads, unit.scheme.mesh.everyone.exchange(mine, tag=unit.reduction.tag)))
+            edited, outdated, cast = ({index for indices in lists for index in indices} for lists in found)
+            if cast or edited & outdated:
+                raise ShardwiseRuntimeError(
+                    f"A {type(unit.modules[0]).__name__} was unsharded, and its whole parameters were "
+                    + ("cast" if cast else "written to although their shards had changed, as by an optimizer's step")
+                    + ". The shards stay as they are. Call reshard() before the cast or the step."
+                )
+            visit.keep_edits(sorted(edited))
+            visit.keep_unfreezing()
     finally:
         visit.take_back()
         visit.forget()
@@ -84,9 +97,10 @@ class Visit:
         self.unit = unit
         self.members, self._places = unit.members()
         self.began = schedule.tick()
-        self.is_lent = False
+        self.shard_stamps: list[object] = []  # when `unshard` lent them
         self._awaited = {id(module) for module in unit.modules}
         self._tracked = torch.is_grad_enabled()
+        self._trained = self._trained_now()
         self._has_graph = self._was_attached = False
         self.forget()
 
@@ -95,9 +109,14 @@ class Visit:
         self._stand_ins: list[Tensor] = []
         self._token: Tensor | None = None
 
+    def _trained_now(self) -> list[int]:
+        return [index for index, member in enumerate(self.members) if member.parameter._local.requires_grad]
+
     def can_serve(self, module: nn.Module) -> bool:
         """The modules of a list share one node, and so one reduce-scatter."""
-        holds_same = all(slot.parameter is self.members[index].parameter for slot, index in self._places)
+        holds_same = self._trained == self._trained_now() and all(
+            slot.parameter is self.members[index].parameter for slot, index in self._places
+        )
         return id(module) in self._awaited and self._tracked == torch.is_grad_enabled() and holds_same
 
     def lend(self, on_host: bool = False) -> None:
@@ -111,13 +130,17 @@ class Visit:
                 self._attach()
         self._stamps = list(map(stand_ins.stamp, self._stand_ins))
         slots.lend((slot, self._stand_ins[index]) for slot, index in self._places)
-        self.is_lent = True
+        _lent[self] = None
         self.unit.users += 1
 
     def take_back(self) -> None:
         slots.take_back((slot, self._stand_ins[index]) for slot, index in self._places)
-        self.is_lent = False
+        del _lent[self]
         self.unit.users -= 1
+
+    @property
+    def is_lent(self) -> bool:
+        return self in _lent
 
     def show_gradients(self) -> None:
         for member, stand_in in zip(self.members, self._stand_ins):
@@ -127,8 +150,7 @@ class Visit:
     def _attach(self) -> None:
         """Makes the stand-ins. Those made for backward serve a checkpoint inside the module, which reads them again."""
         unit, tensors = self.unit, [tensor.detach() for tensor in self.gathered]
-        trained = [index for index, member in enumerate(self.members) if member.parameter._local.requires_grad]
-        if trained:
+        if trained := self._trained_now():
             members = [self.members[index] for index in trained]
             link = graph.Link(members, unit.reduction, unit.start, None if self._was_attached else self._reducing)
             shards = [member.parameter._local for member in members]
@@ -139,6 +161,19 @@ class Visit:
                 schedule.postpone(self._token.grad_fn.next_functions[0][0])  # type: ignore[union-attr]
         self._was_attached = True
         self._stand_ins = list(map(stand_ins.stand_in, self.members, tensors))
+
+    # While unsharded
+
+    def outdated(self) -> list[int]:
+        return [i for i, seen in enumerate(self.shard_stamps) if stand_ins.stamp(self.members[i].parameter) != seen]
+
+    def cast(self) -> list[int]:
+        return [i for i, tensor in enumerate(self._stand_ins) if tensor.dtype != self.members[i].dtype]
+
+    def keep_unfreezing(self) -> None:
+        for index, tensor in enumerate(self._stand_ins):
+            if tensor.requires_grad and index not in self._trained:
+                self.members[index].parameter.requires_grad_()
 
     # Forward
 
@@ -154,7 +189,17 @@ class Visit:
     def keep_edits(self, edited: list[int]) -> None:
         if edited:
             members, tensors = [self.members[i] for i in edited], [self._stand_ins[i] for i in edited]
-            stand_ins.write_back(members, tensors, self.unit.reduction.tag)
+            for member, before in zip(members, stand_ins.write_back(members, tensors, self.unit.reduction.tag)):
+                for other in _lent:
+                    if other is not self:
+                        other._catch_up(member.parameter, before)
+
+    def _catch_up(self, parameter: Tensor, before: Tensor) -> None:
+        for index, member in enumerate(self.members):
+            if member.parameter is parameter:
+                stand_ins.catch_up(member, self._stand_ins[index], before, self.unit.reduction.tag)
+                if self.shard_stamps:
+                    self.shard_stamps[index] = stand_ins.stamp(parameter)
 
     def _gated(self, output: Any) -> Any:
         found = containers.tensors_in(output)

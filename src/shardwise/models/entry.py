@@ -52,7 +52,7 @@ def install(build: Build) -> None:
             _wrap(module, "generate", entry.generate)
         if generates or module is build.model:
             parameters = inspect.signature(module.forward).parameters.values()
-            _wrap(module, "forward", entry.forward, module, [p.name for p in parameters if p.kind < p.VAR_POSITIONAL])
+            _wrap(module, "forward", entry.forward, [p.name for p in parameters if p.kind < p.VAR_POSITIONAL])
 
 
 def _wrap(module: nn.Module, name: str, wrapper: Callable[..., Any], *bound: Any) -> None:
@@ -66,11 +66,11 @@ class _Entry:
         self.mesh, self.batch_axes, self.batch_dim, self.input_steps = mesh, batch_axes, batch_dim, input_steps
         self.compared = 0
 
-    def forward(self, method: Any, module: nn.Module, names: Sequence[str], /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, method: Any, names: Sequence[str], /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or _inside.get():
             output = self._call(method, names, args, kwargs)
         else:
-            with _Entered(self, (args, kwargs), module.training):
+            with _Entered(self, (args, kwargs)):
                 output = self._call(method, names, args, kwargs)
         return _with_whole_logits(output) if is_generating() else output
 
@@ -84,7 +84,7 @@ class _Entry:
         if _generating.get():
             return method(*args, **kwargs)
         args, kwargs = _whole((args, kwargs))
-        with _Entered(self, (args, kwargs), draws=True), _set(_generating):
+        with _Entered(self, (args, kwargs)), _set(_generating):
             return _whole(method(*args, **kwargs))
 
     def compare(self, inputs: Any) -> None:
@@ -134,14 +134,14 @@ class _Entry:
 class _Entered:
     """The outermost call of a model."""
 
-    def __init__(self, entry: _Entry, inputs: Any, draws: bool) -> None:
-        self.entry, self.inputs, self.draws = entry, inputs, draws
+    def __init__(self, entry: _Entry, inputs: Any) -> None:
+        self.entry, self.inputs = entry, inputs
 
     def __enter__(self) -> None:
         mesh, self.stack = self.entry.mesh, contextlib.ExitStack()
         self.entry.compare(self.inputs)
-        if self.draws:  # dropout and sampling on plain tensors must agree too, however the ranks were seeded
-            self.stack.enter_context(first_rank_stream(mesh, mesh.device, None))
+        # Dropout, noise and sampling on plain tensors must agree too, however the ranks were seeded.
+        self.stack.enter_context(first_rank_stream(mesh, mesh.device, None))
         self.stack.enter_context(_set(_inside))
 
     def __exit__(self, *exception: object) -> None:

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor, nn
-from xxhash import xxh3_64_digest
+from torch import nn
 
+from shardwise.base import memory
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.text import show_type
 from shardwise.comm import agreement
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.tensor.dtensor import DTensor
 
-_SAMPLES = 256
-_DIGEST_BYTES = 8
+_DIGEST_BYTES = 16
 
 
 @torch.no_grad()
 def take_first_ranks_values(model: nn.Module, mesh: DeviceMesh) -> None:
-    """Ranks that loaded one checkpoint, or were seeded alike, send only a fingerprint of each tensor."""
+    """Ranks that loaded one checkpoint, or were seeded alike, send only a digest of each tensor."""
     named = [*model.named_parameters(), *model.named_buffers()]
     group = mesh.everyone
     outline = repr([(name, show_type(x), x.is_meta) for name, x in named])
@@ -28,17 +27,9 @@ def take_first_ranks_values(model: nn.Module, mesh: DeviceMesh) -> None:
             "of its tensors, or in which of them are on the meta device. Build it alike on every rank."
         )
     tensors = [x for _, x in named if not (x.is_meta or isinstance(x, DTensor)) and x.layout is torch.strided]
-    prints = group.exchange(b"".join(map(_fingerprint, tensors)))
+    prints = group.exchange(b"".join(map(memory.digest, tensors)))
     for index, tensor in enumerate(tensors):
         if len({theirs[index * _DIGEST_BYTES : (index + 1) * _DIGEST_BYTES] for theirs in prints}) > 1:
             value = tensor.to(mesh.device, memory_format=torch.contiguous_format, copy=True)
             group.broadcast(value, 0)
             tensor.copy_(value)
-
-
-def _fingerprint(tensor: Tensor) -> bytes:
-    """The sum notices a change anywhere, and the samples one that it rounds away."""
-    flat = tensor.reshape(-1)
-    total = flat.sum(dtype=torch.float32).item() if flat.is_floating_point() and flat.itemsize > 1 else 0
-    samples = flat[:: len(flat) // _SAMPLES + 1].tolist(), flat[-_SAMPLES:].tolist()
-    return xxh3_64_digest(repr((total, samples)).encode())

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,36 +14,50 @@ from torch.utils.checkpoint import checkpoint
 from shardwise.base import torch_private
 from shardwise.models.build import blocks_of
 
+Buffers = dict[tuple[nn.Module, str], torch.Tensor]
+
 
 def recompute_blocks(model: Any) -> None:
     if getattr(model, "supports_gradient_checkpointing", False):  # which also keeps the KV cache from filling twice
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
         return
     for block in blocks_of(model) or [model]:
-        norms = [module for module in block.modules() if getattr(module, "track_running_stats", False)]
-        torch_private.wrap_call(block, functools.partial(_checkpointed, norms))
+        torch_private.wrap_call(block, functools.partial(_checkpointed, block))
 
 
-def _checkpointed(norms: list[nn.Module], call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(block: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Forward may update buffers, as batch norm and spectral norm do. Recomputation starts from copies of the old."""
     if not torch.is_grad_enabled():
         return call(*args, **kwargs)
-    runs = itertools.count()
+    runs, before = itertools.count(), _copies(_buffers(block))
 
     def run(*args: Any) -> Any:
-        with _statistics_kept(norms if next(runs) else []):
+        if not next(runs):
             return call(*args, **kwargs)
+        current = _buffers(block)
+        _install(_copies(before))
+        try:
+            return call(*args, **kwargs)
+        finally:
+            _install(current)
 
     return checkpoint(run, *args, use_reentrant=False)
 
 
-@contextlib.contextmanager
-def _statistics_kept(norms: list[nn.Module]) -> Iterator[None]:
-    """A recomputed batch must not count twice in the running statistics."""
-    buffers = [(norm, name, buffer) for norm in norms for name, buffer in norm.named_buffers(recurse=False)]
-    for norm, name, buffer in buffers:
-        setattr(norm, name, buffer.clone())
-    try:
-        yield
-    finally:
-        for norm, name, buffer in buffers:
-            setattr(norm, name, buffer)
+def _buffers(block: nn.Module) -> Buffers:
+    return {
+        (owner, name): buffer
+        for owner in block.modules()
+        for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False)
+    }
+
+
+def _copies(buffers: Buffers) -> Buffers:
+    """A buffer that modules share stays shared."""
+    made = {id(buffer): buffer.clone() for buffer in buffers.values()}
+    return {place: made[id(buffer)] for place, buffer in buffers.items()}
+
+
+def _install(buffers: Buffers) -> None:
+    for (owner, name), buffer in buffers.items():
+        setattr(owner, name, buffer)

@@ -64,7 +64,7 @@ def for_split_work(x: Tensor, line: DeviceMesh) -> Tensor:
     if not isinstance(x, DTensor):
         if not tracked or x.is_leaf:
             return distributed(x, line)
-        return _remembered(x, (id(line), aliasing.version_of(x)), lambda: for_split_work(distributed(x, line), line))
+        return _remembered(x, (id(line), _state_of(x)), lambda: for_split_work(distributed(x, line), line))
     target, move = _resolve(x._spec, line, id(line), REPLICATE, tracked)
     if move is None:
         return x
@@ -72,8 +72,13 @@ def for_split_work(x: Tensor, line: DeviceMesh) -> Tensor:
     if tracked or cell.exposed or isinstance(x, nn.Parameter):
         with strict(False):  # the style asks for this move
             return on_mesh(x, target.mesh)._relayout(target.layout)  # which remembers a result that has a graph
-    stamp = target, cell.writes, aliasing.version_of(autograd.local_of(x)), torch.is_inference_mode_enabled()
+    stamp = target, cell.writes, _state_of(autograd.local_of(x)), torch.is_inference_mode_enabled()
     return _remembered(x, stamp, lambda: wrap(move.run(x._local.detach()), target))
+
+
+def _state_of(local: Tensor) -> object:
+    """Changes with a write, and with an assignment to `.data`."""
+    return aliasing.version_of(local), local.untyped_storage(), local.shape
 
 
 def _remembered(x: Tensor, stamp: object, make: Callable[[], Tensor]) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from shardwise.layout.cut import Cut
 from shardwise.layout.placements import CustomShard, Placement, Shard, from_pytorch
 from shardwise.parallel import weights
 from shardwise.parallel.activations import REPLICATE, arranged, distributed, for_split_work, handed_out
-from shardwise.tensor.arguments import map_leaves
+from shardwise.tensor.arguments import Args, Kwargs, map_leaves
 from shardwise.tensor.compiler.nodes import one_node
 from shardwise.tensor.dtensor import DTensor
 
@@ -136,7 +136,7 @@ class RowwiseParallel(_MatrixStyle):
             gather_input(module, device_mesh, self.input_layouts or REPLICATE)
         else:
             given = self.input_layouts or Shard(-1)
-            module.register_forward_pre_hook(functools.partial(_cut_features, device_mesh, given, cut))
+            _map_input(module, _with_cut_features, device_mesh, given, cut)
         arrange_output(module, device_mesh, self.output_layouts or REPLICATE, self.use_local_output)
         return module
 
@@ -170,25 +170,30 @@ class SequenceParallel(ParallelStyle):
 
 
 def gather_input(module: nn.Module, line: DeviceMesh, given: Placement = REPLICATE) -> None:
-    module.register_forward_pre_hook(functools.partial(_gather, line, given))
+    _map_input(module, _gathered, line, given)
 
 
 def arrange_output(module: nn.Module, line: DeviceMesh, placement: Placement, use_local: bool | None = None) -> None:
     module.register_forward_hook(functools.partial(_arrange, line, placement, use_local))
 
 
-def _gather(line: DeviceMesh, given: Placement, module: nn.Module, args: tuple[Any, ...]) -> Any:
-    if not args:
-        return None
-    return for_split_work(args[0] if given.is_replicate() else distributed(args[0], line, given), line), *args[1:]
+def _map_input(module: nn.Module, function: Callable[..., Tensor], *options: Any) -> None:
+    module.register_forward_pre_hook(functools.partial(_on_input, function, options), with_kwargs=True)
+
+
+def _on_input(function: Callable[..., Tensor], options: Args, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    """A layer's one input may be passed by name."""
+    if args:
+        return (function(args[0], *options), *args[1:]), kwargs
+    return args, {name: function(x, *options) if isinstance(x, Tensor) else x for name, x in kwargs.items()}
+
+
+def _gathered(x: Tensor, line: DeviceMesh, given: Placement) -> Tensor:
+    return for_split_work(x if given.is_replicate() else distributed(x, line, given), line)
 
 
 def _arrange(line: DeviceMesh, placement: Placement, use_local: bool | None, module: Any, args: Any, out: Any) -> Any:
     return handed_out(out, line, placement, use_local)
-
-
-def _cut_features(line: DeviceMesh, given: Placement, cut: Cut, module: nn.Module, args: tuple[Any, ...]) -> Any:
-    return (_with_cut_features(args[0], line, given, cut), *args[1:]) if args else None
 
 
 @one_node

@@ -69,7 +69,7 @@ def embedding_bag(call: Call) -> Rule:
     def tally(ids: Tensor, offsets: Tensor, mode: int) -> Any:
         """The operator on a table in which every id counts 1, and padding 0."""
         counted = torch.ones_like(ids) if padding is None else (ids != padding).to(ids.dtype)
-        ones = torch.arange(2.0, device=ids.device).unsqueeze(1)
+        ones = torch.arange(2, dtype=torch.float32, device=ids.device).unsqueeze(1)
         return aten.embedding_bag(ones, counted, offsets, False, mode, False, None, last, 0)
 
     def kernel(site: Site) -> Function:

@@ -128,12 +128,24 @@ def norm(call: Call) -> Rule | Function:
         extremum = torch.amax if order > 0 else torch.amin
         return lambda x, *args, **kwargs: extremum(x.to(result_of(x)).abs(), dims, keepdim)
 
+    def by_powers(x: torch.Tensor) -> bool:
+        """The norm of a piece of zeros has no second derivative, though the whole's has."""
+        return order > 1 and x.requires_grad and torch.is_grad_enabled()
+
     def of_piece(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return torch.linalg.vector_norm(x, order, dims, True, dtype=wide(dtype))
+        if not by_powers(x):
+            return torch.linalg.vector_norm(x, order, dims, True, dtype=wide(dtype))
+        x = x.to(wide(dtype))
+        return ((x * x.conj()).real if order == 2 else x.abs() ** order).sum(dims, True)
 
     def of_norms(norms: torch.Tensor, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         norms = whole_along(norms, dims)
-        whole = torch.linalg.vector_norm(norms, order, dims, keepdim) if order else norms.sum(dims, keepdim)
+        if by_powers(x):
+            total = norms.sum(dims, keepdim)
+            is_zero = total == 0  # where PyTorch takes the gradient to be 0
+            whole = (total.masked_fill(is_zero, 1) ** (1 / order)).masked_fill(is_zero, 0)
+        else:
+            whole = torch.linalg.vector_norm(norms, order, dims, keepdim) if order else norms.sum(dims, keepdim)
         return whole.to(result_of(x).to_real())
 
     return Rule({x: x.labels()}, [summaries(x, dims)], kernel=lambda site: of_piece, then=of_norms)

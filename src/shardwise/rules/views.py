@@ -1,5 +1,6 @@
 """Operators that return views. A view whose rule moves its operand stays tied to it: see `tensor.aliasing`."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -20,11 +21,15 @@ def _view(x: Operand, dims: Dims, result: Dims, **more: Any) -> Rule:
     return Rule({x: dims}, [result], linear=[x], rearranges=True, takes_empty=True, **more)
 
 
-@rule(
-    "alias", "detach", "lift_fresh", "_conj", "_neg_view", "real", "imag", "view_as_real", "resolve_conj", "resolve_neg"
-)
+@rule("alias", "detach", "lift_fresh", "_conj", "resolve_conj", "resolve_neg")
 def same_dims(call: Call) -> Rule:
     return _view(call.self, call.self.labels(), call.self.labels())
+
+
+@rule("_neg_view", "real", "imag", "view_as_real")
+def linear_view(call: Call) -> Rule:
+    """These distribute over a sum, but not over a product or a maximum."""
+    return dataclasses.replace(same_dims(call), rearranges=False)
 
 
 @rule("view_as_complex", "view.dtype")

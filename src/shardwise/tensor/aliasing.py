@@ -108,7 +108,7 @@ class Mirror:
     """
 
     def __init__(self, base: DTensor, source: Layout, target: Layout) -> None:
-        self.base = view_of(base, base._local, base._spec)
+        self.base = view_of(base, base._local.view_as(base._local), base._spec)  # it outlasts `base.data = ...`
         rank, device = base._spec.mesh.rank, base._spec.device
         self._read, self._write = (between(a, b, rank, device, device) for a, b in ((source, target), (target, source)))
         self._tracked = torch.is_grad_enabled()
@@ -125,11 +125,11 @@ class Mirror:
             self.base._mirror.refresh()
         if self._seen != _stamp(self.base):
             self._seen = _stamp(self.base)
-            with torch.set_grad_enabled(self._tracked):
+            with torch.inference_mode(self.copy.is_inference()), torch.set_grad_enabled(self._tracked):
                 self.copy.copy_(self._fresh())
 
     def write_back(self, tracked: bool) -> None:
-        with torch.set_grad_enabled(tracked):
+        with torch.set_grad_enabled(tracked and self._tracked):
             self.base._local.copy_(self._write(self.copy) if self._write else self.copy)
             note_write(self.base)
         self._seen = _stamp(self.base)

@@ -109,8 +109,8 @@ class AbsentPlan(Plan):
             if id(meta) in originals:
                 return originals[id(meta)]
             spec = plan.describe(index, meta, device)
-            if isinstance(plan, ViewPlan) and type(first) is DTensor and meta.dtype == first.dtype:
-                return aliasing.view_of(first, local[0].view(0) if meta.requires_grad else local[0].detach(), spec)
+            if isinstance(plan, ViewPlan) and type(first) is DTensor and meta.dtype.to_real() == first.dtype.to_real():
+                return aliasing.view_of(first, _empty_view(local[0], meta), spec)
             return wrap(_linked(read, meta, device), spec)
 
         return map_leaves(finish, out)
@@ -135,6 +135,15 @@ class AbsentPlan(Plan):
 def _blank(local: Tensor, layout: Any, device: torch.device) -> Tensor:
     shape = layout.local_shape((0,) * layout.mesh.ndim)
     return torch.empty(shape, dtype=local.dtype, device=device, requires_grad=local.requires_grad).clone()
+
+
+def _empty_view(base: Tensor, like: Tensor) -> Tensor:
+    """Autograd must know it for a view even while it has no gradient: a later write may give both one."""
+    if base.requires_grad and not like.requires_grad:
+        base = base.detach()
+    if base.dtype == like.dtype:
+        return base.view(0)
+    return base.real if base.is_complex() else torch.view_as_complex(base.as_strided((0, 2), (2, 1), 0))
 
 
 def _linked(sources: list[Tensor], like: Tensor, device: torch.device) -> Tensor:

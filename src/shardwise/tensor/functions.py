@@ -63,7 +63,9 @@ def _rewrap(result: Any, local: Any, args: tuple[Any, ...]) -> Any:
     if not isinstance(result, DTensor):
         return local
     if local is result._local and (not local.requires_grad or any(result is arg for arg in args)):
-        return result  # also an input that was marked dirty
+        if local.requires_grad:  # an input that was marked dirty: only now does its graph show the write
+            aliasing.note_write(result)
+        return result
     return aliasing.view_of(result, local, result._spec)
 
 

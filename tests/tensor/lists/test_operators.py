@@ -8,7 +8,7 @@ from torch import nn
 
 import shardwise
 from shardwise import DTensor, Partial, Replicate, Shard
-from tests.oracle import kinds, place, same, values_and_gradients
+from tests.oracle import check, kinds, place, same, values_and_gradients
 from tests.ranks import on_ranks
 
 SHAPES = [(5, 3), (1, 4), (3, 7), (6, 2), (2, 3), (4, 2), (3, 3)]
@@ -260,3 +260,23 @@ def test_a_rank_outside_the_mesh_clips_and_steps_too(mesh, options):
         nn.utils.clip_grad_norm_([parameter], 0.1)
         torch.optim.Adam([parameter], 0.1, **options).step()
     same(parameters[0].redistribute(mesh, [Replicate()]), parameters[1])
+
+
+@on_ranks(2)
+def test_positions_that_share_a_tensor_run_in_order(mesh):
+    def program(x, y, z):
+        torch._foreach_copy_([x, y], [z, x])
+        torch._foreach_add_([x[:], y], [z, x])
+        return x, y
+
+    check(mesh, program, *torch.randn(3, 4), placements=[(Shard(0),), (Shard(0),), (Replicate(),)])
+
+
+@on_ranks(2)
+def test_a_tie_splits_the_gradient_whatever_the_layouts(mesh):
+    def program(a, b):
+        written = a * 1
+        torch._foreach_maximum_([written], [b])
+        return torch._foreach_maximum([a], [b]), torch._foreach_minimum([a], [b]), written
+
+    check(mesh, program, *(torch.zeros(2, 2, requires_grad=True) for _ in range(2)), partial=False)

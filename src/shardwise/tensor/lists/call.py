@@ -6,6 +6,7 @@ Lists hold thousands of tensors, so what is done for each is done by `map`, and 
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
@@ -81,6 +82,15 @@ class ListCall:
             if any(specs) and any(_each(column, "_mirror")):
                 found.update(position for position, x in enumerate(column) if getattr(x, "_mirror", None))
         return found
+
+    def positions_overlap(self) -> bool:
+        """Whether a tensor of the first list, or a view of it, stands at another position too."""
+        positions = defaultdict(set)
+        memories = [[id(getattr(x, "_cell", None) or x) for x in self.args[index]] for index in self.lists]
+        for column in memories:
+            for position, memory in enumerate(column):
+                positions[memory].add(position)
+        return any(len(positions[memory]) > 1 for memory in memories[0])
 
     def strided(self) -> set[int]:
         """The positions at which the local tensors are not dense in one order. They may differ by rank."""

@@ -23,11 +23,16 @@ from shardwise.tensor.lists import reductions
 from shardwise.tensor.lists.call import ListCall, result_specs
 from shardwise.tensor.overrides import override
 
-_SINGLE_NAMES = {"maximum": "clamp_min", "minimum": "clamp_max"}  # these take numbers as well as tensors
+_CLAMPS = {
+    "maximum": "clamp_min",
+    "minimum": "clamp_max",
+}  # for a number; of two tensors that tie, each gets a gradient
 
 
 def _elementwise(call: ListCall) -> Any:
-    call.set_apart(call.misfits())
+    misfits = call.misfits()
+    keeps_order = misfits and call.in_place and call.positions_overlap()
+    call.set_apart(range(call.length) if keeps_order else misfits)
     results = call.run_together()
     if call.in_place:
         call.note_writes(call.lists[:1])
@@ -42,7 +47,12 @@ def _elementwise(call: ListCall) -> Any:
 def _single(call: ListCall, position: int) -> Tensor:
     """One position of a `_foreach_` operator, by its single-tensor form."""
     name = call.name.removeprefix("_foreach_").removesuffix("_")
-    name, args, kwargs = _SINGLE_NAMES.get(name, name), call.arguments_at(position), call.kwargs
+    args, kwargs = call.arguments_at(position), call.kwargs
+    if name in _CLAMPS:
+        extremum = getattr(torch, name)
+        if isinstance(args[1], Tensor):
+            return args[0].copy_(extremum(args[0].clone(), args[1])) if call.in_place else extremum(*args)
+        name = _CLAMPS[name]
     if name in ("addcmul", "addcdiv") and len(args) > 3:
         kwargs = {"value": args.pop()}
     if call.in_place:

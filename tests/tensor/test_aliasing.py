@@ -1,0 +1,69 @@
+"""Views that needed communication: `view(3, 4)` of 12 elements on 2 ranks is one."""
+
+import pytest
+import torch
+
+from shardwise import DTensor, Partial, Shard
+from tests.oracle import check, same
+from tests.ranks import on_ranks
+
+
+class DoubleInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+def written_by_a_function(x):
+    y = x * 1
+    DoubleInPlace.apply(y.view(3, 4))
+    return y
+
+
+def read_in_inference_mode(x):
+    y = x * 1
+    view = y.view(3, 4)
+    y.mul_(2)
+    with torch.inference_mode():
+        view.sum()
+    return view
+
+
+def made_without_a_graph(x):
+    y = x * 1
+    with torch.no_grad():
+        view = y.view(3, 4)
+    view.detach().add_(x.sum())
+    return y
+
+
+def left_behind_by_new_data(x):
+    y = x.detach().clone()
+    view = y.view(3, 4)
+    y.data = torch.zeros_like(y)
+    view.add_(1)
+    y.add_(2)
+    return y, view
+
+
+@pytest.mark.parametrize(
+    "program", [written_by_a_function, read_in_inference_mode, made_without_a_graph, left_behind_by_new_data]
+)
+@on_ranks(2)
+def test_it_behaves_as_a_view(mesh, program):
+    check(mesh, program, torch.randn(12, requires_grad=True), placements=[(Shard(0),)])
+
+
+@on_ranks(2)
+def test_parts_of_a_pending_product(mesh):
+    terms = torch.tensor([[1 + 2j], [3 + 4j]])
+    z, want = DTensor.from_local(terms[mesh.rank], mesh, [Partial("product")]), terms.prod(0)
+    same(
+        [z.real, z.imag, torch.view_as_real(z), z.conj().imag],
+        [want.real, want.imag, torch.view_as_real(want), -want.imag],
+    )
