@@ -114,7 +114,7 @@ class Trial:
                 continue
             assert (a.shape, a.dtype) == (b.shape, b.dtype)
             is_index = index or self.op.name == "argsort"
-            if self.op.has_nondeterministic_output or (self.op.name in BREAK_TIES and is_index and not exact_input):
+            if "empty" in self.op.name or (self.op.name in BREAK_TIES and is_index and not exact_input):
                 continue
             tolerance = 0.03 if torch.bfloat16 in (self.tensors[0].dtype, b.dtype) else 1e-3
             inexact = b.numel() and (b.is_floating_point() or b.is_complex())

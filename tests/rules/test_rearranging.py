@@ -47,7 +47,7 @@ CASES = {
     "glu": lambda: (lambda a: (F.glu(a), F.glu(a, 0)), leaf(4, 10)),
     "prelu": lambda: (F.prelu, leaf(2, 4, 2), leaf(4)),
     "copies": lambda: (
-        lambda a: (torch.t_copy(a), torch.view_copy(a, (8,)), torch.narrow_copy(a, 0, 1, 2), torch.unbind_copy(a)),
+        lambda a: (torch.t_copy(a), torch.view_copy(a, (8,)), torch.slice_copy(a, 0, 1, 3), torch.unbind_copy(a)),
         leaf(4, 2),
     ),
     "split by a tensor": lambda: (lambda a: a.tensor_split(torch.tensor([1, 3])), leaf(4, 2)),
