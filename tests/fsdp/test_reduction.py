@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from shardwise import FullyShardedDataParallel
 from tests.fsdp.common import energy, gradients, mlp, sharded_twins
 from tests.oracle import same
 from tests.ranks import on_ranks
@@ -55,3 +56,25 @@ def test_steps_that_begin_without_sync(mesh, steps):
     got = steps(model, lambda: energy(model, batches[mesh.rank]), lambda: model.set_requires_gradient_sync(True))
     want = steps(reference, lambda: energy(reference, batches), lambda: None)
     same([got, gradients(model)], [want, gradients(reference)])
+
+
+@on_ranks(2)
+def test_a_weight_that_is_computed_from_a_parameter(mesh):
+    (model, reference), x = sharded_twins(mlp(), mesh), torch.randn(3, 5)
+    for each in (model, reference):
+        torch.func.functional_call(each, {"0.weight": each[0].weight * 2}, (x,)).sum().backward()
+    same(gradients(model), gradients(reference))
+
+
+@on_ranks(2)
+def test_zero_grad_reaches_the_piles_and_the_models_own_method(mesh):
+    class Counting(torch.nn.Linear):
+        def zero_grad(self, set_to_none=True):
+            calls.append(set_to_none)
+
+    calls, wrapper = [], FullyShardedDataParallel(Counting(2, 2))
+    with wrapper.no_sync():
+        wrapper(torch.ones(2)).sum().backward()
+    wrapper.zero_grad()
+    wrapper(torch.ones(2)).sum().backward()
+    same([wrapper.module.bias.grad, calls], [torch.ones(2), [True]])

@@ -223,3 +223,16 @@ def test_a_choice_of_no_expert_is_refused_on_every_rank(mesh):
     model = shardwise.parallelize(Mixture(shift=-1, shunned=(2, 3)), mesh)
     with pytest.raises(IndexError, match="outside 0 to 3"):
         model(torch.randn(1, 5, WIDTH))
+
+
+class RecordingStack(Stack):
+    def forward(self, tokens, choices, weights):
+        self.load = weights.sum()
+        return super().forward(tokens, choices, weights)
+
+
+def test_a_module_that_keeps_more_than_its_parameters_is_no_stack():
+    plain, scaled, varied = Stack(4), Stack(4), Stack(4)
+    scaled.register_buffer("scale", torch.ones(4))
+    varied.activations = nn.ModuleList([nn.ReLU(), nn.Tanh(), nn.Tanh(), nn.ReLU()])
+    assert expert_stacks.find(nn.ModuleList([plain, scaled, varied, RecordingStack(4)])) == [plain]

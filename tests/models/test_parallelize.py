@@ -227,3 +227,22 @@ def test_a_mask_that_differs_in_two_places_is_the_first_ranks(mesh):
     masks[0, 1], masks[1, 2] = 0, 0
     model.register_buffer("mask", masks[mesh.rank].clone())
     same(parallelize(model, mesh).mask, masks[0])
+
+
+@on_ranks(2, names=("dp",))
+def test_recomputation_sees_a_cache_as_forward_found_it(mesh):
+    class Growing(nn.Linear):
+        def forward(self, x):
+            if x.shape[1] > self.longest:
+                self.longest, self.scale = x.shape[1], self.scale / x.shape[1]
+            return (super().forward(x) * self.scale).cos()
+
+    reference = nn.Sequential(Growing(3, 3), Growing(3, 3))
+    for block in reference:
+        block.longest = 4
+        block.register_buffer("scale", torch.ones(3))
+    model = parallelize(copy.deepcopy(reference), mesh, activation_checkpointing=True)
+    for x in (torch.randn(2, 4, 3), torch.randn(2, 6, 3)):
+        for each in (model, reference):
+            each(x).sum().backward()
+    same(*([[p.grad for p in each.parameters()], list(each.buffers())] for each in (model, reference)))

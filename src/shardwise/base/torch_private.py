@@ -150,6 +150,10 @@ def hooks_of(tensor: Any) -> tuple[Any, Any]:
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 
 
+def buffers_of(module: Any) -> dict[str, Any]:
+    return module._buffers
+
+
 def parameters_of(module: Any) -> dict[str, Any]:
     """The dict in which a module keeps its own parameters."""
     return module._parameters

@@ -10,7 +10,7 @@ from torch import nn
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError, ShardwiseValueError
-from shardwise.fsdp import slots, visit
+from shardwise.fsdp import visit
 from shardwise.fsdp.unit import Unit
 
 
@@ -53,11 +53,13 @@ class FSDPModule:
             )
         return super().state_dict(*args, **kwargs)  # type: ignore[misc]
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Also drops the gradients that were piled up without sync, and those of shards that `unshard` hides."""
         for unit in self._units(recurse=True):
             unit.reduction.forget()
-        nn.ParameterList(slots.own_parameters(self)).zero_grad(set_to_none)  # type: ignore[arg-type]
+            for member in unit.unsharded.members if unit.unsharded else ():
+                member.parameter.grad = None
+        super().zero_grad(*args, **kwargs)  # type: ignore[misc]
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
         """Gathers this module's own parameters, and shows them until `reshard` or the end of the next forward."""

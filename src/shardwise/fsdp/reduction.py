@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,18 +45,20 @@ class Reduction:
         """The reduction under the present settings, which may run in the background.
 
         `kept` says which gradients this backward pass adds to `.grad`. Only those join the piles, and drain them.
-        If there are none, as in `autograd.grad`, the caller wants this pass's own gradients, at once.
+        Any other is wanted for this pass alone, as by `autograd.grad`, and is reduced at once.
         """
-        if not any(kept):
-            return functools.partial(self._run, members, gradients, ({}, {}), (True, True))
-        members, gradients = list(itertools.compress(members, kept)), list(itertools.compress(gradients, kept))
-        run = functools.partial(self._run, members, gradients, self._piles, (self.scatters, self.all_reduces))
+        stages_on = self.scatters, self.all_reduces
 
-        def run_for_all() -> Gradients:
-            results = iter(run())
-            return [next(results) if is_kept else None for is_kept in kept]
+        def run_for(chosen: Sequence[bool], piles: Sequence[Pile], stages_on: Sequence[bool]) -> Iterator[Any]:
+            if any(chosen):
+                yield from self._run([*compress(members, chosen)], [*compress(gradients, chosen)], piles, stages_on)
 
-        return run_for_all
+        def run() -> Gradients:
+            piled = run_for(kept, self._piles, stages_on)
+            others = run_for([not is_kept for is_kept in kept], ({}, {}), (True, True))
+            return [next(piled if is_kept else others) for is_kept in kept]
+
+        return run
 
     def _run(
         self, members: Sequence[Member], gradients: Gradients, piles: Sequence[Pile], stages_on: Sequence[bool]

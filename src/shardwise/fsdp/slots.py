@@ -46,9 +46,3 @@ def take_back(loan: Loan) -> None:
         table[slot.name] = stack[-1]
         if len(stack) == 1:
             del _stacks[key]
-
-
-def own_parameters(root: nn.Module) -> list[Tensor]:
-    """Those of `root` and its submodules, also where a stand-in is lent in their place."""
-    places = [(owner, *named) for owner in root.modules() for named in owner.named_parameters(recurse=False)]
-    return [_stacks.get((id(owner), name), [shown])[0] for owner, name, shown in places]

@@ -100,6 +100,9 @@ class FullyShardedDataParallel(nn.Module):
     def __getitem__(self, key: Any) -> Any:
         return self.module[key]  # type: ignore[index]
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.module.zero_grad(set_to_none)  # which also drops what `no_sync` has piled up
+
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes inside pile gradients up on each rank. The first one after it reduces them."""

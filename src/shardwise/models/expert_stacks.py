@@ -25,6 +25,8 @@ def find(model: nn.Module) -> list[nn.Module]:
     stacks = []
     for module in filter(_looks_like_a_stack, model.modules()):
         kind = type(module), *(p.shape for p in module.parameters()), *_settings(module), _trial_size(module)
+        if not _is_declared_a_stack(module) and _holds_more_for_each_expert(module):
+            continue
         if kind not in verdicts:
             verdicts[kind] = _is_declared_a_stack(module) or _behaves_like_a_stack(module)
         if verdicts[kind]:
@@ -98,6 +100,13 @@ def _behaves_like_a_stack(module: nn.Module) -> bool:
                 part.training = mode
 
 
+def _holds_more_for_each_expert(module: nn.Module) -> bool:
+    """Each rank numbers its experts from 0, so anything but a parameter would be looked up under the wrong number."""
+    total, held = len(next(module.parameters())), [*vars(module).values(), *module.children()]
+    has_table = any(isinstance(x, list | tuple | nn.ModuleList | nn.ModuleDict) and len(x) == total for x in held)
+    return has_table or any(isinstance(x, Tensor) for x in (*held, *module.buffers()))
+
+
 def _sums_its_experts(module: nn.Module, parameters: Mapping[str, Tensor], width: int) -> bool:
     """Whether the result is what each expert gives alone, for tokens that all crowd the first and the last expert."""
     kind, total = type(module), len(next(iter(parameters.values())))
@@ -106,7 +115,11 @@ def _sums_its_experts(module: nn.Module, parameters: Mapping[str, Tensor], width
     choices = torch.tensor([0, total - 1]).repeat(count, 1)
     expected = torch.zeros_like(tokens)
     try:
-        result = with_experts(module, kind, parameters, total).forward(tokens.clone(), choices, weights)
+        whole = with_experts(module, kind, parameters, total)
+        before = dict(vars(whole))
+        result = whole.forward(tokens.clone(), choices, weights)
+        if any(value is not before.get(name) for name, value in vars(whole).items()):
+            return False  # it records something, such as an auxiliary loss, which would be lost with the copy
         for (slot, expert), rows in itertools.product(enumerate([0, total - 1]), (slice(1), slice(1, None))):
             alone = with_experts(module, kind, {name: p[expert : expert + 1] for name, p in parameters.items()}, total)
             first = torch.zeros_like(choices[rows, :1])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise.base import torch_private
 from shardwise.models.build import blocks_of
+from shardwise.tensor.dtensor import held_by
 
-Buffers = dict[tuple[nn.Module, str], torch.Tensor]
+_SMALL_BUFFER = 1 << 16  # elements
 
 
 def recompute_blocks(model: Any) -> None:
@@ -26,38 +28,60 @@ def recompute_blocks(model: Any) -> None:
 
 
 def _checkpointed(block: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Forward may update buffers, as batch norm and spectral norm do. Recomputation starts from copies of the old."""
     if not torch.is_grad_enabled():
         return call(*args, **kwargs)
-    runs, before = itertools.count(), _copies(_buffers(block))
+    runs, before = itertools.count(), _Snapshot(block)
 
     def run(*args: Any) -> Any:
-        if not next(runs):
+        with before.reinstated() if next(runs) else contextlib.nullcontext():
             return call(*args, **kwargs)
-        current = _buffers(block)
-        _install(_copies(before))
+
+    result = checkpoint(run, *args, use_reentrant=False)
+    before.drop_large_constants()
+    return result
+
+
+class _Snapshot:
+    """The buffers and simple attributes of a block's modules.
+
+    Forward may update them, as batch norm, spectral norm and growing caches do. Recomputation must read the old
+    values, and must not update the new ones again.
+    """
+
+    def __init__(self, block: nn.Module) -> None:
+        self._buffers = {module: dict(torch_private.buffers_of(module)) for module in block.modules()}
+        self._attributes = {
+            module: {name: value for name, value in vars(module).items() if _is_simple(value)}
+            for module in self._buffers
+        }
+        self._values = {x: x.clone() for table in self._buffers.values() for x in table.values() if x is not None}
+
+    def drop_large_constants(self) -> None:
+        """Such as a causal mask. Small buffers are not worth the wait for an accelerator."""
+        for buffer in [buffer for buffer in self._values if buffer.numel() > _SMALL_BUFFER]:
+            if buffer.is_meta or torch.equal(held_by(buffer), held_by(self._values[buffer])):
+                del self._values[buffer]
+
+    @contextlib.contextmanager
+    def reinstated(self) -> Iterator[None]:
+        current = {module: (dict(vars(module)), dict(torch_private.buffers_of(module))) for module in self._buffers}
+        copies = {buffer: value.clone() for buffer, value in self._values.items()}
         try:
-            return call(*args, **kwargs)
+            for module, table in self._buffers.items():
+                vars(module).update(self._attributes[module])
+                _refill(torch_private.buffers_of(module), {name: copies.get(x, x) for name, x in table.items()})
+            yield
         finally:
-            _install(current)
-
-    return checkpoint(run, *args, use_reentrant=False)
-
-
-def _buffers(block: nn.Module) -> Buffers:
-    return {
-        (owner, name): buffer
-        for owner in block.modules()
-        for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False)
-    }
+            for module, (attributes, table) in current.items():
+                _refill(vars(module), attributes)
+                _refill(torch_private.buffers_of(module), table)
 
 
-def _copies(buffers: Buffers) -> Buffers:
-    """A buffer that modules share stays shared."""
-    made = {id(buffer): buffer.clone() for buffer in buffers.values()}
-    return {place: made[id(buffer)] for place, buffer in buffers.items()}
+def _is_simple(value: Any) -> bool:
+    """Not a tensor with a graph, which would keep the snapshot of the step before alive, and so all of them."""
+    return isinstance(value, int | float | str | None) or (isinstance(value, torch.Tensor) and not value.requires_grad)
 
 
-def _install(buffers: Buffers) -> None:
-    for (owner, name), buffer in buffers.items():
-        setattr(owner, name, buffer)
+def _refill(table: dict[str, Any], contents: dict[str, Any]) -> None:
+    table.clear()
+    table.update(contents)
