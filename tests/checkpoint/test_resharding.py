@@ -219,3 +219,27 @@ def load_offloaded(folder):
 
 def test_offloaded_meta_parameters_get_their_memory_on_the_host(tmp_path):
     shardwise.spawn(load_offloaded, 1, tmp_path)
+
+
+@on_ranks(2)
+def test_the_ranks_dicts_may_differ_in_order(mesh, tmp_path):
+    want = {"loss": torch.randn(2), "accuracy": torch.randn(2)}
+    state = {name: place(want[name], mesh, Partial()) for name in sorted(want, reverse=bool(mesh.rank))}
+    same(shardwise.full_state_dict(state), {} if mesh.rank else want)
+    shardwise.save(state, tmp_path)
+    loaded = {name: torch.zeros(2) for name in want}
+    shardwise.load(loaded, tmp_path)
+    same(loaded, want)
+    with pytest.raises(ValueError, match="rank 0 did not"):
+        shardwise.full_state_dict({f"stage {mesh.rank}": state["loss"]})
+
+
+@on_ranks(2)
+def test_views_that_would_overwrite_each_other_are_refused(mesh, tmp_path):
+    x, rows = place(torch.ones(3, 4), mesh, Shard(1)), {"a": torch.zeros(6), "b": torch.zeros(6)}
+    views = {"a": x.view(2, 6)[0], "b": x.view(2, 6)[1]}
+    shardwise.save(rows, tmp_path)
+    for write in (lambda: shardwise.load(views, tmp_path), lambda: shardwise.transfer(rows, views)):
+        with pytest.raises(RuntimeError, match="another view"):
+            write()
+    same(x, torch.ones(3, 4))

@@ -76,3 +76,31 @@ def test_plain_arguments_and_mistakes(mesh):
     ]:
         with pytest.raises(shardwise.ShardwiseError, match=message):
             mapped(x)
+
+
+@on_ranks(2)
+def test_a_replicated_result_may_be_written_in_place(mesh):
+    def both(x, w):
+        return x * w.sum(), (w * w).sum()
+
+    def program(x, w):
+        scaled, penalty = local_map(both, (ROWS, ALL))(x, w)
+        return penalty.add_(scaled.sum())
+
+    check(mesh, program, randn(4), randn(2), placements=[ROWS, ALL])
+
+
+@on_ranks(2)
+def test_the_gradient_of_a_plain_keyword_argument_is_summed(mesh):
+    x, w = torch.randn(4), randn(1)
+    local_map(lambda x, w: x * w, ROWS)(place(x, mesh, *ROWS), w=w).sum().backward()
+    same(w.grad, x.sum(0, keepdim=True))
+
+
+@on_ranks(2)
+def test_a_write_reaches_an_argument_that_was_copied(mesh):
+    x = place(torch.ones(3, 4), mesh, *COLUMNS)
+    view = x.view(2, 6)
+    local_map(lambda piece: piece.mul_(2), list(view.placements))(view)
+    local_map(lambda piece: piece.add_(1), ROWS, (ROWS,), redistribute_inputs=True)(x)
+    same(x, torch.full((3, 4), 3.0))

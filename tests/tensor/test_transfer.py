@@ -128,3 +128,10 @@ def test_the_example_updates_its_server_with_one_collective_a_round(tmp_path, ca
     run_spawning_script(Path(__file__).parents[2] / "examples" / "weight_transfer.py", folder=tmp_path)
     rounds = [line.split() for line in capfd.readouterr().out.splitlines()[2:]]
     assert [row[3] for row in rounds] == ["1"] * 3 and float(rounds[-1][2]) < float(rounds[0][2]) / 2
+
+
+@on_ranks(2)
+def test_two_tensors_may_trade_places(mesh):
+    a, b = (shardwise.full((4,), value, device_mesh=mesh, placements=[S0]) for value in (1.0, 2.0))
+    transfer({"a": a, "b": b}, {"a": b, "b": a})
+    assert (a.tolist(), b.tolist()) == ([2.0] * 4, [1.0] * 4)

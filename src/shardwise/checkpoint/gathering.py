@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.memory import HOST, fresh_copy
+from shardwise.base.text import listed
 from shardwise.checkpoint import objects
 from shardwise.checkpoint.team import Team
 from shardwise.comm.moves import between
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Mesh
 from shardwise.tensor import autograd
+from shardwise.tensor.arguments import map_leaves
 from shardwise.tensor.dtensor import DTensor
 
 _FIRST_RANK = Mesh((1,), (0,))
@@ -25,28 +28,38 @@ def full_state_dict(state: Any) -> dict[str, Any]:
 
     Every rank calls it, and the others get an empty dict. Tied weights stay tied.
     """
-    rank, copies = Team().rank, {}
-
-    def walk(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            if id(value) not in copies:
-                whole = on_first_rank(value)
-                copies[id(value)] = (
-                    value,
-                    fresh_copy(whole, HOST) if rank == 0 else None,
-                )  # holding it keeps its id taken
-            return copies[id(value)][1]
-        if objects.is_stateful(value):
-            return walk(objects.state_dict_of(value))
-        if next(objects.leaves(value), None) is None:
-            return value
-        if isinstance(value, Mapping):
-            return {key: walk(item) for key, item in value.items()}
-        return (list if isinstance(value, list) else tuple)(map(walk, value))
-
+    team = Team()
+    found: dict[str, Tensor] = {}
+    tree = _expanded(state, (), found)
+    names = team.distinct(sorted(name for name, tensor in found.items() if isinstance(tensor, DTensor)))
+    first = next(own for ranks, own in names if 0 in ranks)
+    if unknown := sorted({name for _, own in names for name in own}.difference(first)):
+        raise ShardwiseValueError(
+            f"Some ranks passed {listed(unknown)} to full_state_dict, and rank 0 did not. Pass the same state on every "
+            "rank. shardwise.save takes states that differ."
+        )
+    copies: dict[int, Tensor | None] = {}
     with torch.no_grad():
-        gathered = walk(state)
-    return gathered if rank == 0 else {}
+        for name in sorted(found):  # the ranks' dicts may differ in order
+            if id(tensor := found[name]) not in copies:
+                whole = on_first_rank(tensor)
+                copies[id(tensor)] = fresh_copy(whole, HOST) if team.rank == 0 else None
+    return map_leaves(lambda tensor: copies[id(tensor)], tree) if team.rank == 0 else {}
+
+
+def _expanded(value: Any, path: tuple[Any, ...], found: dict[str, Tensor]) -> Any:
+    """`value` as plain containers, whose tensors also go into `found` under their paths."""
+    if isinstance(value, Tensor):
+        found[".".join(map(repr, path))] = value
+        return value
+    if objects.is_stateful(value):
+        return _expanded(objects.state_dict_of(value), path, found)
+    if next(objects.leaves(value), None) is None:
+        return value
+    if isinstance(value, Mapping):
+        return {key: _expanded(item, (*path, key), found) for key, item in value.items()}
+    items = [_expanded(item, (*path, index), found) for index, item in enumerate(value)]
+    return items if isinstance(value, list) else tuple(items)
 
 
 def on_first_rank(tensor: Tensor) -> Tensor:

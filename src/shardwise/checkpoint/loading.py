@@ -21,6 +21,7 @@ from shardwise.checkpoint.progress import Progress
 from shardwise.checkpoint.saving import wait_for_background_save
 from shardwise.checkpoint.team import Team
 from shardwise.checkpoint.values import label
+from shardwise.tensor import aliasing
 
 _KEYS_SHOWN = 8
 
@@ -47,9 +48,11 @@ def load(state: Any, path: str | os.PathLike[str], *, strict: bool = True, rando
     with torch.no_grad():
         job = team.attempt(_Load, state, path, team)
         result = _compare(job, team, strict)
+        filled = [tensor for tensor, _ in job.matcher.fills.values()]
+        team.attempt(aliasing.refuse_crossed_writes, filled, filled, "load")
         with team.attempt(job.prepare, team) as progress, contextlib.ExitStack() as files:
             team.attempt(job.check, progress, files)
-            for tensor, _ in job.matcher.fills.values():
+            for tensor in filled:
                 targets.refresh(tensor)
             team.attempt(job.fill, progress)
         for target in job.targets:

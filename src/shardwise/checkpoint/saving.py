@@ -93,7 +93,8 @@ class _Save:
         tree = team.attempt(values.encode, snapshot.tree, self._plan.renamed)
         self._state = values.merge(team.distinct(tree), team.size)
         self._random = _random_states(snapshot, team)
-        local = {name: settled_local(tensor) for name, tensor in snapshot.tensors.items()}
+        # Sorted, since the ranks' dicts may differ in order.
+        local = {name: settled_local(snapshot.tensors[name]) for name in sorted(snapshot.tensors)}
         self._pieces = team.attempt(self._own_pieces, local, copy)
         self.draft = begin_draft(path, team)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -48,6 +50,19 @@ def note_write(tensor: DTensor) -> None:
         tensor._memo = None
         if tensor._mirror is not None:
             tensor._mirror.write_back(tensor._local.requires_grad and torch.is_grad_enabled())
+
+
+def refuse_crossed_writes(written: Iterable[Tensor], used: Iterable[Tensor], doer: str) -> None:
+    """For code that works on many local tensors at once, and so cannot keep a mirror and its base in step."""
+    mirrors = defaultdict(set)
+    for tensor in used:
+        mirrors[getattr(tensor, "_cell", None)].add(getattr(tensor, "_mirror", None))
+    for tensor in written:
+        if isinstance(tensor, DTensor) and len(mirrors[tensor._cell]) > 1:
+            raise ShardwiseRuntimeError(
+                f"{doer} would write to a tensor of shape {tuple(tensor.shape)} while it holds another view of that "
+                "data, and one of the two needed communication. Pass the base alone, or a clone() of the view."
+            )
 
 
 def version_of(local: Tensor) -> int:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardwise.base import torch_private
 from shardwise.tensor.arguments import Args, Kwargs, leaves, map_leaves, written_by
+from shardwise.tensor.compiler import traced
 from shardwise.tensor.dispatch_state import DispatchState
 from shardwise.tensor.dtensor import DTensor
 
@@ -101,7 +102,7 @@ class Interception:
         def unwrap(operand: Tensor) -> Tensor:
             operands.append(operand)
             if type(operand) is not StandIn:
-                return operand
+                return self._seen_by_tracer(operand, op, args, kwargs) if traced.phase.lowering else operand
             stand_ins[id(operand.value)] = operand
             return _real(operand)
 
@@ -115,6 +116,12 @@ class Interception:
                 _reshape(stand_in)
         self._seen.append(_Seen(op, real_args, real_kwargs, operands, real, torch.is_grad_enabled()))
         return map_leaves(lambda x: stand_ins[id(x)] if id(x) in stand_ins else self._stand_in(x), real)
+
+    def _seen_by_tracer(self, operand: Tensor, op: Any, args: Args, kwargs: Kwargs) -> Tensor:
+        """The function made its own constants, such as the 3 of `x[0] = 3`, while the tracer's modes were off."""
+        if type(operand) is not Tensor or any(operand is target for target in written_by(op, args, kwargs)):
+            return operand
+        return self._state.call_restored(torch.ops.aten.lift_fresh.default, (operand,), {})
 
 
 class StandIn(Tensor):

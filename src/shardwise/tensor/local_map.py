@@ -18,6 +18,7 @@ from shardwise.layout import cut as cuts
 from shardwise.layout import runs
 from shardwise.layout.layout import Layout
 from shardwise.layout.placements import Placement, Replicate, from_pytorch, to_layout
+from shardwise.tensor import aliasing
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.meshes import given_or_current, layout_on
 
@@ -36,7 +37,8 @@ def local_map(
     """Makes `func` take DTensors: it gets their local tensors, and its results become DTensors. Also a decorator.
 
     Placements are given for each leaf of the positional arguments and of the results, with None for one that is no
-    tensor. Keyword arguments are passed on as they are. With no DTensor argument, `func` is simply called.
+    tensor. A DTensor among the keyword arguments stays one. With no DTensor argument, `func` is simply called.
+    Pass each tensor that needs a gradient as an argument: one that `func` holds itself gets only this rank's term.
 
     Args:
         out_placements: How the ranks' results form each tensor. Their pieces may be uneven.
@@ -66,13 +68,18 @@ def local_map(
         gradients = _one_each("in_grad_placements", in_grad_placements, inputs)
         if not any(isinstance(x, DTensor) for x in inputs):
             return func(*args, **kwargs)
-        inputs = [_laid_out(x, wanted, redistribute_inputs) for x, wanted in zip(inputs, needed)]
+        given, inputs = inputs, [_laid_out(x, wanted, redistribute_inputs) for x, wanted in zip(inputs, needed)]
         mesh = device_mesh or next(x.device_mesh for x in inputs if isinstance(x, DTensor))
         local = [x.to_local(grad_placements=g) if isinstance(x, DTensor) else x for x, g in zip(inputs, gradients)]
         sums = _Sums(mesh, inputs, declared)
         if in_grad_placements is None and torch.is_grad_enabled():
             local = list(map(sums.marked, inputs, local, needed))
+            kwargs = {name: x if isinstance(x, DTensor) else sums.marked(x, x, None) for name, x in kwargs.items()}
+        copies = _copies(given, inputs)
         results, shape = torch_private.tree_flatten(sums.call(func, structure.unflatten(local), kwargs))
+        for argument, copy, version in copies:
+            if aliasing.version_of(copy._local) != version:
+                _write_back(argument, copy)
         outputs = [
             _distributed(sums.counted_once(result, placements), mesh, placements)
             for result, placements in zip(results, _one_each("out_placements", declared, results))
@@ -110,6 +117,20 @@ def _laid_out(x: Any, placements: Placements, may_move: bool) -> Any:
             f"{list(x.placements)}. Redistribute it first, or pass redistribute_inputs=True."
         )
     return x.redistribute(placements=placements)
+
+
+def _copies(given: list[Any], inputs: list[Any]) -> list[tuple[DTensor, DTensor, int]]:
+    """The arguments that the function gets a copy of, since they were moved or are views that needed communication."""
+    if torch.compiler.is_dynamo_compiling():
+        return []
+    copied = [(x, seen) for x, seen in zip(given, inputs) if isinstance(x, DTensor) and (x._mirror or seen is not x)]
+    return [(x, seen, aliasing.version_of(seen._local)) for x, seen in copied]
+
+
+def _write_back(argument: DTensor, copy: DTensor) -> None:
+    aliasing.note_write(copy)
+    if copy is not argument:
+        argument.copy_(copy)
 
 
 def _serves_as(cut: cuts.Cut, wanted: cuts.Cut) -> bool:
@@ -182,7 +203,7 @@ class _Sums:
             return result
         if self._communicated:
             return _refusing(result, "the function communicates, and returns a replicated result")
-        count, result = self._root.grid.size(repeated), result.view_as(result)
+        count, result = self._root.grid.size(repeated), result.clone()  # a write to a view would drop its hook
         result.register_hook(lambda gradient: gradient / count)
         return result
 
@@ -196,7 +217,7 @@ def _refusing(tensor: Tensor, reason: str) -> Tensor:
             "Pass in_grad_placements, with Partial() where each rank has one term, and Replicate() where it has all."
         )
 
-    tensor = tensor.view_as(tensor)
+    tensor = tensor.clone()
     tensor.register_hook(refuse)
     return tensor
 

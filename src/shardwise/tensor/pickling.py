@@ -14,7 +14,7 @@ from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.layout.cut import Factor
 from shardwise.layout.layout import Layout
-from shardwise.tensor import autograd
+from shardwise.tensor import aliasing, autograd
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.spec import spec_of
 
@@ -49,6 +49,7 @@ def rebuild(local: Tensor, fields: dict[str, Any], attributes: dict[str, Any]) -
             "cannot use it. Pickle its full_tensor(), or save it with shardwise.save."
         )
     tensor = wrap(local, spec)
+    aliasing.cell_of(tensor).exposed = True  # views that were pickled with it do not share this cell
     vars(tensor).update({name: value for name, value in attributes.items() if name not in DTensor.__annotations__})
     return tensor
 

@@ -42,6 +42,7 @@ def transfer(
     group = group_of(tuple(range(here.size) if ranks is None else sorted(map(int, ranks))), HOST)
     try:
         statement: Any = _holdings(source, "source", here.rank), _holdings(target, "target", here.rank), batch_bytes
+        aliasing.refuse_crossed_writes((target or {}).values(), (target or {}).values(), "transfer")
         if not isinstance(batch_bytes, int) or batch_bytes < 0:
             raise ShardwiseValueError(f"batch_bytes must be a number of bytes, and is {batch_bytes!r}.")
     except ShardwiseError as error:
@@ -52,6 +53,8 @@ def transfer(
 
     with torch.no_grad():
         sending, receiving = _locals(source), _locals(target)
+        overwritten = {local.untyped_storage() for local in receiving.values()}
+        sending = {name: x.clone() if x.untyped_storage() in overwritten else x for name, x in sending.items()}
         copies = [
             _copy(have, want, sending.get(name), receiving.get(name), here.rank)
             for name, have, want in routes

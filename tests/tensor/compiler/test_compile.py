@@ -188,3 +188,36 @@ def test_a_graph_break_on_a_global_value(mesh):
         return y * y.sum().item() + len(y.tolist())
 
     check(mesh, function, leaf(4, 2), placements=[(Shard(0),)])
+
+
+@on_ranks(2)
+def test_indexing_with_constants(mesh):
+    def program(x):
+        y = x * 2
+        y[0], y[:, 1] = 3, 0.5
+        y[y > 2] = -1
+        return y, x[:, [1, 0]]
+
+    check(mesh, compiled(program), leaf(3, 2), placements=[(Shard(0),)])
+
+
+@on_ranks(2)
+def test_writes_that_a_graph_would_lose_are_refused(mesh):
+    def assign(x):
+        x.data = x.data.clamp(max=0)
+
+    x = place(torch.ones(3, 4), mesh, Shard(1))
+    with pytest.raises(NotImplementedError, match="cannot assign"):
+        compiled(assign)(x)
+    with pytest.raises(RuntimeError, match="another view"):
+        compiled(lambda x, view: x.mul_(2).sum() + view)(x, x.view(2, 6))
+    same(x, torch.ones(3, 4))
+
+
+@on_ranks(2)
+def test_results_that_share_memory_forget_a_reduction_together(mesh):
+    x = torch.randn(2, 2)
+    base, view = compiled(lambda x: (y := x * 2, y.view(-1)))(place(x, mesh, Partial()))
+    view.abs()
+    base.data.mul_(2)
+    same(view.abs(), (x * 4).view(-1).abs())

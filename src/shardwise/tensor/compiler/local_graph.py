@@ -6,6 +6,7 @@ import functools
 import itertools
 import operator
 import types
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -48,11 +49,12 @@ class LocalGraph:
             key.append((autograd.spec_or_none(value), piece.shape, piece.stride(), piece.requires_grad))
             tensors.append(value)
             local.append(piece)
-        variant = self.variants.get(tuple(key))
+        exact = *key, *[repr(value) for value in key if type(value) is float]  # 0.0 equals -0.0
+        variant = self.variants.get(exact)
         if variant is None:
             if len(self.variants) >= _KEPT:
                 del self.variants[next(iter(self.variants))]
-            variant = self.variants[tuple(key)] = _Variant(self, key, local)
+            variant = self.variants[exact] = _Variant(self, key, local)
         return variant.run(tensors, local)
 
 
@@ -61,6 +63,7 @@ class _Variant:
         self.graph, self.inputs = owner.graph, list(zip(key, owner.is_float))
         self.outputs: list[Any] = []  # a `_Result` for each tensor, and other values as they are
         self.written: list[int] = []
+        _refuse_new_data(self.graph)
 
         def on_local_tensors(*local: Tensor) -> list[Tensor | None]:
             return self._lower(local)
@@ -91,21 +94,36 @@ class _Variant:
         return [autograd.unwrap(x) if isinstance(x, Tensor) else None for x in outputs]
 
     def run(self, tensors: list[Any], local: list[Tensor]) -> list[Any]:
-        pieces = self.compiled(*local)
+        self._refuse_crossed_writes(tensors)
+        is_lowered, pieces = bool(self.outputs or self.written), self.compiled(*local)
+        if not is_lowered:  # the "eager" backend traces nothing in advance
+            self._refuse_crossed_writes(tensors)
         for index in self.written:
             aliasing.note_write(tensors[index])
-        return [x.around(piece, tensors) if type(x) is _Result else x for x, piece in zip(self.outputs, pieces or ())]
+        cells: dict[Any, aliasing.Cell] = defaultdict(aliasing.Cell)
+        return [
+            x.around(piece, tensors, cells) if type(x) is _Result else x for x, piece in zip(self.outputs, pieces or ())
+        ]
+
+    def _refuse_crossed_writes(self, tensors: list[Any]) -> None:
+        if self.written:
+            aliasing.refuse_crossed_writes([tensors[index] for index in self.written], tensors, "A compiled function")
 
 
 class _Result:
     def __init__(self, tensor: Tensor, cells: dict[Any, int]) -> None:
         self.spec: Spec | None = autograd.spec_or_none(tensor)
-        self.base = cells.get(getattr(tensor, "_cell", None))  # the input that it is a view of
+        self.cell = getattr(tensor, "_cell", None)  # stands for the memory that it shares with other results
+        self.base = cells.get(self.cell)  # the input that it is a view of
 
-    def around(self, local: Tensor, inputs: list[Any]) -> Tensor:
+    def around(self, local: Tensor, inputs: list[Any], cells: dict[Any, aliasing.Cell]) -> Tensor:
         if self.spec is None:
             return local
-        return wrap(local, self.spec) if self.base is None else aliasing.view_of(inputs[self.base], local, self.spec)
+        if self.base is not None:
+            return aliasing.view_of(inputs[self.base], local, self.spec)
+        result = wrap(local, self.spec)
+        result._cell = self.cell and cells[self.cell]
+        return result
 
 
 def _refuse_shared_mirrors(outputs: list[DTensor], inputs: dict[Any, int]) -> None:
@@ -117,6 +135,17 @@ def _refuse_shared_mirrors(outputs: list[DTensor], inputs: dict[Any, int]) -> No
             raise ShardwiseNotImplementedError(
                 f"A compiled function returns a view of shape {tuple(view.shape)} that needed communication, and its "
                 "base is an input or another output. A write to one would not reach the other. Return its clone()."
+            )
+
+
+def _refuse_new_data(graph: fx.GraphModule) -> None:
+    """Dynamo records `x.data = y` as `set_`, which would rebind only the wrapper that the graph is traced with."""
+    for node in graph.graph.find_nodes(op="call_function", target=Tensor.set_):
+        target: Any = node.args[0]
+        if target.op == "placeholder" and isinstance(target.meta.get("example_value"), DTensor):
+            raise ShardwiseNotImplementedError(
+                f"Compiled code cannot assign to the .data of a DTensor, here {target.name}. Write "
+                "x.data.copy_(value), or assign outside the compiled code."
             )
 
 
