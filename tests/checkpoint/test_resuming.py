@@ -232,14 +232,12 @@ def test_a_run_may_resume_without_its_checkpoint_wrappers(tmp_path):
 @on_ranks(2)
 def test_rounded_copies_are_never_saved_in_place_of_the_weights(mesh, tmp_path):
     model, loaded = nn.Linear(5, 3), nn.Linear(5, 3)
+    weight = model.weight.detach().clone()
     shardwise.fully_shard(model, mesh=mesh, mp_policy=shardwise.MixedPrecisionPolicy(torch.bfloat16))
     model.unshard()
-    with pytest.raises(shardwise.ShardwiseError, match=r"bfloat16 copies.*reshard\(\)"):
-        shardwise.save(model, tmp_path)
-    model.reshard()
     shardwise.save(model, tmp_path)
     shardwise.load(loaded, tmp_path)
-    same(model.weight, loaded.weight, rtol=0, atol=0)
+    same(loaded.weight, weight, rtol=0, atol=0)
 
 
 def test_empty_numpy_strings_come_back(tmp_path):
