@@ -22,6 +22,8 @@ SINGLE_OPS = {
     "slice": lambda x, w: x[:, :8],
 }
 
+ON_NEW_SHAPES = {"add": lambda x: x + x, "cat": lambda x: torch.cat([x, x], dim=1)}
+
 
 def placers():
     """For each contender, a function that cuts a tensor along a dim, or replicates it."""
@@ -50,14 +52,9 @@ def tiny_layers(place):
     return step
 
 
-def new_shapes(place, count):
-    operands = iter([place(torch.ones(4, width), 0) for width in range(1, count + 1)])
-
-    def step():
-        x = next(operands)
-        return x + x
-
-    return step
+def new_shapes(place, op, rows, count):
+    operands = iter([place(torch.ones(rows, width), 0) for width in range(1, count + 1)])
+    return lambda: op(next(operands))
 
 
 def measure():
@@ -67,8 +64,9 @@ def measure():
         operands = {k: (place(torch.randn(8, 16), 0), place(torch.randn(16, 16))) for k, place in places.items()}
         for name, op in SINGLE_OPS.items():
             times[name] = race({k: functools.partial(op, *given) for k, given in operands.items()}, 1000)
-        steps = dict(zip(places, map(new_shapes, places.values(), itertools.repeat(10 * 41))))
-        times["add, on a shape seen for the first time"] = race(steps, 40)
+        for rows, (name, op) in zip(itertools.count(4, 2), ON_NEW_SHAPES.items()):
+            steps = {k: new_shapes(place, op, rows, 10 * 41) for k, place in places.items()}
+            times[f"{name}, on a shape seen for the first time"] = race(steps, 40)
     return times
 
 

@@ -94,7 +94,7 @@ def compare(with_memory):
         "Shardwise": Trainer(sharded(llama(SMALL), shardwise.fully_shard, shardwise.init_device_mesh("cpu", (2,)))),
         "FSDP2": Trainer(sharded(llama(SMALL), fully_shard, init_device_mesh("cpu", (2,)))),
     }
-    seconds = race(trainers, repeats=2, rounds=7)
+    seconds = race(trainers, repeats=1, rounds=15)
     return {
         name: (seconds[name], trainer.losses[-1], trainer.peak_bytes() if with_memory else None)
         for name, trainer in trainers.items()
