@@ -3,9 +3,12 @@ BIN := .venv/bin
 READY := .venv/.ready
 unexport PYTHONDONTWRITEBYTECODE  # the tests start many interpreters
 
-.PHONY: test lint demo bench docs check-install test-torch-versions
+.PHONY: test test-all lint demo bench docs check-install test-torch-versions
 
 test: lint
+	$(BIN)/pytest -m "not slow"
+
+test-all: lint
 	$(BIN)/pytest
 
 lint: $(READY)

@@ -170,6 +170,7 @@ def test_a_background_save_holds_the_state_of_its_call_while_training_goes_on(me
     assert future.result() is None and len(data_files(tmp_path)) == 3
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_after_a_kill_and_ends_with_the_same_weights(tmp_path):
     def run(name, *options):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]

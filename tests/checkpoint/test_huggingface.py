@@ -75,6 +75,7 @@ def memory(field):
     return int(re.search(rf"{field}:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1]) * 1024
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 @on_ranks(3, names=("tp",), timeout=600)
 def test_a_model_goes_from_the_hub_through_training_to_plain_transformers(mesh, tmp_path):

@@ -113,6 +113,7 @@ def test_segments_have_no_name_and_are_private(mesh):
     assert links and all(os.stat(link).st_mode & 0o077 == 0 and os.stat(link).st_nlink == 0 for link in links)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(psutil.virtual_memory().available < 6 * 2**30, reason="needs 6 GiB of free memory")
 @on_ranks(2, transport="shm")
 def test_more_than_two_to_the_31_bytes(mesh):

@@ -15,6 +15,8 @@ import pytest
 
 from tests.ranks import HANG_SECONDS
 
+pytestmark = pytest.mark.slow
+
 ISOLATED = ["unshare", "--map-root-user", "--net"]
 # Runs as the first host, and makes the second. Arguments: Python, the script, and the folder for reports.
 HOSTS = """

@@ -315,6 +315,7 @@ def test_few_units_are_gathered_at_once(mesh, frozen):
     assert counts == [1] * 12 and not any(storage() for storage in storages)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_memory_is_flat_without_the_garbage_collector(mesh):
     model = shard_layers(mlp(), mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))

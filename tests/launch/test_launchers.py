@@ -60,6 +60,7 @@ def test_run_names_a_missing_script(capsys):
     assert "no script 'absent.py'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "number"), [("run", signal.SIGKILL), ("spawn", signal.SIGKILL), ("spawn", signal.SIGINT)]
 )
@@ -106,6 +107,7 @@ os.write(1, f"{group.all_reduce(torch.tensor(1))} {group.transport}\\n".encode()
     assert (done.returncode, done.stdout) == (0, "2 shm\n" * 2), done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
 def test_an_uncaught_error_is_noticed_though_a_thread_keeps_its_rank_alive(script, transport):
     body = """

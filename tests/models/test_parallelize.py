@@ -146,6 +146,7 @@ def test_the_cache_is_cut_by_heads_and_inference_gathers_once(mesh):
     assert kinds(trace).count("all_gather") == 5
 
 
+@pytest.mark.slow
 @on_ranks(2, names=("tp",), timeout=600)
 def test_the_model_compiles_as_one_graph(mesh):
     model, reference = twins(zoo.build("llama", num_hidden_layers=1), mesh)

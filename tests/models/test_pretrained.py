@@ -57,11 +57,13 @@ def check(mesh, folder, ids, want):
     same(losses, want[1])
 
 
+@pytest.mark.slow
 @on_ranks(2, names=("tp",), timeout=600)
 def test_the_same_text_and_losses_on_two_ranks(mesh, pretrained):
     check(mesh, *pretrained)
 
 
+@pytest.mark.slow
 @on_ranks(3, names=("tp",), timeout=600)
 def test_the_same_text_and_losses_on_three_ranks(mesh, pretrained):
     check(mesh, *pretrained)

@@ -28,6 +28,7 @@ def test_query_heads_stay_spread(mesh, queries, keys, values):
         assert bool(trace.collectives) == (others == Shard(1) and keys != 3)
 
 
+@pytest.mark.slow
 @on_ranks(2, 2)
 def test_on_a_grid(mesh):
     check_ruled(mesh, causal, leaf(2, 6, 5, 4), leaf(2, 3, 7, 4), leaf(2, 3, 7, 2), most=12)

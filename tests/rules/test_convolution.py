@@ -60,6 +60,7 @@ def test_with_an_axis_of_one_rank(mesh):
         check_ruled(mesh, *case(), most=0, atol=1e-4)
 
 
+@pytest.mark.slow
 @on_ranks(2, 2)
 def test_on_a_grid(mesh):
     for case in CASES.values():

@@ -120,6 +120,7 @@ def test_on_a_line(mesh, name):
     check(mesh, *CASES[name](), most=16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 @on_ranks(2, 2)
 def test_on_a_grid(mesh, name):

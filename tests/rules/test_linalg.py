@@ -50,6 +50,7 @@ def test_on_a_line(mesh, name):
     check_ruled(mesh, *CASES[name](), most=6, atol=1e-4)
 
 
+@pytest.mark.slow
 @on_ranks(2, 2)
 def test_on_a_grid(mesh):
     for case in CASES.values():

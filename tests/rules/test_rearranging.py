@@ -65,6 +65,7 @@ def test_on_a_line(mesh, name):
     check(mesh, *CASES[name](), most=20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 @on_ranks(2, 2)
 def test_on_a_grid(mesh, name):

@@ -77,7 +77,7 @@ SHAPES = [(16, 8), (17, 9), (10, 18), (3, 1), (1, 5)]
         ([3, 0, 7, 1, 6, 2, 5, 4], 5),
         (torch.arange(8).view(4, 2).tolist(), 2),
         ([[6, 1], [0, 5], [3, 7], [4, 2]], 1),
-        (torch.arange(8).view(2, 2, 2).tolist(), 1),
+        pytest.param(torch.arange(8).view(2, 2, 2).tolist(), 1, marks=pytest.mark.slow),
     ],
     ids=["8", "8 permuted", "4x2", "4x2 permuted", "2x2x2"],
 )

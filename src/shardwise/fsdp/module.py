@@ -10,7 +10,7 @@ from torch import nn
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError, ShardwiseValueError
-from shardwise.fsdp import visit
+from shardwise.fsdp import unsharded, visit
 from shardwise.fsdp.unit import Unit
 
 
@@ -24,7 +24,7 @@ class UnshardHandle:
         """Gives the module its gathered parameters."""
         unit, self._unit = self._unit, None
         if unit is not None:
-            visit.unshard(unit)
+            unsharded.unshard(unit)
 
 
 class FSDPModule:
@@ -72,7 +72,7 @@ class FSDPModule:
 
     def reshard(self) -> None:
         """Frees this module's own gathered parameters. What was written to them reaches the shards."""
-        visit.end_unshard(self._unit)
+        self._unit.end_unshard()
         self._unit.release()
 
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
@@ -116,7 +116,7 @@ class FSDPModule:
     def reset_iter_state(self) -> None:
         """Abandons a step: frees what is gathered, and drops gradients that were piled up without sync."""
         for unit in self._units(recurse=True):
-            visit.end_unshard(unit)
+            unit.end_unshard()
             unit.release()
             unit.reduction.forget()
 

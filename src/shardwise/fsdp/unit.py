@@ -24,6 +24,7 @@ from shardwise.tensor import data_parallel
 from shardwise.tensor.dtensor import held_by
 
 if TYPE_CHECKING:
+    from shardwise.fsdp.unsharded import Unsharded
     from shardwise.fsdp.visit import Visit
 
 # By set of ranks, which therefore agree on the count. A dry run counts apart, since one rank may make it alone.
@@ -61,7 +62,7 @@ class Unit:
     users: int  # visits that have lent the copy to the modules
     successor: Unit | None  # what ran next in the last forward
     unfinished: Visit | None  # has run some of `modules`, and waits for the others
-    unsharded: Visit | None  # opened by `unshard`
+    unsharded: Unsharded | None
     _copy: _Copy | None
     _remnant: _Copy | None  # gathers among fewer ranks
     _is_for_backward: bool
@@ -144,6 +145,11 @@ class Unit:
             with torch.inference_mode(False), torch.no_grad():
                 self._copy = _Copy(stamps, self.start(remnant.get if remnant and remnant.stamps == stamps else job))
         return self._copy.get
+
+    def end_unshard(self, keep_changes: bool = True) -> None:
+        unsharded, self.unsharded = self.unsharded, None
+        if unsharded is not None:
+            unsharded.end(keep_changes)
 
     def release(self) -> None:
         """Lets go of the copy, unless it is lent out."""

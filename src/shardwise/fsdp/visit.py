@@ -5,14 +5,12 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import json
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.fsdp import containers, graph, saved, slots, stand_ins
 from shardwise.fsdp.schedule import in_backward, schedule
 from shardwise.fsdp.unit import Unit
@@ -30,7 +28,7 @@ def run(unit: Unit, module: nn.Module, function: Callable[..., Any], args: Any, 
 
 
 def _enter(stack: contextlib.ExitStack[Any], unit: Unit, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    end_unshard(unit)
+    unit.end_unshard()
     if not in_backward():
         unit.expire()
     stack.enter_context(schedule.forward(unit))
@@ -52,38 +50,6 @@ def _enter(stack: contextlib.ExitStack[Any], unit: Unit, module: nn.Module, args
     return visit, args, kwargs
 
 
-def unshard(unit: Unit, on_host: bool = False) -> None:
-    """Lends the gathered parameters until `end_unshard`."""
-    if unit.unsharded is None:
-        unit.expire()
-        visit = Visit(unit)
-        visit.lend(on_host)
-        visit.shard_stamps = [stand_ins.stamp(member.parameter) for member in visit.members]
-        unit.unsharded = visit
-
-
-def end_unshard(unit: Unit, keep_edits: bool = True) -> None:
-    visit, unit.unsharded = unit.unsharded, None
-    if visit is None:
-        return
-    try:
-        if keep_edits:  # this is no forward, so a single rank may have written
-            mine = json.dumps([visit.edited(), visit.outdated(), visit.cast()]).encode()
-            found = zip(*map(json.loads, unit.scheme.mesh.everyone.exchange(mine, tag=unit.reduction.tag)))
-            edited, outdated, cast = ({index for indices in lists for index in indices} for lists in found)
-            if cast or edited & outdated:
-                raise ShardwiseRuntimeError(
-                    f"A {type(unit.modules[0]).__name__} was unsharded, and its whole parameters were "
-                    + ("cast" if cast else "written to although their shards had changed, as by an optimizer's step")
-                    + ". The shards stay as they are. Call reshard() before the cast or the step."
-                )
-            visit.keep_edits(sorted(edited))
-            visit.keep_unfreezing()
-    finally:
-        visit.take_back()
-        visit.forget()
-
-
 def _memory(tensor: Tensor) -> object:
     """Equal for a tensor and its views."""
     local = held_by(tensor)
@@ -97,7 +63,6 @@ class Visit:
         self.unit = unit
         self.members, self._places = unit.members()
         self.began = schedule.tick()
-        self.shard_stamps: list[object] = []  # when `unshard` lent them
         self._awaited = {id(module) for module in unit.modules}
         self._tracked = torch.is_grad_enabled()
         self._trained = self._trained_now()
@@ -142,11 +107,6 @@ class Visit:
     def is_lent(self) -> bool:
         return self in _lent
 
-    def show_gradients(self) -> None:
-        for member, stand_in in zip(self.members, self._stand_ins):
-            if member.parameter.grad is not None:
-                stand_in.grad = member.parameter.grad.full_tensor().to(stand_in.device, stand_in.dtype, copy=True)
-
     def _attach(self) -> None:
         """Makes the stand-ins. Those made for backward serve a checkpoint inside the module, which reads them again."""
         unit, tensors = self.unit, [tensor.detach() for tensor in self.gathered]
@@ -161,19 +121,6 @@ class Visit:
                 schedule.postpone(self._token.grad_fn.next_functions[0][0])  # type: ignore[union-attr]
         self._was_attached = True
         self._stand_ins = list(map(stand_ins.stand_in, self.members, tensors))
-
-    # While unsharded
-
-    def outdated(self) -> list[int]:
-        return [i for i, seen in enumerate(self.shard_stamps) if stand_ins.stamp(self.members[i].parameter) != seen]
-
-    def cast(self) -> list[int]:
-        return [i for i, tensor in enumerate(self._stand_ins) if tensor.dtype != self.members[i].dtype]
-
-    def keep_unfreezing(self) -> None:
-        for index, tensor in enumerate(self._stand_ins):
-            if tensor.requires_grad and index not in self._trained:
-                self.members[index].parameter.requires_grad_()
 
     # Forward
 
@@ -191,15 +138,12 @@ class Visit:
             members, tensors = [self.members[i] for i in edited], [self._stand_ins[i] for i in edited]
             for member, before in zip(members, stand_ins.write_back(members, tensors, self.unit.reduction.tag)):
                 for other in _lent:
-                    if other is not self:
-                        other._catch_up(member.parameter, before)
+                    for index, theirs in enumerate(other.members):
+                        if theirs.parameter is member.parameter and other is not self:
+                            other.catch_up(index, before)
 
-    def _catch_up(self, parameter: Tensor, before: Tensor) -> None:
-        for index, member in enumerate(self.members):
-            if member.parameter is parameter:
-                stand_ins.catch_up(member, self._stand_ins[index], before, self.unit.reduction.tag)
-                if self.shard_stamps:
-                    self.shard_stamps[index] = stand_ins.stamp(parameter)
+    def catch_up(self, index: int, before: Tensor) -> None:
+        stand_ins.catch_up(self.members[index], self._stand_ins[index], before, self.unit.reduction.tag)
 
     def _gated(self, output: Any) -> Any:
         found = containers.tensors_in(output)

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
 from shardwise.comm.device_mesh import DeviceMesh
-from shardwise.fsdp import visit
 from shardwise.fsdp.api import default_mesh, fully_shard
 from shardwise.fsdp.module import FSDPModule
 from shardwise.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from shardwise.fsdp.unsharded import unshard
 from shardwise.layout.placements import Replicate
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.meshes import given_or_current
@@ -136,10 +136,10 @@ class FullyShardedDataParallel(nn.Module):
         with contextlib.ExitStack() as stack:
             for unit in dict.fromkeys(units):
                 stack.callback(unit.release)
-                stack.callback(visit.end_unshard, unit, keep_edits=writeback)
-                visit.unshard(unit, on_host=offload_to_cpu)
-                if with_grads and unit.unsharded is not None:
-                    unit.unsharded.show_gradients()
+                stack.callback(unit.end_unshard, keep_changes=writeback)
+                shown = unshard(unit, on_host=offload_to_cpu)
+                if with_grads:
+                    shown.show_gradients()
             yield
 
 

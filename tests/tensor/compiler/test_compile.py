@@ -89,6 +89,7 @@ def test_ragged_pieces_without_a_shape_raise(mesh):
         run(torch.ones(2 + mesh.get_rank()))
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_dynamic_shapes_are_traced_once(mesh):
     counter = CompileCounterWithBackend("aot_eager")
@@ -149,7 +150,10 @@ def train_alike(model, reference, inputs):
         same([got, [p.grad for p in model.parameters()]], [want, [p.grad for p in reference.parameters()]])
 
 
-@pytest.mark.parametrize(("sequence", "backend"), [(False, "aot_eager"), (True, "aot_eager"), (True, "inductor")])
+@pytest.mark.parametrize(
+    ("sequence", "backend"),
+    [(False, "aot_eager"), (True, "aot_eager"), pytest.param(True, "inductor", marks=pytest.mark.slow)],
+)
 @on_ranks(2, timeout=600)
 def test_tensor_and_sequence_parallel_blocks(mesh, sequence, backend):
     reference = Block()
@@ -161,6 +165,7 @@ def test_tensor_and_sequence_parallel_blocks(mesh, sequence, backend):
     train_alike(model, reference, [(place(x, mesh, Shard(1)) if sequence else x, x) for x in batches])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile_first", [True, False])
 @on_ranks(2, 2)
 def test_each_block_under_fsdp_over_tensor_parallel(mesh, compile_first):
