@@ -26,6 +26,7 @@ from shardwise.tensor.spec import Spec
 
 Backend = Callable[[fx.GraphModule, list[Tensor]], Callable[..., Any]]
 _KEPT = 256  # compiled variants of one graph
+_NEW_DATA = ("set_", "shallow_copy_data_")  # what Dynamo records for `x.data = y`, in older and in newer torch
 _regions = itertools.count(1)
 
 
@@ -139,8 +140,8 @@ def _refuse_shared_mirrors(outputs: list[DTensor], inputs: dict[Any, int]) -> No
 
 
 def _refuse_new_data(graph: fx.GraphModule) -> None:
-    """Dynamo records `x.data = y` as `set_`, which would rebind only the wrapper that the graph is traced with."""
-    for node in graph.graph.find_nodes(op="call_function", target=Tensor.set_):
+    """`x.data = y` would rebind only the wrapper that the graph is traced with."""
+    for node in [node for node in graph.graph.nodes if getattr(node.target, "__name__", None) in _NEW_DATA]:
         target: Any = node.args[0]
         if target.op == "placeholder" and isinstance(target.meta.get("example_value"), DTensor):
             raise ShardwiseNotImplementedError(
