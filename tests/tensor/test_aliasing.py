@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shardwise import DTensor, Partial, Shard
-from tests.oracle import check, same
+from tests.oracle import check, place, same
 from tests.ranks import on_ranks
 
 
@@ -16,7 +16,16 @@ class DoubleInPlace(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        return gradient * 2
+        return gradient * 7  # not the true one, so that it shows
+
+
+@on_ranks(3)
+def test_a_function_returns_the_input_that_it_marked_dirty(mesh):
+    leaf = place(torch.randn(4, 5), mesh, Shard(0)).requires_grad_()
+    x = leaf * 1
+    assert DoubleInPlace.apply(x) is x
+    x.sum().backward()
+    same(leaf.grad, torch.full((4, 5), 7.0))
 
 
 def written_by_a_function(x):

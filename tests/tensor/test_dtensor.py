@@ -82,25 +82,6 @@ def test_zero_grad_cuts_a_gradient_from_its_graph(mesh):
     same(parameter.grad, torch.zeros(4, 5))
 
 
-@on_ranks(3)
-def test_a_function_returns_the_input_that_it_marked_dirty(mesh):
-    class Doubled(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.mark_dirty(x)
-            return x.mul_(2)
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return gradient * 7
-
-    leaf = place(torch.randn(4, 5), mesh, Shard(0)).requires_grad_()
-    x = leaf * 1
-    assert Doubled.apply(x) is x
-    x.sum().backward()
-    same(leaf.grad, torch.full((4, 5), 7.0))
-
-
 @pytest.mark.parametrize("dim", [0, 1])
 @on_ranks(3)
 def test_backward_hooks_of_a_module_see_and_replace_whole_gradients(mesh, dim):

@@ -22,16 +22,18 @@ _TRIAL_CHOICES = 2
 
 def find(model: nn.Module) -> list[nn.Module]:
     verdicts: dict[tuple[object, ...], bool] = {}
-    stacks = []
-    for module in filter(_looks_like_a_stack, model.modules()):
+
+    def is_stack(module: nn.Module) -> bool:
+        if _is_declared_a_stack(module):
+            return True
+        if _holds_more_for_each_expert(module):
+            return False
         kind = type(module), *(p.shape for p in module.parameters()), *_settings(module), _trial_size(module)
-        if not _is_declared_a_stack(module) and _holds_more_for_each_expert(module):
-            continue
         if kind not in verdicts:
-            verdicts[kind] = _is_declared_a_stack(module) or _behaves_like_a_stack(module)
-        if verdicts[kind]:
-            stacks.append(module)
-    return stacks
+            verdicts[kind] = _behaves_like_a_stack(module)
+        return verdicts[kind]
+
+    return [module for module in model.modules() if _looks_like_a_stack(module) and is_stack(module)]
 
 
 def with_experts(module: nn.Module, kind: type[nn.Module], parameters: Mapping[str, Tensor], total: int) -> nn.Module:

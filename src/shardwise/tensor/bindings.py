@@ -44,8 +44,10 @@ def remember(
     func: Any, args: Args, kwargs: Kwargs, key: plan_cache.Key, floats: list[Any], only: OnlyOperator, result: Any
 ) -> None:
     """Enters the function in the plan cache, with the plan of its operator."""
+    if not _is_pytorchs(func):  # a user's function may go by more than its arguments
+        return
     entry = plan_cache.find(only.op, only.args, only.kwargs)
-    if entry is None or not _is_pytorchs(func):  # a user's function may go by more than its arguments
+    if entry is None:
         return
     shortcut, plan = entry
     if plan.is_direct and _keeps_order(only) and isinstance(func, _BINDINGS):

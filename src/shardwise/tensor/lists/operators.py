@@ -23,10 +23,8 @@ from shardwise.tensor.lists import reductions
 from shardwise.tensor.lists.call import ListCall, result_specs
 from shardwise.tensor.overrides import override
 
-_CLAMPS = {
-    "maximum": "clamp_min",
-    "minimum": "clamp_max",
-}  # for a number; of two tensors that tie, each gets a gradient
+# Only for a number: of two tensors that tie, a clamp would give just one a gradient.
+_CLAMPS = {"maximum": "clamp_min", "minimum": "clamp_max"}
 
 
 def _elementwise(call: ListCall) -> Any:
