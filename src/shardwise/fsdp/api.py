@@ -97,7 +97,8 @@ def shard_modules(
     parameters as they were before this call, and the sums become means.
     """
     _check_options(mesh, shard_axes, reshard_after_forward, mp_policy, offload_policy)
-    scheme = Scheme(mesh, shard_axes, replica_axes, own_batches, shard_placement_fn, offload_policy)
+    own_axes = tuple(sorted(sum(mesh.root_axes, ()))) if own_batches else ()
+    scheme = Scheme(mesh, shard_axes, replica_axes, own_axes, own_batches, shard_placement_fn, offload_policy)
     ignored = _identities(ignored_params)
     owners = list(dict.fromkeys(owner for module in modules for owner in _unsharded_parts(module)))
     found = [

@@ -10,7 +10,7 @@ from torch import nn
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError, ShardwiseValueError
-from shardwise.fsdp import unsharded, visit
+from shardwise.fsdp import containers, unsharded, visit
 from shardwise.fsdp.unit import Unit
 
 
@@ -150,6 +150,19 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     if not callable(method):
         raise ShardwiseValueError(f"{type(module).__name__} has no method named {method_name!r}.")
     setattr(module, method_name, functools.update_wrapper(functools.partial(_run, module, method), method))
+
+
+def run_part(owner: Any, part: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a method of `owner`, or of a part of it, with the parameters of `owner` gathered, if they are not yet."""
+    unit = owner._unit
+    if unit.users or not unit.slots:
+        return method(*args, **kwargs)
+    output = _run(owner, method, *args, **kwargs)
+    if part is owner or unit.precision.output_dtype or not unit.precision.param_dtype:
+        return output
+    # The caller goes on with the parameters as they rest, as in `head(backbone(x))`.
+    resting = next((p.dtype for p in owner.parameters() if p.is_floating_point()), None)
+    return containers.cast(output, resting) if resting else output
 
 
 def enlist(module: Any, unit: Unit) -> None:

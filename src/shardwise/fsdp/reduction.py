@@ -24,6 +24,7 @@ class Reduction:
         self.scatters = self.all_reduces = True
         self.divisor: float | None = None  # by default, the number of batches
         self._piles: tuple[Pile, Pile] = ({}, {})
+        self._piled_for: dict[int, float] = {}  # the divisor that each pile awaits
 
     @property
     def is_on(self) -> bool:
@@ -54,6 +55,8 @@ class Reduction:
                 yield from self._run([*compress(members, chosen)], [*compress(gradients, chosen)], piles, stages_on)
 
         def run() -> Gradients:
+            for member in compress(members, kept):
+                self._rescale_piles(member)
             piled = run_for(kept, self._piles, stages_on)
             others = run_for([not is_kept for is_kept in kept], ({}, {}), (True, True))
             return [next(piled if is_kept else others) for is_kept in kept]
@@ -74,6 +77,14 @@ class Reduction:
             gradients = stage(members, gradients, self.tag)
         return [None if g is None else self._finished(member, g) for member, g in zip(members, gradients)]
 
+    def _rescale_piles(self, member: Member) -> None:
+        """A pile may have been begun on the other side of `whole_batches`, where gradients have another scale."""
+        key, divisor = id(member.parameter), member.sharding.batches / _early_divisor(member)
+        before, self._piled_for[key] = self._piled_for.get(key, divisor), divisor
+        for pile in self._piles if before != divisor else ():
+            if (total := pile.get(key)) is not None:
+                total.mul_(divisor / before)
+
     def _prepared(self, member: Member, gradient: Tensor) -> Tensor:
         gradient = gradient.to_dense() if gradient.is_sparse else gradient
         early = _early_divisor(member)
@@ -81,7 +92,8 @@ class Reduction:
 
     def _finished(self, member: Member, total: Tensor) -> Tensor:
         shard, sharding = member.parameter._local, member.sharding
-        divisor = (self.divisor or sharding.batches) / _early_divisor(member)
+        is_set_aside = sharding.own_axes and not sharding.own_batches  # a factor for own batches' gradients
+        divisor = (1 if is_set_aside else self.divisor or sharding.batches) / _early_divisor(member)
         is_ours = sharding.scatter_group.size > 1 or sharding.replica_group.size > 1
         total = total.to(shard.dtype)
         if divisor != 1:

@@ -38,9 +38,21 @@ class Sharding:
     dim: int
     sizes: tuple[int, ...]  # along `dim`, of the pieces that this rank gathers
     shape: Shape  # of the local tensor that they make
-    used_as: tuple[DeviceMesh, Layout] | None  # None for a plain tensor
-    batch_axes: Axes  # as in `Spec`
+    gathered: Layout  # marked wherever the ranks do different work with it
+    came_as: tuple[DeviceMesh, Layout] | None  # before it was sharded; None for a plain tensor
+    own_axes: Axes  # of the root mesh: those of a `fully_shard` call
+    own_batches: bool  # false under `parallelize`, and within `whole_batches`
     is_offloaded: bool
+
+    @property
+    def used_as(self) -> tuple[DeviceMesh, Layout] | None:
+        """What the module sees. None for a plain tensor."""
+        return self.came_as if self.own_batches else (self.mesh, self.gathered)
+
+    @property
+    def batch_axes(self) -> Axes:
+        """As in `Spec`."""
+        return self.own_axes if self.own_batches else ()
 
     @property
     def scatter_group(self) -> Group:
@@ -78,6 +90,7 @@ class Scheme:
     mesh: DeviceMesh
     shard_axes: Axes
     replica_axes: Axes | Callable[[nn.Parameter], Axes]
+    own_axes: Axes
     own_batches: bool
     placement_fn: PlacementFn | None
     offload: OffloadPolicy
@@ -98,11 +111,10 @@ class Scheme:
         if scattered:
             layout = layout.with_cut(dim, cuts.subdivided(layout.cuts[dim], layout.shape[dim], mesh.grid, scattered))
             sizes = tuple(map(runs.length, cuts.chunked(shape[dim], mesh.grid, scattered)[0].pieces))  # type: ignore[assignment]
-        used_as: tuple[DeviceMesh, Layout] | None = mesh, gathered._replace(marked=tuple(sorted(free)))
-        if self.own_batches:
-            used_as = (parameter.device_mesh, parameter._layout) if isinstance(parameter, DTensor) else None
-        is_offloaded = isinstance(self.offload, CPUOffloadPolicy)
-        return Sharding(mesh, layout, scattered, replicated, dim, sizes, shape, used_as, self._batch_axes, is_offloaded)
+        gathered = gathered._replace(marked=tuple(sorted(free)))
+        came_as = (parameter.device_mesh, parameter._layout) if isinstance(parameter, DTensor) else None
+        use = gathered, came_as, self.own_axes, self.own_batches, isinstance(self.offload, CPUOffloadPolicy)
+        return Sharding(mesh, layout, scattered, replicated, dim, sizes, shape, *use)
 
     def apply(self, parameter: Tensor, sharding: Sharding) -> None:
         """Makes `parameter` a DTensor of this rank's shard, in place."""
@@ -114,10 +126,6 @@ class Scheme:
             adopt(parameter, wrap(local, spec))
         parameter._sharding = sharding  # type: ignore[attr-defined]
 
-    @property
-    def _batch_axes(self) -> Axes:
-        return tuple(sorted(sum(self.mesh.root_axes, ()))) if self.own_batches else ()
-
     def _stored(self, piece: Tensor) -> Tensor:
         device = piece.device if piece.is_meta else self.mesh.device
         if isinstance(self.offload, CPUOffloadPolicy) and not piece.is_meta:
@@ -126,7 +134,7 @@ class Scheme:
         return piece.to(device, copy=True, memory_format=torch.contiguous_format)
 
     def _shared(self, known: Sharding) -> Sharding:
-        if known.batch_axes != self._batch_axes or known.mesh.root.grid != self.mesh.root.grid:
+        if known.own_axes != self.own_axes or known.mesh.root.grid != self.mesh.root.grid:
             raise ShardwiseValueError(
                 f"A parameter of shape {known.layout.shape} is already sharded over {known.mesh}, so it cannot be "
                 f"sharded over {self.mesh} too. Give modules that share a parameter the same mesh."
@@ -141,7 +149,7 @@ class Scheme:
             )
         if not isinstance(parameter, DTensor):
             return self.mesh, Layout.replicated(self.mesh.grid, parameter.shape)
-        mesh = _joined(self.mesh, parameter.device_mesh) if self.own_batches else self.mesh
+        mesh = joined(self.mesh, parameter.device_mesh) if self.own_axes else self.mesh
         layout = None if mesh is None else layout_on(parameter._spec, mesh)
         if mesh is None or layout is None or layout.partial:
             raise ShardwiseValueError(
@@ -165,7 +173,7 @@ class Scheme:
         return getattr(chosen, "dim", None)
 
 
-def _joined(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh | None:
+def joined(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh | None:
     """The mesh with the dims of both, if they are different slices of one."""
     spanned = sum(outer.root_axes + inner.root_axes, ())
     if outer.root.grid != inner.root.grid or len(set(spanned)) != len(spanned):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -56,7 +57,7 @@ class Unit:
         _units_made[ranks] = _units_made.get(ranks, 0) + 1
         # The tag is on each of the unit's collectives, so that ranks in different units cannot mix weights up.
         self.reduction = Reduction(tag=_units_made[ranks])
-        self._clones = 0
+        self._clones = self._whole_batch_holds = 0
         self.__setstate__(self._idle_state())
 
     users: int  # visits that have lent the copy to the modules
@@ -91,6 +92,23 @@ class Unit:
         if (divisor := self.reduction.divisor) is None:
             return {}
         return {id(held_by(slot.parameter)): divisor for slot in self.slots if slot.parameter is not None}
+
+    def hold_whole_batches(self, change: int) -> None:
+        """A unit of `fully_shard` computes the global program for as long as anyone holds it to that."""
+        own_batches = self._whole_batch_holds + change == 0
+        self._whole_batch_holds += change
+        if own_batches == self.scheme.own_batches:
+            return
+        self.end_unshard()
+        self.release()
+        self.scheme = dataclasses.replace(self.scheme, own_batches=own_batches)
+        for slot in self.slots:
+            # A new object, since a graph that was recorded before keeps the old one.
+            slot.sharding = sharding = dataclasses.replace(slot.sharding, own_batches=own_batches)
+            parameter: Any = slot.parameter
+            if parameter is not None and sharding.describes(parameter):
+                parameter._spec = parameter._spec.replace(batch_axes=sharding.batch_axes)
+                parameter._sharding, parameter._grad_wrapper = sharding, None
 
     @property
     def has_copy(self) -> bool:

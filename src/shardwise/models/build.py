@@ -43,6 +43,10 @@ class Build:
     input_steps: list[InputStep] = field(default_factory=list)
 
 
+def usual_batch_dim(model: nn.Module) -> int:
+    return int(any(getattr(module, "batch_first", None) is False for module in model.modules()))
+
+
 def blocks_of(model: nn.Module) -> list[nn.Module]:
     """The entries of the outermost lists of layers: the units of sharding and of recomputation."""
     return list(dict.fromkeys(_blocks(model)))

@@ -19,11 +19,12 @@ from shardwise.base.modes import state
 from shardwise.base.text import show_type
 from shardwise.comm import agreement
 from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.fsdp.module import FSDPModule, run_part
 from shardwise.layout import cut as cuts
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Axes
 from shardwise.layout.placements import Replicate, Shard
-from shardwise.models.build import Build, InputStep
+from shardwise.models.build import InputStep, blocks_of
 from shardwise.parallel.activations import distributed
 from shardwise.tensor.arguments import Args, Kwargs, leaves, map_leaves
 from shardwise.tensor.compiler.nodes import one_node
@@ -31,6 +32,7 @@ from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.random.stream import first_rank_stream
 
 COMPARED_CALLS = 3
+_ENTRY = "_shardwise_entry"
 
 # These stay plain. Each rank slices what it needs, and the model can branch on their values with nothing sent.
 _SIDE_INPUTS = ("mask", "position", "label", "cache", "past")
@@ -43,44 +45,102 @@ def is_generating() -> bool:
     return not is_dynamo_compiling() and _generating.get()
 
 
-def install(build: Build) -> None:
-    """Also on each submodule that can generate, since a wrapper such as PEFT's hands `generate` on to it."""
-    entry = _Entry(build.mesh, tuple(sorted(build.batch_axes)), build.batch_dim, build.input_steps)
-    for module in build.model.modules():
-        generates = callable(getattr(type(module), "generate", None))
-        if generates:
-            _wrap(module, "generate", entry.generate)
-        if generates or module is build.model:
-            parameters = inspect.signature(module.forward).parameters.values()
-            _wrap(module, "forward", entry.forward, [p.name for p in parameters if p.kind < p.VAR_POSITIONAL])
+def entry_of(module: nn.Module) -> Entry | None:
+    return vars(module).get(_ENTRY)
 
 
-def _wrap(module: nn.Module, name: str, wrapper: Callable[..., Any], *bound: Any) -> None:
-    """With a partial, which is copied along with the model and shows the method's signature."""
-    method = getattr(module, name)
-    setattr(module, name, functools.update_wrapper(functools.partial(wrapper, method, *bound), method, updated=()))
+def _ways_in(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module | None]]:
+    """The modules that a caller may give a batch to, each with the sharded module that holds its parameters.
+
+    They are the model, the backbones in it, and whatever can generate, since PEFT hands `generate` on to that.
+    """
+    blocks = set(blocks_of(model))
+
+    def walk(module: nn.Module, owner: nn.Module | None, in_block: bool) -> Iterator[Any]:
+        owner, in_block = module if isinstance(module, FSDPModule) else owner, in_block or module in blocks
+        is_backbone = not in_block and any(
+            part in blocks if blocks else next(part.parameters(recurse=False), None) is not None
+            for part in module.modules()
+            if part is not module
+        )
+        has_forward = type(module).forward is not nn.Module.forward
+        if _generates(module) or (has_forward and is_backbone) or (module is model and not _is_compiled(module)):
+            yield module, owner
+        for child in module.children():
+            yield from walk(child, owner, in_block)
+
+    return iter(dict(walk(model, None, False)).items())
 
 
-class _Entry:
+def _is_compiled(module: nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule"
+
+
+def _generates(module: nn.Module) -> bool:
+    return callable(getattr(type(module), "generate", None))
+
+
+class Entry:
+    """It is in force while `holds` is positive."""
+
     def __init__(self, mesh: DeviceMesh, batch_axes: Axes, batch_dim: int, input_steps: Sequence[InputStep]) -> None:
         self.mesh, self.batch_axes, self.batch_dim, self.input_steps = mesh, batch_axes, batch_dim, input_steps
-        self.compared = 0
+        self.compared = self.holds = 0
+        self.is_permanent = False
+        self._wrapped: list[tuple[nn.Module, str, Any, Any]] = []  # with the wrapper, and the attribute that it hides
 
-    def forward(self, method: Any, names: Sequence[str], /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or _inside.get():
+    def install(self, model: nn.Module) -> None:
+        for module, owner in _ways_in(model):
+            if entry_of(module) is None:
+                vars(module)[_ENTRY] = self
+                parameters = inspect.signature(module.forward).parameters.values()
+                names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
+                self._wrap(module, "forward", self.forward, module, owner, names)
+                if _generates(module):
+                    self._wrap(module, "generate", self.generate, module, owner)
+
+    def _wrap(self, module: nn.Module, name: str, wrapper: Callable[..., Any], *bound: Any) -> None:
+        """With a partial, which is copied along with the model and shows the method's signature."""
+        method = getattr(module, name)
+        wrapped = functools.update_wrapper(functools.partial(wrapper, method, *bound), method, updated=())
+        self._wrapped.append((module, name, wrapped, vars(module).get(name)))
+        vars(module)[name] = wrapped
+
+    def hold(self, change: int) -> None:
+        self.holds += change
+        while self._wrapped and not self.holds:
+            module, name, wrapper, hidden = self._wrapped.pop()
+            vars(module).pop(_ENTRY, None)
+            if vars(module).get(name) is wrapper:  # else it has been wrapped in turn, and only passes calls on
+                del vars(module)[name]
+                vars(module).update({} if hidden is None else {name: hidden})
+
+    def forward(self, method: Any, module: Any, owner: Any, names: Sequence[str], /, *args: Any, **kwargs: Any) -> Any:
+        if not self.holds:
+            return method(*args, **kwargs)
+        if is_dynamo_compiling():
+            return self._call(method, names, args, kwargs)
+        is_model = _generates(module) or module is self._wrapped[0][0]
+        if owner is not None:
+            method = functools.partial(run_part, owner, module, method)
+        if _inside.get():
             output = self._call(method, names, args, kwargs)
         else:
             with _Entered(self, (args, kwargs)):
                 output = self._call(method, names, args, kwargs)
-        return _with_whole_logits(output) if is_generating() else output
+        return _with_whole_logits(output) if is_generating() and is_model else output
 
     def _call(self, method: Any, names: Sequence[str], args: Args, kwargs: Kwargs) -> Any:
         if self.batch_axes or self.input_steps:
             args, kwargs = self._laid_out(names, args, kwargs)
         return method(*args, **kwargs)
 
-    def generate(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, method: Any, module: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Only the model runs distributed. The search around it runs on plain tensors, alike on every rank."""
+        if not self.holds:
+            return method(*args, **kwargs)
+        if owner is not None:
+            method = functools.partial(run_part, owner, owner, method)
         if _generating.get():
             return method(*args, **kwargs)
         args, kwargs = _whole((args, kwargs))
@@ -103,8 +163,9 @@ class _Entry:
         raise ShardwiseValueError(
             f"Ranks {differing} passed other plain tensors to the model than rank {mesh.grid.ranks[0]} did. Here their "
             f"shapes are {[tuple(x.shape) for x in plain]}. A parallelized model runs the single-device program, so "
-            "every rank passes the whole batch: seed the ranks alike, and use no DistributedSampler."
-            + (own_part if self.batch_axes else "")
+            "every rank passes the whole batch: seed the ranks alike, and use no DistributedSampler. Under Trainer or "
+            "Accelerate, use shardwise.adapt(Trainer) or shardwise.adapt(Accelerator). For a DataLoader, use "
+            "shardwise.distribute_loader(loader, model)." + (own_part if self.batch_axes else "")
         )
 
     def _laid_out(self, names: Sequence[str], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
@@ -134,7 +195,7 @@ class _Entry:
 class _Entered:
     """The outermost call of a model."""
 
-    def __init__(self, entry: _Entry, inputs: Any) -> None:
+    def __init__(self, entry: Entry, inputs: Any) -> None:
         self.entry, self.inputs = entry, inputs
 
     def __enter__(self) -> None:

@@ -13,11 +13,11 @@ from torch import nn
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.fsdp.api import shard_modules
-from shardwise.fsdp.module import FSDPModule, register_fsdp_forward_method
+from shardwise.fsdp.module import FSDPModule
 from shardwise.fsdp.policies import MixedPrecisionPolicy
 from shardwise.layout.mesh import Axes
 from shardwise.models import context_parallel, entry, expert_parallel, first_values, probe, report, tensor_parallel
-from shardwise.models.build import Build, blocks_of
+from shardwise.models.build import Build, blocks_of, usual_batch_dim
 from shardwise.models.channels import Channels
 from shardwise.models.recompute import recompute_blocks
 from shardwise.parallel import buckets
@@ -98,8 +98,10 @@ def parallelize(
     expert_parallel.keep_tokens_in_place(build)
     if activation_checkpointing:
         recompute_blocks(model)
-    entry.install(build)
     _manage_parameters(build, precision)
+    way_in = entry.Entry(mesh, tuple(sorted(build.batch_axes)), batch_dim, build.input_steps)
+    way_in.holds, way_in.is_permanent = 1, True
+    way_in.install(model)
     model.parallel_plan = report.describe(model, mesh)  # type: ignore[assignment]
     if "tp" in active and not overrides:
         _warn_if_little_is_cut(model)
@@ -141,7 +143,7 @@ def _as_policy(precision: torch.dtype | MixedPrecisionPolicy | None) -> MixedPre
 
 def _checked_batch_dim(model: nn.Module, batch_dim: int | None) -> int:
     if batch_dim is None:
-        return int(any(getattr(module, "batch_first", None) is False for module in model.modules()))
+        return usual_batch_dim(model)
     if batch_dim not in (0, 1):
         raise ShardwiseValueError(f"batch_dim is 0 or 1, not {batch_dim!r}. For another dim, pass DTensors as inputs.")
     return batch_dim
@@ -186,8 +188,6 @@ def _manage_parameters(build: Build, precision: MixedPrecisionPolicy) -> None:
     for block in blocks_of(model):
         shard_modules([block], mesh, mp_policy=inner, **options)
     shard_modules([model], mesh, mp_policy=precision, **options)
-    if callable(getattr(type(model), "generate", None)):
-        register_fsdp_forward_method(model, "generate")
 
 
 def _replica_axes(common: Axes, parameter: nn.Parameter) -> Axes:

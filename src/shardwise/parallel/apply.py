@@ -19,6 +19,8 @@ from shardwise.tensor.meshes import given_or_current
 
 M = TypeVar("M", bound=nn.Module)
 
+LOCAL_STYLE = "_shardwise_local_style"  # on a module: the name of a style that hands out local tensors there
+
 
 def parallelize_module(
     module: M,
@@ -45,6 +47,8 @@ def parallelize_module(
     for target, style in steps:
         style.src_data_rank = src_data_rank
         style._apply(target, line)
+        if getattr(style, "use_local_output", None) or getattr(style, "use_local_input", None):
+            vars(target)[LOCAL_STYLE] = type(style).__name__
     norms = [inner for target, style in steps if isinstance(style, SequenceParallel) for inner in target.modules()]
     buckets.sum_gradients_together(module, buckets.slots_of(norms), line)
     return module
