@@ -1,5 +1,6 @@
 """Distributed tensors and sharded training for PyTorch, with single-device results."""
 
+from shardwise.base import patching as _patching
 from shardwise.base.errors import ShardwiseError
 from shardwise.base.modes import checked, strict
 from shardwise.base.trace import trace
@@ -15,6 +16,7 @@ from shardwise.fsdp.api import fully_shard
 from shardwise.fsdp.module import FSDPModule, UnshardHandle, register_fsdp_forward_method
 from shardwise.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from shardwise.fsdp.wrapper import FullyShardedDataParallel
+from shardwise.integrations.patches import PATCHES as _PATCHES
 from shardwise.launch.spawn import spawn
 from shardwise.layout.placements import Partial, Placement, Replicate, Shard
 from shardwise.models.parallelize import parallelize
@@ -86,5 +88,6 @@ __all__ = [
     "zeros",
 ]
 
+_patching.install(_PATCHES)
 _frames.hide()
 _self_check.run_if_untested()

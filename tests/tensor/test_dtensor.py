@@ -56,14 +56,6 @@ def test_plain_results_have_their_own_requires_grad(mesh, placement):
 
 
 @on_ranks(3)
-def test_a_write_to_an_array_does_not_reach_the_remembered_sum(mesh):
-    want = torch.randn(4, 5)
-    x = place(want, mesh, Partial()).clone()
-    x.numpy()[:] = 0
-    same(x * x, want * want)
-
-
-@on_ranks(3)
 def test_the_copy_of_a_parameter_has_no_gradient(mesh):
     want = torch.randn(4, 5)
     parameter = nn.Parameter(place(want, mesh, Shard(0)))

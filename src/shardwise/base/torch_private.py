@@ -17,6 +17,7 @@ from shardwise.base.errors import ShardwiseRuntimeError
 _PATHS = {
     # Dispatch
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
+    "forbid_data_pointer": "torch._C:_set_throw_on_mutable_data_ptr",
     "make_dual": "torch:_make_dual",
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
@@ -72,6 +73,7 @@ _PATHS = {
     "checkpoint_operator": "torch._higher_order_ops.wrap:tag_activation_checkpoint",
     # Process groups
     "without_dispatch_modes": "torch._C:_DisableTorchDispatch",
+    "wait_tensor": "torch:ops._c10d_functional.wait_tensor",
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "new_process_group": "torch.distributed.distributed_c10d:_new_process_group_helper",
     "process_group_registry": "torch.distributed.distributed_c10d:_world",
@@ -143,6 +145,15 @@ def flattened_dims(root: Any) -> dict[str, tuple[str, ...]]:
 def base_of(tensor: Any) -> Any:
     """The tensor that this one is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def identity_of(storage: Any) -> int:
+    """The address of a storage's own record, which no other storage, and no data, shares."""
+    return storage._cdata
+
+
+def script_class_of(box: Any) -> str:
+    return box._type().name()
 
 
 def hooks_of(tensor: Any) -> tuple[Any, Any]:

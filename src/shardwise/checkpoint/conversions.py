@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -88,31 +88,3 @@ def _stacked_pieces(converter: Any, sources: Sources) -> tuple[Piece, ...]:
             pieces.append(stored.pieces[0]._replace(box=tuple(box)))
         offset += experts[0].shape[dim - 1] if experts else 0
     return tuple(pieces)
-
-
-def to_files(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Whole tensors under the names, and in the packing, that published files use."""
-    return rules.revert_weight_conversion(model, tensors)
-
-
-def groups_for_export(model: Any, metas: dict[str, Tensor]) -> list[list[str]]:
-    """Small sets of keys that convert to the same files' tensors apart as all do together."""
-    expected = _shapes([to_files(model, dict(metas))])
-    if expected == _shapes([metas]):
-        return [[key] for key in metas]
-    for group_of in (_layer_of, lambda key: ""):
-        groups: dict[str, list[str]] = {}
-        for key in metas:
-            groups.setdefault(group_of(key), []).append(key)
-        if expected == _shapes(to_files(model, {key: metas[key] for key in keys}) for keys in groups.values()):
-            break
-    return list(groups.values())
-
-
-def _layer_of(key: str) -> str:
-    found = re.match(r".*?\.\d+\.", key)
-    return found.group() if found else key.rpartition(".")[0]
-
-
-def _shapes(parts: Iterable[dict[str, Tensor]]) -> list[tuple[str, torch.Size]]:
-    return sorted((key, tensor.shape) for part in parts for key, tensor in part.items())

@@ -1,115 +1,69 @@
-"""Writing a folder that `from_pretrained` opens. The first rank gathers and writes a tensor, or a layer, at a time."""
+"""Writing a folder that `from_pretrained` opens: by the model's own `save_pretrained`, and then moved into place."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
-from shardwise.checkpoint import huggingface, manifest, objects, tensor_file
+from shardwise.checkpoint import deferred, huggingface, manifest, objects, one_writer
 from shardwise.checkpoint.folder import Draft
-from shardwise.checkpoint.gathering import on_first_rank
-from shardwise.checkpoint.progress import Progress
 from shardwise.checkpoint.saving import begin_draft
 from shardwise.checkpoint.snapshot import check_plain_data
 from shardwise.checkpoint.team import Team
 
+_ONE_FILE = 1 << 62  # bytes
+_MODEL_CARD = "README.md"
+
 
 def export(state: Any, path: Any, team: Team) -> None:
-    job = team.attempt(_Export, state)
-    if len(team.distinct([[key, list(tensor.shape)] for key, tensor in job.tensors.items()])) > 1:
-        raise ShardwiseValueError("The ranks' models differ in their keys or shapes. An export needs the same on all.")
+    model = team.attempt(_checked_model, state)
     draft = begin_draft(path, team)
-    gathered = job.gather()
-    failure = None
-    if team.rank == 0:
-        try:
-            job.write(draft, gathered)
-        except Exception as error:
-            failure = error
-            draft.clear_leftovers()
-    for _ in gathered:  # the other ranks' whole part; and after a failure, they still expect the first
-        pass
-    team.attempt(_raise, failure)
+    one_writer.run(functools.partial(_write, model, draft), model, team=team)
 
 
-def _raise(error: Exception | None) -> None:
-    if error is not None:
-        raise error
-
-
-class _Export:
-    def __init__(self, state: Any) -> None:
-        while isinstance(state, Mapping) and len(state) == 1:
-            (state,) = state.values()
-        if not isinstance(state, nn.Module):
-            raise ShardwiseTypeError(f"format='huggingface' saves one model, and got a {type(state).__name__}.")
-        self._model = huggingface.transformers_model(state)
-        self.tensors = _without_ties(objects.state_dict_of(state), self._model)
-        metas = {key: torch.empty(t.shape, dtype=t.dtype, device="meta") for key, t in self.tensors.items()}
-        self._groups = [[key] for key in metas]
-        if self._model is not None:
-            from shardwise.checkpoint.conversions import groups_for_export
-
-            self._groups = groups_for_export(self._model, metas)
-        self._groups.sort(key=lambda keys: -metas[keys[0]].itemsize)  # keeps the tensors aligned in the file
-        parts = [self._to_files({key: metas[key] for key in keys}) for keys in self._groups]
-        self._like = {key: meta for part in parts for key, meta in part.items()}
-
-    def _to_files(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        if self._model is None:
-            return tensors
-        from shardwise.checkpoint.conversions import to_files
-
-        return to_files(self._model, tensors)
-
-    def gather(self) -> Iterator[dict[str, Tensor]]:
-        for keys in self._groups:
-            yield {key: on_first_rank(self.tensors[key]) for key in keys}
-
-    def write(self, draft: Draft, gathered: Iterator[dict[str, Tensor]]) -> None:
-        if (draft.target / manifest.NAME).exists():
-            raise ShardwiseValueError(f"{draft.target} holds a checkpoint, which would hide the export. Use another.")
-        values = (value for group in gathered for value in self._to_files(group).values())
-        total = sum(meta.nbytes for meta in self._like.values())
-        with (
-            Progress(f"Exporting {draft.target.name}", total) as progress,
-            draft.replacing(huggingface.WEIGHTS) as path,
-        ):
-            tensor_file.write(path, self._like, values, progress.advance, checked=False)
-        for name, text in self._configurations().items():
-            draft.put(name, text.encode())
-        draft.publish()
-
-    def _configurations(self) -> dict[str, str]:
-        if self._model is None:
-            return {}
-        config = copy.deepcopy(self._model.config)
-        kinds = type(self._model).__mro__  # sharding may have put a class of its own in front
-        config.architectures = [next(cls for cls in kinds if not _is_made_by_sharding(cls)).__name__]
-        config.dtype = next((t.dtype for t in self.tensors.values() if t.is_floating_point()), None)
-        texts = {"config.json": config.to_json_string()}
-        if self._model.can_generate() and getattr(self._model, "generation_config", None) is not None:
-            texts["generation_config.json"] = self._model.generation_config.to_json_string()
-        return texts
-
-
-def _is_made_by_sharding(cls: type) -> bool:
-    return any(base.__module__.startswith("shardwise.") for base in cls.__mro__)
-
-
-def _without_ties(state_dict: dict[str, Any], model: Any) -> dict[str, Tensor]:
-    """Leaves out the copies that Transformers ties again when it loads."""
-    ties = getattr(model, "all_tied_weights_keys", None) or {}
-    tensors = {}
-    for key, tensor in state_dict.items():
+def _checked_model(state: Any) -> nn.Module:
+    while isinstance(state, Mapping) and len(state) == 1:
+        (state,) = state.values()
+    if not isinstance(state, nn.Module):
+        raise ShardwiseTypeError(f"format='huggingface' saves one model, and got a {type(state).__name__}.")
+    for key, tensor in objects.state_dict_of(state).items():
         if not isinstance(tensor, Tensor) or tensor.is_meta:
             raise ShardwiseValueError(f"Cannot export {key!r}: it is no tensor, or is on the meta device.")
         check_plain_data(tensor, key)
-        if state_dict.get(ties.get(key, "")) is not tensor:
-            tensors[key] = tensor
-    return tensors
+    return objects.unwrapped(state)
+
+
+def _write(model: Any, draft: Draft, _: None) -> None:
+    try:
+        if (draft.target / manifest.NAME).exists():
+            raise ShardwiseValueError(f"{draft.target} holds a checkpoint, which would hide the export. Use another.")
+        with draft.staging() as folder:
+            if huggingface.transformers_model(model) is not None:
+                _save_transformers_model(model, folder)
+            elif huggingface.is_instance(model, "PeftModel", "ModelMixin"):
+                model.save_pretrained(folder, max_shard_size=_ONE_FILE)
+            else:
+                deferred.write_safetensors(objects.state_dict_of(model), folder / huggingface.WEIGHTS)
+            if (draft.target / _MODEL_CARD).exists():
+                (folder / _MODEL_CARD).unlink(missing_ok=True)
+        draft.publish()
+    finally:
+        draft.clear_leftovers()
+
+
+def _save_transformers_model(model: Any, folder: Path) -> None:
+    """Transformers refuses to save settings for generation that it would ignore. They must not cost the weights."""
+    settings = getattr(model, "generation_config", None) if model.can_generate() else None
+    if settings is None:
+        return model.save_pretrained(folder, max_shard_size=_ONE_FILE)
+    model.generation_config = type(settings)()
+    try:
+        model.save_pretrained(folder, max_shard_size=_ONE_FILE)
+    finally:
+        model.generation_config = settings
+    settings.to_json_file(folder / "generation_config.json")

@@ -11,6 +11,7 @@ import errno
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,6 @@ from shardwise.checkpoint.errors import CheckpointError
 from shardwise.checkpoint.tensor_file import new_file
 
 _OURS = re.compile(r"shardwise-[0-9a-f]{16}(-[0-9]{5,}\.safetensors|\.partial)")
-_UNPUBLISHED = (manifest.NAME, "model.safetensors", "config.json", "generation_config.json")  # in a folder beside
 
 
 def parse_path(path: Any) -> Path:
@@ -57,18 +57,29 @@ class Draft:
     def data_file(self, rank: int) -> Path:
         return self.folder / f"shardwise-{self.token}-{rank:05}.safetensors"
 
-    @contextlib.contextmanager
-    def replacing(self, name: str) -> Iterator[Path]:
-        """A path for `new_file`. It takes the place of `name` when the block ends."""
-        partial = self.folder / f"shardwise-{self.token}.partial"
-        yield partial
-        _sync(self.folder)  # the files that this one names must be there first
-        os.replace(partial, self.folder / name)
-        _sync(self.folder)
+    @property
+    def _partial(self) -> Path:
+        return self.folder / f"shardwise-{self.token}.partial"
 
     def put(self, name: str, data: bytes) -> None:
-        with self.replacing(name) as path, new_file(path) as file:
+        with new_file(self._partial) as file:
             file.write(data)
+        _sync(self.folder)  # the files that this one names must be there first
+        os.replace(self._partial, self.folder / name)
+        _sync(self.folder)
+
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[Path]:
+        """An empty folder. When the block ends, each file in it takes the place of its namesake, the largest first."""
+        self._partial.mkdir()
+        yield self._partial
+        for file in sorted(filter(Path.is_file, self._partial.rglob("*")), key=lambda file: -file.stat().st_size):
+            place = self.folder / file.relative_to(self._partial)
+            _make_folder(place.parent)
+            _sync(file)
+            os.replace(file, place)
+            _sync(place.parent)
+        shutil.rmtree(self._partial)
 
     def publish(self) -> None:
         if self.folder != self.target:
@@ -89,17 +100,13 @@ class Draft:
 
     def clear_leftovers(self) -> None:
         """Deletes our files that the checkpoint does not use. What cannot be deleted now waits for the next save."""
-        with contextlib.suppress(OSError):
-            for entry in _beside(self.target).iterdir():
-                if is_ours(entry.name) or entry.name in _UNPUBLISHED:
-                    entry.unlink()
-            _beside(self.target).rmdir()
+        shutil.rmtree(_beside(self.target), ignore_errors=True)
         with contextlib.suppress(OSError, CheckpointError):  # with a manifest that we cannot read, any may be in use
             listed = manifest.read_json(self.target / manifest.NAME) if (self.target / manifest.NAME).exists() else None
             used = set() if listed is None else _files_named(listed)
             for entry in self.target.iterdir():
                 if is_ours(entry.name) and entry.name not in used:
-                    entry.unlink()
+                    (shutil.rmtree if entry.is_dir() else os.unlink)(entry)
 
 
 def _files_named(fields: dict[str, Any]) -> set[str]:
@@ -119,8 +126,8 @@ def _make_folder(folder: Path) -> None:
         _sync(folder.parent)
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:

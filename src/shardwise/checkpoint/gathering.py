@@ -20,8 +20,6 @@ from shardwise.tensor import autograd
 from shardwise.tensor.arguments import map_leaves
 from shardwise.tensor.dtensor import DTensor
 
-_FIRST_RANK = Mesh((1,), (0,))
-
 
 def full_state_dict(state: Any) -> dict[str, Any]:
     """The state dict of a module, an optimizer or a dict of such, as plain tensors on the first rank's host.
@@ -42,7 +40,7 @@ def full_state_dict(state: Any) -> dict[str, Any]:
     with torch.no_grad():
         for name in sorted(found):  # the ranks' dicts may differ in order
             if id(tensor := found[name]) not in copies:
-                whole = on_first_rank(tensor)
+                whole = on_rank(tensor, 0)
                 copies[id(tensor)] = fresh_copy(whole, HOST) if team.rank == 0 else None
     return map_leaves(lambda tensor: copies[id(tensor)], tree) if team.rank == 0 else {}
 
@@ -62,11 +60,11 @@ def _expanded(value: Any, path: tuple[Any, ...], found: dict[str, Tensor]) -> An
     return items if isinstance(value, list) else tuple(items)
 
 
-def on_first_rank(tensor: Tensor) -> Tensor:
-    """The whole value on rank 0, to be read only. What other ranks get has no meaning."""
+def on_rank(tensor: Tensor, rank: int) -> Tensor:
+    """The whole value on `rank`, to be read only. What other ranks get has no meaning."""
     if not isinstance(tensor, DTensor):
         return tensor
     mesh, local = tensor.device_mesh, autograd.local_of(tensor)
     source = tensor._layout.lifted(mesh.root.grid, mesh.root_axes)
-    move = between(source, Layout.replicated(_FIRST_RANK, tensor.shape), mesh.rank, local.device, local.device)
+    move = between(source, Layout.replicated(Mesh((1,), (rank,)), tensor.shape), mesh.rank, local.device, local.device)
     return move(local) if move else local

@@ -30,7 +30,12 @@ def weights_at(path: Path) -> Path | None:
 def transformers_model(module: Any) -> Any:
     """The Transformers model that `module` is or wraps, if any."""
     module = objects.unwrapped(module)
-    return module if any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__) else None
+    return module if is_instance(module, "PreTrainedModel") else None
+
+
+def is_instance(value: Any, *class_names: str) -> bool:
+    """By name, so that no optional package has to be imported."""
+    return any(cls.__name__ in class_names for cls in type(value).__mro__)
 
 
 def download_if_hub_name(state: Any, path: Any) -> Any:

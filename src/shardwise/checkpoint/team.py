@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -26,12 +26,16 @@ _ERRORS = vars(errors) | vars(checkpoint_errors)
 
 
 class Team:
-    """All ranks of the job, or this process alone. Messages are JSON."""
+    """`ranks`; by default all ranks of the job, or this process alone. `rank` counts within it. Messages are JSON."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: Sequence[int] | None = None) -> None:
         alone = not dist.is_initialized() and environment.rank_and_size()[1] == 1
         self._world = None if alone else world.join(HOST)
-        self.rank, self.size = (0, 1) if self._world is None else (self._world.rank, self._world.size)
+        own, size = (0, 1) if self._world is None else (self._world.rank, self._world.size)
+        self.ranks = tuple(ranks or range(size))
+        if own not in self.ranks:
+            raise ShardwiseRuntimeError(f"Rank {own} holds no part of this model. Save it on {name_ranks(self.ranks)}.")
+        self.rank, self.size = self.ranks.index(own), len(self.ranks)
 
     def exchange(self, message: Any) -> list[Any]:
         """Every rank's message."""
@@ -55,7 +59,7 @@ class Team:
         faults = self.exchange(error and [type(error).__name__, str(error), getattr(error, "errno", None)])
         if error is not None:
             raise error
-        for rank, fault in enumerate(faults):
+        for rank, fault in zip(self.ranks, faults):
             if fault is not None:
                 remote = _ERRORS.get(fault[0], ShardwiseRuntimeError)(f"On rank {rank}: {fault[1]}")
                 if isinstance(remote, OSError):
@@ -68,7 +72,7 @@ class Team:
         return self.exchange(self.attempt(lambda: step(*arguments) if self.rank == 0 else None))[0]
 
     def _swap(self, data: bytes) -> list[bytes]:
-        return group_of(tuple(range(self.size)), HOST).exchange(data)
+        return group_of(self.ranks, HOST).exchange(data)
 
 
 class BackgroundTeam(Team):

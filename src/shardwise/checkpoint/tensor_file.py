@@ -42,7 +42,12 @@ class FileRecord(NamedTuple):
 
 
 def write(
-    path: Path, like: Mapping[str, Tensor], values: Iterable[Tensor], advance: Callable[[int], None], checked: bool
+    path: Path,
+    like: Mapping[str, Tensor],
+    values: Iterable[Tensor],
+    advance: Callable[[int], None],
+    checked: bool,
+    metadata: Mapping[str, str] | None = None,
 ) -> FileRecord:
     """Writes a new file durably. `like` gives the names, dtypes and shapes, and `values` the data in that order."""
     entries, sums, offset = {}, {}, 0
@@ -53,8 +58,8 @@ def write(
         sums[name], offset = "0" * (_DIGITS * -(-size // BLOCK)), offset + size
 
     def header() -> bytes:
-        metadata = {"format": "pt"} | ({"checksums": " ".join(sums.values())} if checked else {})
-        text = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
+        notes = {"format": "pt", **(metadata or {})} | ({"checksums": " ".join(sums.values())} if checked else {})
+        text = json.dumps({"__metadata__": notes, **entries}, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         return len(text).to_bytes(8, "little") + text
 

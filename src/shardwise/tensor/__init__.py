@@ -4,6 +4,7 @@ from shardwise.tensor import dtensor  # noqa: F401  # first: it imports the modu
 
 # isort: split
 from shardwise.tensor import (
+    c10d,  # noqa: F401
     dispatch,
     functions,
     lists,  # noqa: F401

@@ -32,6 +32,7 @@ _HOT_METHODS = """
 """
 _OWN_METHODS = """
     requires_grad_ register_hook register_post_accumulate_grad_hook retain_grad numpy tolist apply_ map_ map2_
+    data_ptr const_data_ptr untyped_storage storage storage_offset __array__ __dlpack__ __dlpack_device__
 """
 
 _OUR_TYPES: dict[type, type[errors.ShardwiseError]] = {
@@ -51,7 +52,7 @@ def install() -> None:
     DTensor.__torch_dispatch__ = staticmethod(call_from_cpp)  # type: ignore[assignment]
     for name in _HOT_METHODS.split():
         setattr(DTensor, name, _method(getattr(Tensor, name)))
-    for name in _OWN_METHODS.split():
+    for name in filter(functools.partial(hasattr, Tensor), _OWN_METHODS.split()):
         OVERRIDES[getattr(Tensor, name)] = functools.partial(_call_method, name)  # as in `Tensor.numpy(x)`
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from shardwise.tensor.aliasing import Cell, Mirror
 
 _make_wrapper = torch_private.make_wrapper_subclass
+_forbid_data_pointer = torch_private.forbid_data_pointer
 _STRIDED = torch.strided
 
 
@@ -155,7 +156,6 @@ class DTensor(Tensor):
     is_floating_point, is_complex = _from_local("is_floating_point"), _from_local("is_complex")
     is_conj, is_neg, is_inference = _from_local("is_conj"), _from_local("is_neg"), _from_local("is_inference")
     element_size, is_pinned, is_shared = _from_local("element_size"), _from_local("is_pinned"), _from_local("is_shared")
-    data_ptr = _from_local("data_ptr")
     record_stream, _version = _from_local("record_stream"), _from_local("_version")
     is_contiguous = _from_spec("meta.is_contiguous")
 
@@ -177,37 +177,58 @@ class DTensor(Tensor):
     def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
         return self if self.is_contiguous(memory_format=memory_format) else self.clone(memory_format=memory_format)
 
+    # Raw memory
+
+    def data_ptr(self) -> int:
+        """Unless this rank holds the whole tensor, an address that can be compared, and that C code refuses."""
+        return raw_memory.data_ptr(self)
+
+    const_data_ptr = data_ptr
+
     def untyped_storage(self) -> torch.UntypedStorage:
-        """That of the local tensor, by which libraries find tied weights. A compiler needs the wrapper's own."""
+        """That of the local tensor, with the limits of `data_ptr`. A compiler needs the wrapper's own."""
         if not _is_compiling():
-            return self._local.untyped_storage()
+            return raw_memory.storage(self, typed=False)
         with torch_private.DisableTorchFunctionSubclass():
             return Tensor.untyped_storage(self)
+
+    def storage(self) -> Any:
+        return raw_memory.storage(self, typed=True)
+
+    _typed_storage = storage
+
+    def storage_offset(self) -> Any:
+        if not _is_compiling():
+            return raw_memory.storage_offset(self)
+        with torch_private.DisableTorchFunctionSubclass():
+            return Tensor.storage_offset(self)
 
     def share_memory_(self) -> DTensor:
         self._local.share_memory_()
         return self
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """The global value. Unless the tensor is replicated, this communicates and the array is read-only."""
+        return raw_memory.array(self, "numpy", force=force)
+
+    def __array__(self, dtype: Any = None) -> Any:
+        return raw_memory.array(self, "__array__", dtype)
+
+    @property
+    def __cuda_array_interface__(self) -> Any:
+        return (raw_memory.shared(self) if self.is_cuda else self._local).__cuda_array_interface__
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return raw_memory.shared(self).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._local.__dlpack_device__()
 
     # Values
 
     item, tolist = _from_whole("item"), _from_whole("tolist")
     __bool__, __int__, __index__ = _from_whole("__bool__"), _from_whole("__int__"), _from_whole("__index__")
     __float__, __complex__ = _from_whole("__float__"), _from_whole("__complex__")
-
-    def numpy(self, *, force: bool = False) -> Any:
-        """The global value. Communicates unless the tensor is replicated."""
-        return self._exported().numpy(force=force)
-
-    def __array__(self, dtype: Any = None) -> Any:
-        return self._exported().__array__(dtype)
-
-    def _exported(self) -> Tensor:
-        """The global value for a reader who may write to it, which must not reach a memo."""
-        whole = redistribution.whole(self)
-        return whole.clone() if self._memo else whole
-
-    def __dlpack__(self, **options: Any) -> Any:
-        raise ShardwiseTypeError("A DTensor is no single block of memory. Export its to_local() or full_tensor().")
 
     apply_, map_, map2_ = _through_copy("apply_"), _through_copy("map_"), _through_copy("map2_")
 
@@ -315,6 +336,7 @@ def wrap(local: Tensor, spec: Spec) -> DTensor:
     tensor = _make_wrapper(
         DTensor, spec.shape, spec.strides, None, None, spec.dtype, _STRIDED, spec.device, False, local.requires_grad
     )
+    _forbid_data_pointer(tensor)  # it has no memory, and C++ would otherwise be handed a null pointer
     tensor._local, tensor._spec = local, spec
     return tensor
 
@@ -325,6 +347,6 @@ def held_by(tensor: Tensor) -> Tensor:
 
 
 # These modules implement the methods above, and need the class.
-from shardwise.tensor import aliasing, autograd, boundary, pickling, rebinding  # noqa: E402
+from shardwise.tensor import aliasing, autograd, boundary, pickling, raw_memory, rebinding  # noqa: E402
 from shardwise.tensor import redistribute as redistribution  # noqa: E402
 from shardwise.tensor.compiler import traced  # noqa: E402

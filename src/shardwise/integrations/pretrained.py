@@ -1,0 +1,73 @@
+"""`save_pretrained` of Transformers, PEFT and diffusers, and the safetensors writer behind them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.base.text import listed
+from shardwise.checkpoint import deferred, one_writer
+from shardwise.tensor.raw_memory import is_whole
+
+
+def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """All ranks call it if it has shards to write. Otherwise it is the library's own, and one rank may do."""
+    call = inspect.signature(original).bind(model, *args, **kwargs)
+    options = call.arguments.get("kwargs", {}) | call.arguments
+    if not _writes_shards(model, options):
+        return original(model, *args, **kwargs)
+
+    def write(state: Any) -> Any:
+        if state is not None:
+            (call.arguments if "state_dict" in call.arguments else call.arguments["kwargs"])["state_dict"] = state
+        model.should_save_on_this_rank = bool  # Transformers would insist on the job's rank 0, in the mesh or not
+        try:
+            return original(*call.args, **call.kwargs)
+        finally:
+            del model.should_save_on_this_rank
+
+    return one_writer.run(write, model, options.get("state_dict"), may_write=options.get("is_main_process", True))
+
+
+def _writes_shards(model: Any, options: Mapping[str, Any]) -> bool:
+    given = options.get("state_dict")
+    state = dict(model.named_parameters()) | dict(model.named_buffers()) if given is None else given
+    names = _sharded(state)
+    if not names or not getattr(model, "peft_config", None) or not _saves_adapters(model):
+        return bool(names)
+    adapters = options.get("selected_adapters") or list(model.peft_config)
+    if any(adapter in name.split(".") for name in names for adapter in adapters):
+        return True
+    # The adapters came after the sharding, and are whole. Embeddings or biases of the base may be saved with them.
+    from peft import get_peft_model_state_dict
+
+    embeddings = options.get("save_embedding_layers", "auto")
+    return any(_sharded(get_peft_model_state_dict(model, given, name, False, embeddings)) for name in adapters)
+
+
+def _saves_adapters(model: Any) -> bool:
+    """A model that PEFT has wrapped, or that has adapters of its own, saves those and not its weights."""
+    return hasattr(type(model), "get_base_model") or getattr(model, "_hf_peft_config_loaded", False)
+
+
+def _sharded(state: Mapping[str, Any]) -> list[str]:
+    return [name for name, tensor in state.items() if not is_whole(tensor)]
+
+
+def save_file(original: Callable[..., None], tensors: Any, filename: Any, metadata: Any = None) -> None:
+    values: Iterable[Any] = tensors.values() if isinstance(tensors, dict) else ()
+    write = deferred.write_safetensors if any(isinstance(x, deferred.Deferred) for x in values) else original
+    write(tensors, filename, metadata)
+
+
+def refuse_shards(original: Callable[..., Any], tensors: Any, *args: Any) -> Any:
+    """Often one rank alone writes a file, so gathering here could wait for ever."""
+    if isinstance(tensors, dict) and (names := _sharded(tensors)):
+        raise ShardwiseRuntimeError(
+            f"safetensors writes one rank's memory, which holds only a part of {listed(names, 3)}. Call "
+            "shardwise.save(model, folder, format='huggingface') on every rank, or write what "
+            "shardwise.full_state_dict(...) gives the first."
+        )
+    return original(tensors, *args)
