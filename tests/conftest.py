@@ -1,4 +1,8 @@
+import os
+
 import pytest
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -16,9 +16,11 @@ from shardwise.fsdp.api import fully_shard
 from shardwise.fsdp.module import FSDPModule, UnshardHandle, register_fsdp_forward_method
 from shardwise.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from shardwise.fsdp.wrapper import FullyShardedDataParallel
+from shardwise.integrations.classes import adapt
 from shardwise.integrations.patches import PATCHES as _PATCHES
 from shardwise.launch.spawn import spawn
 from shardwise.layout.placements import Partial, Placement, Replicate, Shard
+from shardwise.models.loader import distribute_loader
 from shardwise.models.parallelize import parallelize
 from shardwise.parallel.apply import loss_parallel, parallelize_module
 from shardwise.parallel.prepare import PrepareModuleInput, PrepareModuleInputOutput, PrepareModuleOutput
@@ -55,7 +57,9 @@ __all__ = [
     "Shard",
     "ShardwiseError",
     "UnshardHandle",
+    "adapt",
     "checked",
+    "distribute_loader",
     "distribute_module",
     "distribute_tensor",
     "dry_run",

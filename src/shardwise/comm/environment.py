@@ -49,6 +49,10 @@ def rank_and_size() -> tuple[int, int]:
     return int(rank), int(size)
 
 
+def local_rank(rank: int) -> int:
+    return int(os.environ.get("LOCAL_RANK", rank))
+
+
 def local_size(size: int) -> int:
     """How many of the job's `size` ranks are on this host. Without word from the launcher, all may be."""
     text = os.environ.get("LOCAL_WORLD_SIZE", "")

@@ -12,6 +12,8 @@ _SAVE_PRETRAINED = "shardwise.integrations.pretrained:save_pretrained", "One ran
 _SAVE_FILE = "shardwise.integrations.pretrained:save_file", "It would hold all the gathered weights at once."
 _FLATTEN = "shardwise.integrations.pretrained:refuse_shards", "It reads a whole tensor from the address of a shard."
 _TO_DLPACK = "shardwise.tensor.raw_memory:to_dlpack", "It takes the wrapper's memory, and there is none."
+_SAVE = "shardwise.integrations.stock:refuse_to_save_shards", "It writes the first rank's shards alone."
+_OWN_BATCHES = "Each rank gets its own batch, which ranks that share one must not."
 
 PATCHES = [
     Patch("torch:to_dlpack", *_TO_DLPACK),
@@ -23,4 +25,28 @@ PATCHES = [
     Patch("peft.peft_model:safe_save_file", *_SAVE_FILE),
     Patch("peft.peft_model:PeftModel.save_pretrained", *_SAVE_PRETRAINED),
     Patch("diffusers.models.modeling_utils:ModelMixin.save_pretrained", *_SAVE_PRETRAINED),
+    Patch("accelerate.accelerator:save", *_SAVE),
+    Patch("accelerate.checkpointing:save", *_SAVE),
+    Patch("accelerate.utils.other:safe_save_file", *_SAVE_FILE),
+    Patch(
+        "accelerate.accelerator:Accelerator.prepare_model", "shardwise.integrations.stock:prepare_model", _OWN_BATCHES
+    ),
+    Patch(
+        "torch.nn.parallel:DistributedDataParallel.__init__", "shardwise.integrations.stock:wrap_in_ddp", _OWN_BATCHES
+    ),
+    Patch(
+        "transformers.trainer:Trainer._save",
+        "shardwise.integrations.stock:save_weights",
+        "Only the first rank would call save_pretrained.",
+    ),
+    Patch(
+        "transformers.trainer:Trainer._save_optimizer_and_scheduler",
+        "shardwise.integrations.stock:save_optimizer",
+        "It writes the first rank's shards alone.",
+    ),
+    Patch(
+        "transformers.trainer:Trainer._load_optimizer_and_scheduler",
+        "shardwise.integrations.stock:load_optimizer",
+        "It must find the shards again.",
+    ),
 ]

@@ -16,7 +16,7 @@ def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwar
     """All ranks call it if it has shards to write. Otherwise it is the library's own, and one rank may do."""
     call = inspect.signature(original).bind(model, *args, **kwargs)
     options = call.arguments.get("kwargs", {}) | call.arguments
-    if not _writes_shards(model, options):
+    if not writes_shards(model, options):
         return original(model, *args, **kwargs)
 
     def write(state: Any) -> Any:
@@ -31,7 +31,7 @@ def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwar
     return one_writer.run(write, model, options.get("state_dict"), may_write=options.get("is_main_process", True))
 
 
-def _writes_shards(model: Any, options: Mapping[str, Any]) -> bool:
+def writes_shards(model: Any, options: Mapping[str, Any]) -> bool:
     given = options.get("state_dict")
     state = dict(model.named_parameters()) | dict(model.named_buffers()) if given is None else given
     names = _sharded(state)

@@ -1,0 +1,215 @@
+"""An `Accelerator` that runs the single-device program on the ranks of a model's mesh.
+
+Accelerate thinks of ranks that each run a program of their own, and gathers, scales and wraps accordingly. Under
+Shardwise all ranks run one program on global tensors. So it is told that it runs in one process, and what is left for
+us is to read each rank's rows, to make values plain where they are gathered, and to save shards.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedType, PartialState
+from accelerate.state import AcceleratorState
+from accelerate.utils import recursively_apply
+from torch import nn
+from torch.utils.data import DataLoader
+
+from shardwise.base.errors import ShardwiseValueError
+from shardwise.checkpoint import loading, one_writer, saving
+from shardwise.checkpoint.team import Team
+from shardwise.comm import environment
+from shardwise.integrations.classes import mixed_in
+from shardwise.models.batches import BatchLayout, batch_layout, whole_batches
+from shardwise.models.loader import DistributedLoader, with_merged_batches
+from shardwise.tensor.dtensor import DTensor
+
+SHARDS = "shardwise"  # the folder of the models and optimizers within a saved state
+
+
+@contextlib.contextmanager
+def as_one_process() -> Iterator[None]:
+    """Libraries also call Accelerate's free functions, such as `gather`, and those go by its process-wide state."""
+    view = {"distributed_type": DistributedType.NO, "num_processes": 1, "wait_for_everyone": dist.barrier}
+    before = [{name: table[name] for name in view if name in table} for table in _states()]
+    for table in _states():
+        table.update(view)
+    try:
+        yield
+    finally:
+        for table, saved in zip(_states(), [*before, before[0]]):  # the second may have been made meanwhile
+            table.pop("wait_for_everyone", None)
+            table.update(saved)
+
+
+def _states() -> list[dict[str, Any]]:
+    """`AcceleratorState` is a copy of `PartialState`, and empty until an Accelerator is made."""
+    return [table for table in (vars(PartialState()), AcceleratorState._shared_state) if table]
+
+
+def join(layout: BatchLayout) -> None:
+    """On CPUs Accelerate may not have noticed the other ranks, and then each would take itself for the first."""
+    if layout.mesh.root.size() != dist.get_world_size():
+        raise ShardwiseValueError(
+            f"The model is on {layout.mesh.root}, and the job has {dist.get_world_size()} ranks. "
+            "shardwise.adapt needs a mesh of all of them."
+        )
+    place = {"process_index": dist.get_rank(), "local_process_index": environment.local_rank(dist.get_rank())}
+    for table in _states():
+        table.update(place)
+
+
+def _in_one_process(name: str) -> Any:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with as_one_process():
+            return getattr(super(OneProgram, self), name)(*args, **kwargs)
+
+    return functools.update_wrapper(method, getattr(Accelerator, name))
+
+
+class Adapted(Accelerator):
+    """The stock class, until it prepares a distributed model."""
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        if any(self._take_over(model) for model in args if isinstance(model, nn.Module)):
+            return self.prepare(*args, **kwargs)
+        return super().prepare(*args, **kwargs)
+
+    def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return (self if self._take_over(model) else super()).prepare_model(model, *args, **kwargs)
+
+    def _take_over(self, model: nn.Module) -> bool:
+        layout = None if isinstance(self, OneProgram) else batch_layout(model)
+        if layout is None:
+            return False
+        if self._dataloaders or self._models or self._schedulers:
+            raise ShardwiseValueError(
+                "This Accelerator has prepared other objects without knowing the mesh. Pass the distributed model to "
+                "prepare() first, or in the same call as them."
+            )
+        take_over(self, layout, OneProgram)
+        self._keeps_whole_batches = True
+        return True
+
+
+def take_over(accelerator: Any, layout: BatchLayout, kind: type[OneProgram]) -> None:
+    join(layout)
+    if accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED):
+        raise ShardwiseValueError(f"The model is sharded already, so leave {accelerator.distributed_type.value} off.")
+    accelerator.__class__ = mixed_in(kind, type(accelerator))
+    accelerator.batch_layout = layout
+    accelerator.dataloader_config = copy.copy(accelerator.dataloader_config)
+    accelerator.dataloader_config.dispatch_batches = False  # no rank reads for the others
+
+
+class OneProgram(Accelerator):
+    batch_layout: BatchLayout
+    _keeps_whole_batches = False  # a Trainer holds them only while it runs
+
+    num_processes, use_distributed, distributed_type, multi_device = 1, False, DistributedType.NO, False
+    reduce, pad_across_processes = _in_one_process("reduce"), _in_one_process("pad_across_processes")
+    gather_for_metrics, prepare = _in_one_process("gather_for_metrics"), _in_one_process("prepare")
+
+    @property
+    def device(self) -> torch.device:
+        return self.batch_layout.mesh.device
+
+    def wait_for_everyone(self) -> None:
+        self.batch_layout.mesh.root.everyone.barrier()
+
+    @contextlib.contextmanager
+    def main_process_first(self) -> Iterator[None]:
+        with as_one_process(), super().main_process_first():
+            yield
+
+    @contextlib.contextmanager
+    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
+        yield inputs  # the model splits them
+
+    def check_trigger(self) -> bool:
+        return any(self.batch_layout.mesh.root.everyone.exchange(b"set" * super().check_trigger()))
+
+    def gather(self, tensor: Any) -> Any:
+        return recursively_apply(lambda x: x.full_tensor() if isinstance(x, DTensor) else x, tensor)
+
+    def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
+        """`evaluation_mode` leaves out the DDP wrapper, and nothing else."""
+        is_distributed = batch_layout(model) is not None
+        if is_distributed and self._keeps_whole_batches:
+            whole_batches(model).__enter__()
+        return super().prepare_model(model, False if is_distributed else device_placement, evaluation_mode=True)
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
+        return super().prepare_optimizer(optimizer, device_placement=False)  # its state may be offloaded
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        prepared = super().prepare_scheduler(scheduler)
+        prepared.split_batches = True  # so that it steps once, and not once for each rank
+        return prepared
+
+    def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
+        mesh, axes, _ = self.batch_layout
+        if not (self.split_batches or getattr(data_loader, "_is_accelerate_prepared", False)):
+            data_loader = with_merged_batches(data_loader, mesh.grid.size(axes))
+        with as_one_process():
+            return self._distributed(super().prepare_data_loader(data_loader, *args, **kwargs))
+
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        return self._distributed(super().skip_first_batches(dataloader, num_batches))
+
+    def _distributed(self, prepared: Any) -> Any:
+        """Accelerate's own loader stays around ours, for its epochs, its seeds and its look-ahead."""
+        inner = getattr(prepared, "base_dataloader", None)
+        if inner is not None and not (isinstance(inner, DistributedLoader) or prepared.use_stateful_dataloader):
+            prepared.base_dataloader = DistributedLoader(inner, self.batch_layout)
+        return prepared
+
+    def save_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        stock = functools.partial(super().save_model, model, *args, **kwargs)
+        with as_one_process():
+            one_writer.run(lambda _: stock(), model, team=Team())
+
+    def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self.wait_for_everyone()
+        with self._without_shards(self._save_model_state_pre_hook, with_weights=True) as state:
+            folder = super().save_state(output_dir, *args, **kwargs)
+        saving.save(state, Path(folder, SHARDS))
+        return folder
+
+    def load_state(self, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Also of a state that one stock process saved."""
+        if input_dir is None and self.project_configuration.automatic_checkpoint_naming:
+            saved = Path(self.project_dir, "checkpoints").glob("checkpoint_*")
+            input_dir = max(saved, key=lambda folder: int(folder.name.rpartition("_")[2]), default=None)
+        folder = Path(input_dir or "").expanduser()
+        if input_dir is None or not (folder / SHARDS).exists():
+            return super().load_state(input_dir, *args, **kwargs)
+        with self._without_shards(self._load_model_state_pre_hook, with_weights=False) as state:
+            loading.load(state, folder / SHARDS)
+            super().load_state(os.fspath(folder), *args, **kwargs)
+        self.step = state["step"]
+
+    @contextlib.contextmanager
+    def _without_shards(self, hooks: dict[int, Any], with_weights: bool) -> Iterator[dict[str, Any]]:
+        """Hides the models and optimizers from Accelerate, though not from its users' hooks, and yields them."""
+        models, optimizers, given = self._models, self._optimizers, dict(hooks)
+
+        def with_models(hook: Any, *arguments: Any) -> None:
+            weights = [[model.state_dict() for model in models]] if with_weights else []
+            hook(list(models), *weights, arguments[-1])
+
+        self._models, self._optimizers = [], []
+        hooks.update({key: functools.partial(with_models, hook) for key, hook in given.items()})
+        try:
+            yield {"models": models, "optimizers": [each.optimizer for each in optimizers], "step": self.step}
+        finally:
+            self._models, self._optimizers = models, optimizers
+            hooks.update(given)

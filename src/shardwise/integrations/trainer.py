@@ -1,0 +1,148 @@
+"""A `transformers.Trainer` that runs the single-device program on the ranks of its model's mesh.
+
+It gets the arguments that one process would need for the same batches, and an Accelerator that says it is one process.
+Its own code for losses, accumulation and metrics then runs on global tensors, and so does that of any subclass.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import pickle
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import Trainer, TrainingArguments
+
+from shardwise.base.errors import ShardwiseValueError
+from shardwise.base.text import listed
+from shardwise.checkpoint import huggingface, loading, random_state
+from shardwise.checkpoint.errors import CheckpointError
+from shardwise.integrations import accelerate
+from shardwise.models.batches import BatchLayout, batch_layout, whole_batches
+
+_BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size")
+
+
+class _TrainersAccelerator(accelerate.OneProgram):
+    split_batches = True  # the arguments count the whole batch already
+    process_index = 0  # by which subclasses pick their rows from gathered ones; `is_main_process` still tells the ranks
+
+
+def _as_one_program(name: str) -> Any:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._one_program(self.model):
+            return getattr(super(Adapted, self), name)(*args, **kwargs)
+
+    return functools.update_wrapper(method, getattr(Trainer, name))
+
+
+class Adapted(Trainer):
+    _layout: BatchLayout | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        model = next((x for x in (kwargs.get("model"), *args, *kwargs.values()) if isinstance(x, nn.Module)), None)
+        self._layout = None if model is None else batch_layout(model)
+        if self._layout is None:
+            super().__init__(*args, **kwargs)
+            return
+        given = next((x for x in (*args, *kwargs.values()) if isinstance(x, TrainingArguments)), None)
+        if given is None:
+            raise ShardwiseValueError(f"A {type(self).__name__} for a distributed model needs its args. Pass them.")
+        ours = self._arguments_for_one_process(given, self._layout)
+        accelerate.join(self._layout)
+        with self._one_program(model):
+            super().__init__(
+                *[ours if x is given else x for x in args], **{k: ours if x is given else x for k, x in kwargs.items()}
+            )
+        _take_first_ranks_generators(self._layout)  # a subclass may have seeded each rank apart
+
+    def _arguments_for_one_process(self, given: Any, layout: BatchLayout) -> Any:
+        if given.fsdp or given.deepspeed or given.parallelism_config or given.auto_find_batch_size:
+            raise ShardwiseValueError(
+                "The model's mesh says how the work is split, so leave fsdp, deepspeed, parallelism_config and "
+                "auto_find_batch_size out of the arguments."
+            )
+        args = copy.copy(given)
+        args._per_device = getattr(given, "_per_device", {name: getattr(given, name) for name in _BATCH_SIZES})
+        for name, rows in args._per_device.items():
+            setattr(args, name, rows * layout.mesh.grid.size(layout.axes))
+        args._n_gpu, args._setup_devices = min(given.n_gpu, 1), layout.mesh.device
+        args.log_on_each_node = args.save_on_each_node = False
+        return args
+
+    @contextlib.contextmanager
+    def _one_program(self, model: Any) -> Iterator[None]:
+        if self._layout is None:
+            yield
+            return
+        with accelerate.as_one_process(), whole_batches(model):
+            yield
+        self._layout.mesh.root.everyone.barrier()  # what the first rank wrote is there when any rank returns
+
+    train, evaluate, predict = _as_one_program("train"), _as_one_program("evaluate"), _as_one_program("predict")
+    save_model = _as_one_program("save_model")
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        if self._layout is not None:
+            accelerate.take_over(self.accelerator, self._layout, _TrainersAccelerator)
+            options = getattr(self.gather_function, "keywords", {})
+            self.gather_function = functools.partial(self.accelerator.gather_for_metrics, **options)
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
+        model = super().call_model_init(*args, **kwargs)
+        if batch_layout(model) is not None:
+            raise ShardwiseValueError("The trainer must know the mesh from the start. Pass model=, not model_init=.")
+        return model
+
+    def is_local_process_zero(self) -> bool:
+        """Progress bars and printed logs go by this, and one rank's are enough."""
+        return super().is_local_process_zero() if self._layout is None else self.is_world_process_zero()
+
+    def _move_model_to_device(self, model: Any, device: Any) -> None:
+        if batch_layout(model) is None:
+            super()._move_model_to_device(model, device)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return self.accelerator.skip_first_batches(dataloader, num_batches)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        super()._save_checkpoint(*args, **kwargs)
+        if self._layout is not None:
+            self.accelerator.wait_for_everyone()
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """The ranks draw alike, so one file serves any mesh."""
+        if self._layout is None or self.is_world_process_zero():
+            super()._save_rng_state(output_dir)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        if not self._load_own_shards(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        if not self._load_own_shards(self.state.best_model_checkpoint):
+            super()._load_best_model()
+        if self._layout is not None:
+            self.accelerator.wait_for_everyone()  # the first rank goes on to delete checkpoints
+
+    def _load_own_shards(self, folder: str) -> bool:
+        """The stock way reads the whole model on every rank. Adapters are small enough for it."""
+        if self._layout is None or huggingface.weights_at(Path(folder)) is None:
+            return False
+        result = loading.load(self.model, Path(folder), strict=False, random_state=False)
+        unsaved = getattr(self.model, "_keys_to_ignore_on_save", None) or ()
+        if unfit := [key for key in (*result.mismatched_keys, *result.missing_keys) if key not in unsaved]:
+            raise CheckpointError(f"{folder} lacks {listed(unfit)}, or has them in other shapes than the model does.")
+        return True
+
+
+def _take_first_ranks_generators(layout: BatchLayout) -> None:
+    """Subclasses shuffle and sample on plain tensors, which must agree on all ranks."""
+    group, devices = layout.mesh.root.everyone, [layout.mesh.device]
+    first, *_ = group.exchange(b"" if group.index else pickle.dumps(random_state.capture(devices)))
+    random_state.restore(pickle.loads(first), devices)

@@ -1,0 +1,198 @@
+import contextlib
+import io
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+import shardwise
+from shardwise import ShardwiseError
+from tests.integrations.common import lora
+from tests.integrations.trainers import (
+    arguments,
+    assert_same_outcome,
+    class_for,
+    collate,
+    model_for,
+    outcome,
+    texts,
+)
+from tests.oracle import same
+from tests.ranks import on_ranks
+
+ACCUMULATING = {"gradient_accumulation_steps": 2, "num_train_epochs": 2}
+
+
+def accuracy(prediction):
+    scores, labels = prediction.predictions[:, :-1], prediction.label_ids[:, 1:]
+    return {"accuracy": (scores.argmax(-1) == labels)[labels != -100].mean(), "rows": len(labels)}
+
+
+def trainer_for(layout, folder, family="llama", wrap=lambda model: model, kind=Trainer, callbacks=None, **options):
+    args = arguments(TrainingArguments, folder, layout, **options)
+    data = {"train_dataset": texts(13), "eval_dataset": texts(7), "data_collator": collate}
+    metrics = accuracy if family in ("llama", "gpt2") else None
+    model = model_for(layout, family, wrap)
+    return class_for(layout, kind)(model, args, compute_metrics=metrics, callbacks=callbacks, **data)
+
+
+def trained(layout, folder, resume=None, **options):
+    trainer = trainer_for(layout, folder, **options)
+    trainer.train(resume)
+    return outcome(trainer)
+
+
+@on_ranks(4)
+def check_training(layout, folder, want, options, tolerance):
+    assert_same_outcome(trained(layout, folder, **options), want, **tolerance)
+
+
+RUNS = {
+    "accumulation": (ACCUMULATING | {"eval_strategy": "epoch", "include_num_input_tokens_seen": "non_padding"}, {}),
+    "label smoothing": ({"label_smoothing_factor": 0.1, "num_train_epochs": 1}, {}),
+    "dropout": ({"family": "gpt2", "num_train_epochs": 1, "train_sampling_strategy": "group_by_length"}, {}),
+    "mean of each batch": (ACCUMULATING | {"family": "bert", "num_train_epochs": 1}, {}),
+    # One unit in the last place of bfloat16 is 2 ** -8 of a value.
+    "bf16": ({"bf16": True, "max_steps": 2, "optim": "sgd"}, {"rtol": 2**-7, "atol": 2**-7 * 1e-2}),
+}
+
+
+@pytest.mark.parametrize(
+    ("run", "layout"),
+    [
+        *[("accumulation", layout) for layout in ("dp=4", "dp=2,tp=2", "tp=4", "fully_shard", "dp_replicate=2,cp=2")],
+        *[(run, layout) for run in list(RUNS)[1:] for layout in ("dp=2,tp=2", "fully_shard")],
+    ],
+)
+def test_training_equals_one_process(run, layout, tmp_path):
+    options, tolerance = RUNS[run]
+    check_training(layout, tmp_path, trained(None, tmp_path, **options), options, tolerance)
+
+
+class StopAt(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop |= state.global_step == self.step
+
+
+@on_ranks(4)
+def train_on_ranks(layout, folder, resume, options):
+    trained(layout, folder, resume, **options)
+
+
+@on_ranks(4)
+def check_resumed(layout, folder, want, options):
+    trainer = trainer_for(layout, folder, **options)
+    trainer.train(True)
+    trainer.save_model(folder / "final")
+    same(outcome(trainer)["weights"], want["weights"])
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "options"),
+    [
+        ("dp=4", "dp=2,tp=2", {"family": "gpt2"}),
+        ("tp=4", "fully_shard", {"family": "mixtral"}),
+        ("fully_shard", "tp=4", {"wrap": lora}),
+        (None, "dp=4", {}),
+        ("dp=2,tp=2", None, {}),
+    ],
+)
+def test_a_run_resumes_on_another_mesh(first, second, options, tmp_path):
+    options = options | {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 3}
+    want = trained(None, tmp_path / "unbroken", **options)
+    stopped = options | {"callbacks": [StopAt(3)]}
+    trained(None, tmp_path, **stopped) if first is None else train_on_ranks(first, tmp_path, None, stopped)
+    if second is None:
+        return same(trained(None, tmp_path, True, **options)["weights"], want["weights"])
+    check_resumed(second, tmp_path, want, options)
+    if "wrap" in options:
+        import peft
+
+        opened = peft.PeftModel.from_pretrained(model_for(None), tmp_path / "final")
+    else:
+        opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "final")
+    same(dict(opened.state_dict()), want["weights"])
+
+
+def test_the_best_model_is_loaded_and_old_checkpoints_go(tmp_path):
+    options = {"max_steps": 5, "eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    options |= {"save_total_limit": 2, "load_best_model_at_end": True, "greater_is_better": True}
+    want = trained(None, tmp_path / "plain", **options)
+    check_training("dp=2,tp=2", tmp_path / "ours", want, options, {})
+    kept = [sorted(path.name for path in (tmp_path / run).iterdir()) for run in ("ours", "plain")]
+    assert kept[0] == kept[1] and len(kept[0]) == 2
+
+    script = "import sys, torch; torch.load(sys.argv[1], weights_only=True)"  # as Trainer does without Shardwise
+    stub = tmp_path / "ours" / kept[0][0] / "optimizer.pt"
+    assert (
+        "shardwise.adapt" in subprocess.run([sys.executable, "-c", script, stub], capture_output=True, text=True).stderr
+    )
+
+
+@on_ranks(4)
+def check_prediction(folder, want):
+    got = trainer_for("dp=2,tp=2", folder).predict(texts(7))
+    same([torch.tensor(x) for x in got[:2]], [torch.tensor(x) for x in want[:2]])
+
+
+def test_predictions_are_whole_and_in_order(tmp_path):
+    check_prediction(tmp_path, tuple(trainer_for(None, tmp_path).predict(texts(7))))
+
+
+class Counted(list):
+    def __init__(self, rows):
+        super().__init__(rows)
+        self.read = []
+
+    def __getitem__(self, index):
+        self.read.append(index)
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("use_cpu", [True, False])  # without it, Accelerate takes each CPU rank for the only one
+@on_ranks(4)
+def test_each_rank_reads_its_rows_nothing_wraps_the_model_and_one_rank_logs(use_cpu, tmp_path):
+    trainer = trainer_for("dp=2,tp=2", tmp_path, num_train_epochs=1, use_cpu=use_cpu)
+    trainer.train_dataset = Counted(texts(12))
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        trainer.train()
+    read = [None] * 4
+    dist.all_gather_object(read, trainer.train_dataset.read)
+    assert read[0] == read[1] and read[2] == read[3] and sorted(read[0] + read[2]) == list(range(12))
+    assert len(read[0]) == 6 and trainer.state.global_step == 3
+    assert trainer.model_wrapped is trainer.model and isinstance(trainer, Trainer)
+    assert bool(printed.getvalue()) == (dist.get_rank() == 0)
+
+
+class Weighted(Trainer):
+    """A subclass as the Transformers manual shows one."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        outputs = model(**inputs)
+        weights = torch.linspace(1, 2, outputs.logits.shape[-1])
+        loss = torch.nn.functional.cross_entropy(outputs.logits.flatten(0, 1), labels.flatten(), weights)
+        return (loss, outputs) if return_outputs else loss
+
+
+def test_a_subclass_keeps_its_own_loss(tmp_path):
+    options = {"kind": Weighted, "num_train_epochs": 1}
+    check_training("dp=2,tp=2", tmp_path, trained(None, tmp_path, **options), options, {})
+
+
+@on_ranks(4)
+def test_what_cannot_be_adapted_is_refused(tmp_path):
+    with pytest.raises(ShardwiseError, match="takes the class"):
+        shardwise.adapt(dict)
+    with pytest.raises(ShardwiseError, match="leave fsdp"):
+        trainer_for("dp=4", tmp_path, auto_find_batch_size=True)
+    with pytest.raises(ShardwiseError, match="Pass model="):
+        args = arguments(TrainingArguments, tmp_path, "dp=4")
+        shardwise.adapt(Trainer)(args=args, model_init=lambda: model_for("dp=4"))
