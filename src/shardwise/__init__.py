@@ -9,7 +9,12 @@ from shardwise.checkpoint.loading import load
 from shardwise.checkpoint.saving import save
 from shardwise.comm.device_mesh import DeviceMesh, init_device_mesh
 from shardwise.compat.converters import from_torch_dtensor, to_torch_dtensor
-from shardwise.compat.helpers import CommDebugMode, implicit_replication, register_sharding
+from shardwise.compat.helpers import (
+    CommDebugMode,
+    compute_local_shape_and_global_offset,
+    implicit_replication,
+    register_sharding,
+)
 from shardwise.debug.dry_run import dry_run
 from shardwise.debug.explain import explain
 from shardwise.fsdp.api import fully_shard
@@ -59,6 +64,7 @@ __all__ = [
     "UnshardHandle",
     "adapt",
     "checked",
+    "compute_local_shape_and_global_offset",
     "distribute_loader",
     "distribute_module",
     "distribute_tensor",

@@ -103,3 +103,25 @@ def test_mistakes_show_the_values(mesh):
         with pytest.raises(kind, match=message) as caught:
             call()
         assert isinstance(caught.value, ShardwiseError)
+
+
+@on_ranks(4, names=("world",))
+def test_unflatten_gives_pytorchs_ranks(mesh):
+    from torch.distributed.device_mesh import init_device_mesh as their_mesh
+
+    meshes = [
+        world._unflatten(0, (1, 4), ("pp", "rest"), {"pp": "fake"})._unflatten("rest", (2, 2), ("dp", "tp"))
+        for world in (mesh, their_mesh("cpu", (4,), mesh_dim_names=("world",)))
+    ]
+    for names in ["pp", "dp", "tp", ("dp", "tp"), ("pp", "dp", "tp")]:
+        assert meshes[0][names].mesh.tolist() == meshes[1][names].mesh.tolist()
+    turned = meshes[0]["tp", "dp"].flatten().unflatten(0, (2, 2), ("a", "b"))
+    assert turned.mesh.tolist() == [[0, 2], [1, 3]] and turned["b"].axes_in(meshes[0]) == ((1,),)
+    assert init_device_mesh("cpu", (4,), mesh_dim_names=("world",), backend_override={0: "gloo"}) is mesh
+    for call, message in [
+        (lambda: mesh.unflatten(0, (3, 2), ("a", "b")), "product must be 4"),
+        (lambda: mesh.unflatten(0, (2, 2), ("a", "b"), {"c": "fake"}), r"keys \['c'\]"),
+        (lambda: meshes[0].unflatten("dp", (2, 1), ("a", "tp")), "distinct"),
+    ]:
+        with pytest.raises(ShardwiseError, match=message):
+            call()

@@ -111,7 +111,7 @@ def test_operands_on_sub_meshes_are_lifted(mesh):
 
 @on_ranks(2, 2)
 def test_unrelated_meshes_show_the_redistribute_to_write(mesh):
-    line = shardwise.init_device_mesh("cpu", (4,))
+    line = shardwise.DeviceMesh("cpu", [0, 1, 3, 2])
     with pytest.raises(RuntimeError, match=r"redistribute\(first.device_mesh"):
         place(torch.ones(4), mesh, Shard(0), Replicate()) + place(torch.ones(4), line, Shard(0))
 

@@ -47,11 +47,16 @@ def _apply(patch: Patch) -> None:
         original = getattr(owner, name)
     except AttributeError:
         return
-    wrapper = functools.cache(functools.partial(pkgutil.resolve_name, patch.wrapper))
+    # Found now if that imports nothing: Dynamo can follow `patched` only once it is.
+    home, _, function = patch.wrapper.partition(":")
+    wrapper = getattr(sys.modules.get(home), function, None)
 
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
-        return wrapper()(original, *args, **kwargs)
+        nonlocal wrapper
+        if wrapper is None:
+            wrapper = pkgutil.resolve_name(patch.wrapper)
+        return wrapper(original, *args, **kwargs)
 
     is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
     setattr(owner, name, staticmethod(patched) if is_static else patched)

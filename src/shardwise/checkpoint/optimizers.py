@@ -81,10 +81,15 @@ def _state_of(matcher: Matcher, parameter: Tensor, current: dict[Any, Any], save
     return state
 
 
+def is_number(shape: tuple[int, ...], parameter: Tensor, key: Any) -> bool:
+    """Whether an entry of a parameter's state stays a plain scalar, such as the step count."""
+    return not shape and (parameter.ndim > 0 or key in _COUNTERS)
+
+
 def _empty_beside(parameter: Tensor, key: Any, stored: Stored) -> Tensor:
     """Cut as the parameter is. Other shapes, such as Adafactor's rows, are cut only if they were when saved."""
     shape, dtype = stored.shape, stored.dtype
-    if not shape and (parameter.ndim or key in _COUNTERS):
+    if is_number(shape, parameter, key):
         return torch.empty((), dtype=dtype, device="cpu")
     if not isinstance(parameter, DTensor):
         if shape == parameter.shape and not parameter.is_meta:

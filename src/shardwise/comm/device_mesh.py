@@ -20,7 +20,7 @@ from shardwise.base.errors import (
 from shardwise.comm import mesh_arguments, world
 from shardwise.comm.group import Group, group_of
 from shardwise.comm.process_groups import process_group
-from shardwise.layout.mesh import Axes, Coordinate, Mesh
+from shardwise.layout.mesh import Axes, Coordinate, Mesh, translated
 
 Names = tuple[str, ...] | None
 
@@ -71,7 +71,7 @@ class DeviceMesh:
         device: where this rank's shards live.
         grid: the ranks, as an abstract mesh.
         rank, coordinate: this rank, and its place in the grid (None outside it).
-        root: the mesh that this one was sliced or flattened from, else itself.
+        root: the mesh that this one was sliced or flattened from, else itself. `unflatten` makes a finer one.
         root_axes: for each axis, the axes of `root` that it spans, outermost first.
     """
 
@@ -94,9 +94,9 @@ class DeviceMesh:
         mesh_dim_names: Sequence[str] | None = None,
         backend_override: Any = None,
     ) -> DeviceMesh:
-        mesh_arguments.refuse_backend_override(backend_override)
         device, grid = mesh_arguments.parse_device(device_type), mesh_arguments.parse_ranks(mesh)
         names = mesh_arguments.parse_names(mesh_dim_names, grid.shape)
+        mesh_arguments.check_backend_override(backend_override, grid.ndim, names)
         mesh_arguments.check_ranks_exist(grid, world.join(device).size)
         return _interned(device, grid, names, None, tuple((axis,) for axis in range(grid.ndim)))
 
@@ -216,8 +216,10 @@ class DeviceMesh:
         return self.root._derive(tuple(known[name] for name in names), names)
 
     def flatten(self, mesh_dim_name: str | None = None, backend_override: Any = None) -> DeviceMesh:
-        """These ranks as a 1-D mesh. Its name, by default the dims' names joined by "_", can then slice the root."""
-        mesh_arguments.refuse_backend_override(backend_override)
+        """These ranks as a 1-D mesh. Its name, by default the dims' names joined by "_", can then slice the root.
+
+        `backend_override` has no effect, as in a mesh's other makers.
+        """
         root, axes = self.root, tuple(axis for span in self.root_axes for axis in span)
         name = mesh_dim_name or "_".join(self.mesh_dim_names or ())
         if not name:
@@ -228,7 +230,48 @@ class DeviceMesh:
         root._flattened[name] = axes
         return root._derive((axes,), (name,))
 
-    _flatten = flatten  # PyTorch's name
+    def unflatten(
+        self,
+        dim: int | str,
+        mesh_sizes: Sequence[int],
+        mesh_dim_names: Sequence[str],
+        backend_override: Any = None,
+    ) -> DeviceMesh:
+        """These ranks with `dim` split into several, outermost first. Its slices meet the root's other slices."""
+        axis, sizes = self.axis(dim), mesh_arguments.parse_shape(mesh_sizes)
+        new = mesh_arguments.parse_names(mesh_dim_names, sizes) or ()
+        mesh_arguments.check_backend_override(backend_override, len(sizes), new)
+        if math.prod(sizes) != self.shape[axis]:
+            raise mesh_arguments.MeshError(
+                f"Cannot unflatten dim {dim!r} of {self} into {sizes}: their product must be {self.shape[axis]}."
+            )
+        shape = (*self.shape[:axis], *sizes, *self.shape[axis + 1 :])
+        names = mesh_arguments.parse_names((*self.axis_names[:axis], *new, *self.axis_names[axis + 1 :]), shape)
+        # The new root holds the same ranks, with the new axes in place of those that `dim` spans.
+        old, span = self.root, self.root_axes[axis]
+        before = tuple(range(min(span)))
+        after = tuple(other for other in range(min(span), old.ndim) if other not in span)
+        ranks = old.grid.peers((0,) * old.ndim, before + span + after)
+        grid = Mesh((*(old.shape[a] for a in before), *sizes, *(old.shape[a] for a in after)), ranks)
+        labels = (*(old.axis_names[a] for a in before), *new, *(old.axis_names[a] for a in after))
+        own_axes = tuple((a,) for a in range(grid.ndim))
+        root = _interned(self.device, grid, labels if len(set(labels)) == len(labels) else None, None, own_axes)
+        moved = dict(zip((*before, *[None] * len(sizes), *after), range(grid.ndim)))
+        spans = [tuple(moved[a] for a in kept) for kept in self.root_axes if kept != span]
+        spans[axis:axis] = own_axes[len(before) : len(before) + len(sizes)]
+        return root._derive(tuple(spans), names)
+
+    # PyTorch's names, which its helpers and its users call
+    _flatten, _unflatten, _sym_get_coordinate = flatten, unflatten, get_local_rank
+
+    def _is_current_rank_part_of_mesh(self) -> bool:
+        return self.coordinate is not None
+
+    def axes_in(self, root: DeviceMesh) -> tuple[Axes, ...] | None:
+        """`root_axes` in terms of any root of the same ranks, such as an unflattened one. None if it has none such."""
+        if self.root.grid == root.grid:
+            return self.root_axes
+        return translated(self.root.grid, self.root_axes, root.grid)
 
     def _derive(self, root_axes: tuple[Axes, ...], names: Names) -> DeviceMesh:
         """Of a root: the mesh through this rank whose axes span `root_axes`. Outside, through the first rank."""

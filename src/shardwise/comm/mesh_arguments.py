@@ -4,17 +4,13 @@ import collections
 import math
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy
 import torch
 
-from shardwise.base.errors import (
-    ShardwiseError,
-    ShardwiseNotImplementedError,
-    ShardwiseTypeError,
-)
+from shardwise.base.errors import ShardwiseError, ShardwiseTypeError
 from shardwise.layout.mesh import Mesh
 
 _RANKS_SHOWN = 64
@@ -96,12 +92,18 @@ def check_ranks_exist(grid: Mesh, world_size: int) -> None:
         )
 
 
-def refuse_backend_override(backend_override: Any) -> None:
-    if backend_override:
-        raise ShardwiseNotImplementedError(
-            f"backend_override={backend_override!r} is not supported: groups get their transport by themselves. To "
-            "choose a backend, call torch.distributed.init_process_group first, or set SHARDWISE_TRANSPORT=gloo."
-        )
+def check_backend_override(backend_override: Any, ndim: int, names: tuple[str, ...] | None) -> None:
+    """It has no effect: groups are made on first use and choose their own transport, and all give the same result.
+
+    That includes "fake", by which a program spares PyTorch the groups of dims that it does not use.
+    """
+    if backend_override is None:
+        return
+    if not isinstance(backend_override, Mapping):
+        raise ShardwiseTypeError(f"backend_override is a dict from mesh dims to backends. Got {backend_override!r}.")
+    known = [*range(ndim), *(names or ())]
+    if unknown := [key for key in backend_override if key not in known]:
+        raise MeshError(f"backend_override has the keys {unknown}, which are no dims of the mesh. Use any of {known}.")
 
 
 def show_ranks(grid: Mesh) -> str:

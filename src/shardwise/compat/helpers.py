@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.modes import strict
 from shardwise.base.trace import Trace, trace
-from shardwise.layout.placements import Partial, Shard, from_pytorch
+from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.layout.layout import Layout, Shape
+from shardwise.layout.mesh import Coordinate
+from shardwise.layout.placements import CustomShard, Partial, Placement, Shard, from_layout, from_pytorch, to_layout
 from shardwise.rules import registry
 from shardwise.rules.form import Call, Dim, Rule
 from shardwise.tensor import plan_cache, user_rules
+from shardwise.tensor.meshes import given_or_current
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,6 +25,35 @@ F = TypeVar("F", bound=Callable[..., Any])
 def implicit_replication() -> contextlib.AbstractContextManager[None]:
     """Plain tensors among DTensors count as replicated anyway. Inside `strict()`, this block allows them again."""
     return strict(False)
+
+
+def compute_local_shape_and_global_offset(
+    global_shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement], skip_offset: bool = False
+) -> tuple[Shape, Shape]:
+    """The shape of this rank's piece, and the index at which it starts. An empty dim starts at the end.
+
+    A rank outside the mesh gets `((0,), ())`. A piece with gaps has no offset, and raises without `skip_offset`.
+    """
+    mesh = given_or_current(mesh)
+    return shape_and_offset(to_layout(placements, mesh.grid, global_shape), mesh.coordinate, skip_offset)
+
+
+def shape_and_offset(layout: Layout, coordinate: Coordinate | None, skip_offset: bool) -> tuple[Shape, Shape]:
+    if coordinate is None or skip_offset:
+        return layout.local_shape(coordinate), ()
+    # Of every rank, so that all raise together.
+    for place in filter(None, map(layout.mesh.coordinate, layout.mesh.ranks)) if _has_custom_cut(layout) else ():
+        if any(len(held) > 1 for held in layout.runs(place)):
+            raise ShardwiseValueError(
+                f"Under {from_layout(layout)}, the rank at {place} holds the index ranges {layout.runs(place)} of a "
+                f"tensor of shape {layout.shape}, which no single offset describes. Redistribute it to plain Shards."
+            )
+    offset = tuple(held[0][0] if held else size for held, size in zip(layout.runs(coordinate), layout.shape))
+    return layout.local_shape(coordinate), offset
+
+
+def _has_custom_cut(layout: Layout) -> bool:
+    return any(isinstance(placement, CustomShard) for placement in from_layout(layout))
 
 
 def register_sharding(op: Any) -> Callable[[F], F]:
@@ -97,6 +130,8 @@ class CommDebugMode:
         kinds = (collective.kind for collective in self._trace.collectives)
         namespace = torch.ops.c10d_functional
         return collections.Counter(getattr(namespace, self._OPERATORS[k]) if k in self._OPERATORS else k for k in kinds)
+
+    comm_counts = property(get_comm_counts)
 
     def generate_comm_debug_tracing_table(self, noise_level: int = 3) -> str:
         return str(self._trace)

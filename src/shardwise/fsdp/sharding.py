@@ -175,9 +175,10 @@ class Scheme:
 
 def joined(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh | None:
     """The mesh with the dims of both, if they are different slices of one."""
-    spanned = sum(outer.root_axes + inner.root_axes, ())
-    if outer.root.grid != inner.root.grid or len(set(spanned)) != len(spanned):
+    inner_axes = inner.axes_in(outer.root) or ()
+    spanned = sum(outer.root_axes + inner_axes, ())
+    if not inner_axes or len(set(spanned)) != len(spanned):
         return None
     names = (outer.mesh_dim_names or ()) + (inner.mesh_dim_names or ())
     named = len(set(names)) == outer.ndim + inner.ndim
-    return outer.root._derive(outer.root_axes + inner.root_axes, names if named else None)
+    return outer.root._derive(outer.root_axes + inner_axes, names if named else None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -67,3 +68,28 @@ class Mesh:
 
     def __repr__(self) -> str:
         return f"Mesh({self.shape}, {self.ranks})"
+
+
+@functools.lru_cache(1024)
+def translated(source: Mesh, spans: tuple[Axes, ...], target: Mesh) -> tuple[Axes, ...] | None:
+    """For each span of axes of `source`, the axes of `target` that make the same groups, in the same order.
+
+    From shape (2, 4) to (2, 2, 2), both of the ranks 0 to 7, the span (1,) becomes (1, 2). None if any has no such
+    axes: from (2, 2, 2) to (2, 4), the span (2,) is only part of an axis.
+    """
+    if set(source.ranks) != set(target.ranks):
+        return None
+    spare = [axis for axis, size in enumerate(target.shape) if size == 1]
+    found = []
+    for span in spans:
+        others = tuple(axis for axis in range(source.ndim) if axis not in span)
+        ranks, size = source.peers((0,) * source.ndim, others + span), source.size(span)
+        places = [target.coordinate(rank) or () for rank in ranks]
+        # Along a group, an outer axis leaves 0 later than an inner one.
+        moving = dict.fromkeys(axis for place in places[:size] for axis in range(target.ndim) if place[axis])
+        axes = tuple(reversed(moving)) if size > 1 else tuple(spare[-1:])
+        if not axes or any(target.peers(places[i], axes) != ranks[i : i + size] for i in range(0, len(ranks), size)):
+            return None
+        spare = [axis for axis in spare if axis not in axes]
+        found.append(axes)
+    return tuple(found)

@@ -47,12 +47,26 @@ class Shard(Placement):
             raise ShardwiseTypeError(f"Shard takes the number of a tensor dim, such as Shard(0), not {self.dim!r}.")
         object.__setattr__(self, "dim", operator.index(self.dim))
 
+    @staticmethod
+    def local_shard_size_and_offset(curr_local_size: int, num_chunks: int, rank: int) -> tuple[int, int]:
+        """The length and start of piece `rank` in the default cut. An empty piece starts at the end."""
+        step = -(-curr_local_size // num_chunks)
+        start = min(rank * step, curr_local_size)
+        return min(step, curr_local_size - start), start
+
 
 @dataclass(frozen=True)
 class CustomShard(Shard):
     """A dim that is cut otherwise than `Shard` would cut it. Pass it back to get the same cut."""
 
     cut: Cut
+
+    @staticmethod
+    def local_shard_size_and_offset(curr_local_size: int, num_chunks: int, rank: int) -> tuple[int, int]:
+        raise ShardwiseValueError(
+            "local_shard_size_and_offset describes the default cut, which a CustomShard is not. Use "
+            "shardwise.compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)."
+        )
 
     def __repr__(self) -> str:
         def show(factor: cuts.Factor) -> str:

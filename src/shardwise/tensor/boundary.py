@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
+from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError, ShardwiseValueError
 from shardwise.comm import graph_ops
 from shardwise.comm.caller import remember_site
 from shardwise.comm.device_mesh import DeviceMesh
@@ -18,13 +18,13 @@ from shardwise.comm.moves import between
 from shardwise.layout import cut as cuts
 from shardwise.layout import runs
 from shardwise.layout.layout import Layout, Shape
-from shardwise.layout.placements import CustomShard, Placement, normalize, to_layout
+from shardwise.layout.placements import CustomShard, Placement, Shard, normalize, to_layout
 from shardwise.tensor import aliasing, autograd
 from shardwise.tensor.compiler import traced
 from shardwise.tensor.compiler.nodes import one_node
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.meshes import given_or_current
-from shardwise.tensor.spec import Spec, spec_of
+from shardwise.tensor.spec import Spec, dense_strides, spec_of
 
 
 @one_node
@@ -43,11 +43,18 @@ def from_local(
             "To change the layout of a DTensor, call its redistribute."
         )
     mesh = given_or_current(mesh)
+    # Neither a rank outside the mesh nor a compiler hears from the others.
+    can_ask = mesh.coordinate is not None and not traced.phase.lowering
+    order = None  # unless all ranks hear the same, only the contiguous order is one that they agree on
     if shape is not None:
         layout = to_layout(placements, mesh.grid, shape)
+        if run_check and can_ask:
+            _pieces(local, mesh)
     else:
         checked = normalize(placements, mesh.grid, local.shape)
-        layout = _layout_of_pieces(tuple(local.shape), mesh, checked, assume_equal=traced.phase.lowering)
+        pieces = _pieces(local, mesh) if can_ask and (run_check or _tell_something(checked, local.ndim)) else None
+        layout = _layout_of_pieces(tuple(local.shape), mesh, checked, pieces)
+        order = _memory_order(pieces or [_Piece(tuple(local.shape), local.stride())])
         if graph_ops.is_being_traced(local) and any(layout.cuts):
             check = functools.partial(_check_assumed_layout, mesh, checked, layout)
             graph_ops.record("check_sizes", (id(mesh), layout), check, local.detach(), (0,), local.device)
@@ -69,7 +76,8 @@ def from_local(
         local = _first_replica(local, mesh, layout)
     if stride is None and layout.is_replicated and mesh.coordinate is not None:
         stride = local.stride()
-    spec = spec_of(mesh, layout, None if stride is None else tuple(stride), local.dtype, local.device)
+    strides = dense_strides(layout.shape, order) if stride is None else tuple(stride)
+    spec = spec_of(mesh, layout, strides, local.dtype, local.device)
     if local.requires_grad:
         if grad_placements is not None:
             local = _Regrade.apply(local, spec, layout.dual(), _gradient_layout(spec, grad_placements))
@@ -94,6 +102,34 @@ def to_local(tensor: DTensor, grad_placements: Sequence[Placement] | None) -> Te
     if grad_placements is None and not spec.layout.marked:
         return local
     return _Regrade.apply(local, spec, _gradient_layout(spec, grad_placements), spec.layout.dual())
+
+
+def local_data(tensor: DTensor) -> Tensor:
+    """PyTorch's `_local_tensor`: this rank's piece outside the graph, as `.data` is. Programs write through it."""
+    _refuse_mirror(tensor)
+    aliasing.cell_of(tensor).exposed = True
+    return tensor._local.detach()
+
+
+def set_local_data(tensor: DTensor, local: Tensor) -> None:
+    _refuse_mirror(tensor)
+    spec = tensor._spec
+    if isinstance(local, DTensor) or not isinstance(local, Tensor) or local.shape != spec.local_shape:
+        raise ShardwiseValueError(
+            f"Rank {spec.mesh.rank} holds a plain piece of shape {spec.local_shape} of this tensor, so its "
+            f"_local_tensor cannot become a {type(local).__name__} of shape {tuple(getattr(local, 'shape', ()))}. "
+            "Make a new tensor with DTensor.from_local."
+        )
+    tensor.data = wrap(local.detach(), spec.holding(local))
+    aliasing.cell_of(tensor).exposed = True
+
+
+def _refuse_mirror(tensor: DTensor) -> None:
+    if tensor._mirror is not None:
+        raise ShardwiseRuntimeError(
+            f"This view of shape {tuple(tensor.shape)} needed communication, so a write to its _local_tensor would "
+            "not reach its base. Read it with to_local(), and write to the view itself, as with copy_()."
+        )
 
 
 def full_tensor(tensor: DTensor, grad_placements: Sequence[Placement] | None) -> Tensor:
@@ -124,18 +160,49 @@ def _gradient_layout(spec: Spec, placements: Sequence[Placement] | None) -> Layo
     return layout.settled()._replace(partial=to_layout(declared, layout.mesh, layout.shape).partial)
 
 
+class _Piece(NamedTuple):
+    shape: Shape
+    strides: Shape
+
+
+def _tell_something(placements: tuple[Placement, ...], ndim: int) -> bool:
+    """Whether the other ranks' pieces bear on the result: by their sizes, or by their memory order."""
+    return any(not p.is_replicate() if ndim > 1 else type(p) is Shard for p in placements)
+
+
+def _pieces(local: Tensor, mesh: DeviceMesh) -> list[_Piece]:
+    """Every rank's, in the order of the mesh."""
+    mine = json.dumps([str(local.dtype), local.shape, local.stride()])
+    heard = [json.loads(message) for message in mesh.everyone.exchange(mine.encode())]
+    dtypes = {rank: dtype for rank, (dtype, _, _) in zip(mesh.grid.ranks, heard)}
+    if len(set(dtypes.values())) > 1:
+        raise ShardwiseValueError(
+            f"The pieces do not form one tensor. Their dtypes, by rank, are {dtypes}. Cast them to one dtype first."
+        )
+    return [_Piece(tuple(shape), tuple(strides)) for _, shape, strides in heard]
+
+
+def _memory_order(pieces: list[_Piece]) -> list[int] | None:
+    """The dims from outermost to innermost, or None for contiguous. The first piece that shows the most decides."""
+    shape, strides = max(pieces, key=lambda piece: (0 not in piece.shape, sum(size > 1 for size in piece.shape)))
+    steps = [stride for size, stride in zip(shape, strides) if size > 1]
+    if 0 in shape or 0 in steps or steps == sorted(steps, reverse=True):
+        return None
+    # A dim of size 1 has the stride of the next one outside it.
+    return sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1))
+
+
 def _layout_of_pieces(
-    mine: Shape, mesh: DeviceMesh, placements: tuple[Placement, ...], assume_equal: bool = False
+    mine: Shape, mesh: DeviceMesh, placements: tuple[Placement, ...], pieces: list[_Piece] | None
 ) -> Layout:
+    """Without `pieces`, they count as equal."""
     grid = mesh.grid
     axes = [tuple(axis for axis, p in enumerate(placements) if p.is_shard(dim)) for dim in range(len(mine))]
     custom = {p.dim: cuts.as_one_factor(p.cut).size for p in placements if isinstance(p, CustomShard)}
-    if assume_equal or mesh.coordinate is None or all(dim in custom for dim, cut_by in enumerate(axes) if cut_by):
-        # Neither a rank outside the mesh nor a compiler hears from the others.
+    if pieces is None:
         shape = [custom.get(dim, size * grid.size(axes[dim])) for dim, size in enumerate(mine)]
         return to_layout(placements, grid, shape)
-    messages = mesh.everyone.exchange(json.dumps(mine).encode())
-    shapes = dict(zip(grid.ranks, (tuple(json.loads(message)) for message in messages)))
+    shapes = {rank: piece.shape for rank, piece in zip(grid.ranks, pieces)}
     sizes: list[dict[int, int]] = [{} for _ in mine]  # of each dim's pieces, by position
     for rank, piece in shapes.items():
         positions = [grid.index(grid.coordinate(rank) or (), cut_by) for cut_by in axes]
@@ -147,7 +214,7 @@ def _layout_of_pieces(
                 "Pieces may differ only in the length of a sharded dim, and replicas must be equal in shape."
             )
     lengths = [[known[position] for position in sorted(known)] for known in sizes]
-    layout = to_layout(placements, grid, [sum(pieces) for pieces in lengths])
+    layout = to_layout(placements, grid, [sum(along) for along in lengths])
     for dim, cut_by in enumerate(axes):
         if cut_by and dim not in custom:
             layout = layout.with_cut(dim, cuts.from_sizes(lengths[dim], cut_by))
@@ -157,7 +224,8 @@ def _layout_of_pieces(
 def _check_assumed_layout(
     mesh: DeviceMesh, placements: tuple[Placement, ...], assumed: Layout, local: Tensor
 ) -> Tensor:
-    found = _layout_of_pieces(tuple(local.shape), mesh, placements)
+    asks = mesh.coordinate is not None and any(type(p) is Shard for p in placements)
+    found = _layout_of_pieces(tuple(local.shape), mesh, placements, _pieces(local, mesh) if asks else None)
     if any(len(set(map(runs.length, factor.pieces))) > 1 for cut in found.cuts for factor in cut):
         raise ShardwiseValueError(
             f"Under torch.compile, from_local takes the pieces to be equal, making a tensor of shape {assumed.shape}, "

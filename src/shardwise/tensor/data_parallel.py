@@ -21,6 +21,7 @@ from shardwise.rules.form import Function
 from shardwise.tensor import autograd
 from shardwise.tensor.arguments import Args, Kwargs, leaves, map_leaves, written_by
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.spec import Spec
 
 _HALVES = (torch.float16, torch.bfloat16)
 _JOINING = (torch.ops.aten.cat, torch.ops.aten.stack)
@@ -38,8 +39,8 @@ owners: weakref.WeakSet[Owner] = weakref.WeakSet()
 def per_rank_form(op: Any, args: Args, kwargs: Kwargs) -> Function | None:
     """How to run `op` if it joins such a parameter with an activation; None if it does not."""
     tensors = leaves((args, kwargs))
-    batch_axes = max(x._spec.batch_axes for x in tensors if isinstance(x, DTensor))
-    if op.overloadpacket.__name__.startswith(_ON_LISTS) or not any(_is_activation(x, batch_axes) for x in tensors):
+    shared = max((x._spec for x in tensors if isinstance(x, DTensor)), key=lambda spec: spec.batch_axes)
+    if op.overloadpacket.__name__.startswith(_ON_LISTS) or not any(_is_activation(x, shared) for x in tensors):
         return None
     if any(map(_is_shared, written_by(op, args, kwargs))):
         return functools.partial(_edit, op) if torch.is_grad_enabled() and _has_plain(tensors) else None
@@ -50,15 +51,18 @@ def _is_shared(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor) and bool(tensor._spec.batch_axes)
 
 
-def _is_activation(tensor: Tensor, batch_axes: Axes) -> bool:
+def _is_activation(tensor: Tensor, shared: Spec) -> bool:
     """A plain tensor, or one on the tensor-parallel mesh. Not the scalars of optimizers and of clipping."""
-    if isinstance(tensor, DTensor) and (_is_shared(tensor) or _axes_among(tensor, batch_axes)):
+    if isinstance(tensor, DTensor) and (_is_shared(tensor) or _batch_axes_of(tensor, shared)):
         return False
     return tensor.ndim > 0 or torch.is_grad_enabled()
 
 
-def _axes_among(tensor: DTensor, root_axes: Axes) -> Axes:
-    return tuple(axis for axis, span in enumerate(tensor.device_mesh.root_axes) if not set(span).isdisjoint(root_axes))
+def _batch_axes_of(tensor: DTensor, shared: Spec) -> Axes:
+    """The axes of the tensor's mesh that are among the batch axes of `shared`. Of an unrelated mesh, all."""
+    mesh = tensor.device_mesh
+    spans = mesh.axes_in(shared.mesh.root) or (shared.batch_axes,) * mesh.ndim
+    return tuple(axis for axis, span in enumerate(spans) if not set(span).isdisjoint(shared.batch_axes))
 
 
 def _has_plain(tensors: list[Tensor]) -> bool:
@@ -95,7 +99,7 @@ def _on_gathered(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _gathered(shared: DTensor, dtype: torch.dtype | None) -> Tensor:
-    mesh, axes = shared.device_mesh, _axes_among(shared, shared._spec.batch_axes)
+    mesh, axes = shared.device_mesh, _batch_axes_of(shared, shared._spec)
     whole = shared.full_tensor(
         grad_placements=[Partial() if axis in axes else Replicate() for axis in range(mesh.ndim)]
     )

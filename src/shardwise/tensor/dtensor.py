@@ -106,7 +106,8 @@ class DTensor(Tensor):
         """The tensor of which each rank passes its own piece. Shares memory with it, and is differentiable.
 
         Without `shape` the ranks exchange the sizes of their pieces, which may be ragged. With `shape`
-        nothing is sent, and each piece must be the one that `placements` gives its rank. `run_check`
+        nothing is sent, and each piece must be the one that `placements` gives its rank. The result
+        has the pieces' memory order; with `shape`, it has `stride`. `run_check` compares the dtypes, and
         replaces replicas with the first one. `grad_placements` is the layout whose piece becomes the
         gradient of `local_tensor`.
         """
@@ -119,6 +120,8 @@ class DTensor(Tensor):
         for that mesh dim, so that their gradients are summed.
         """
         return boundary.to_local(self, grad_placements)
+
+    _local_tensor = property(lambda self: boundary.local_data(self), lambda self, x: boundary.set_local_data(self, x))
 
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """The global value as a plain tensor, on every rank. Differentiable; see `to_local`."""

@@ -1,14 +1,17 @@
 """Operands on several meshes. One on a sub-mesh is the same as one on its parent, replicated over the other axes."""
 
+import contextlib
+import math
 from collections.abc import Sequence
 
+import torch
 from torch.distributed import device_mesh as pytorch_meshes
 
 from shardwise.base import torch_private
-from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseValueError
+from shardwise.base.errors import ShardwiseKeyError, ShardwiseRuntimeError, ShardwiseValueError
 from shardwise.comm.device_mesh import DeviceMesh, current_mesh
 from shardwise.layout.layout import Layout
-from shardwise.layout.mesh import Axes
+from shardwise.layout.mesh import Axes, Mesh
 from shardwise.tensor.spec import Spec
 
 
@@ -30,8 +33,34 @@ def _from_pytorch(mesh: pytorch_meshes.DeviceMesh) -> DeviceMesh:
     if root is mesh:
         return ours
     for name, axes in torch_private.flattened_dims(root).items():
-        ours[axes].flatten(name)
-    return ours[mesh.mesh_dim_names or ()]
+        if axes:
+            ours[axes].flatten(name)
+    if ours.coordinate is None:
+        return ours[mesh.mesh_dim_names or ()]
+    given = Mesh(mesh.shape, mesh.mesh.flatten().tolist())
+    with contextlib.suppress(ShardwiseKeyError):
+        if (named := ours[mesh.mesh_dim_names or ()]).grid == given:
+            return named
+    return _unflattened(ours, given, mesh.mesh_dim_names)
+
+
+def _unflattened(root: DeviceMesh, given: Mesh, names: tuple[str, ...] | None) -> DeviceMesh:
+    """`given`, whose dims are parts of those of `root`, as a slice of a root that has them as axes."""
+    order, origin = root.grid.ranks, (0,) * given.ndim
+    lines = [[order.index(rank) for rank in given.peers(origin, (dim,))] for dim in range(given.ndim)]
+    steps = [line[1] - line[0] if line[1:] else len(order) for line in lines]
+    shape, spans, extent = [], {}, len(order)
+    for dim in sorted(range(given.ndim), key=lambda dim: -steps[dim]):
+        shape += [extent // (steps[dim] * given.shape[dim]), given.shape[dim]]  # what lies between, and the dim
+        spans[dim], extent = (len(shape) - 1,), steps[dim]
+    if math.prod(shape) * extent == len(order):
+        finer = DeviceMesh(root.device, torch.tensor(order, device="cpu").view(*shape, extent))
+        if (found := finer._derive(tuple(spans[dim] for dim in range(given.ndim)), names)).grid == given:
+            return found
+    raise ShardwiseValueError(
+        f"Cannot place PyTorch's mesh of the ranks {given.ranks} within its root, {root}. Make the root with "
+        "shardwise.init_device_mesh, and flatten and unflatten that."
+    )
 
 
 def common_mesh(specs: Sequence[Spec], name: object) -> DeviceMesh:
@@ -58,11 +87,14 @@ def layout_on(spec: Spec, mesh: DeviceMesh) -> Layout | None:
         return spec.layout
     if own.device != mesh.device:
         return None
-    if own.root.grid == mesh.root.grid:
-        axes = [_spanning(spanned, mesh) for spanned in own.root_axes]
+    same_root = own.root.grid == mesh.root.grid
+    # `batch_axes` count the axes of the tensor's own root, so such a tensor stays under it.
+    if (same_root or not spec.batch_axes) and (spans := own.axes_in(mesh.root)) is not None:
+        axes = [_spanning(spanned, mesh) for spanned in spans]
         if None not in axes:
             return spec.layout.lifted(mesh.grid, [found for found in axes if found is not None])
-    elif not spec.ndim and spec.layout.is_replicated and all(rank in own.root.grid for rank in mesh.grid.ranks):
+    is_number = not spec.ndim and spec.layout.is_replicated
+    if not same_root and is_number and all(rank in own.root.grid for rank in mesh.grid.ranks):
         return Layout.replicated(mesh.grid, ())  # a number that every rank knows, such as a gradient norm
     return None
 

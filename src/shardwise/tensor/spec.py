@@ -57,6 +57,10 @@ class Spec:
         """The single-device tensor without its data."""
         return without_modes(torch.empty_strided, self.shape, self.strides, dtype=self.dtype, device="meta")
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Spec:
+        """For code that copies a tensor attribute by attribute."""
+        return self
+
     def dual(self) -> Spec:
         """The spec of the gradient."""
         return self.with_layout(self.layout.dual())

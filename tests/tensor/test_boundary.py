@@ -1,0 +1,68 @@
+import itertools
+
+import pytest
+import torch
+
+from shardwise import DTensor, Partial, Replicate, Shard, ShardwiseError
+from tests.oracle import place, same
+from tests.ranks import on_ranks
+
+
+def in_order(x, order):
+    return torch.empty_permuted(x.shape, order).copy_(x)
+
+
+@on_ranks(3)
+def test_from_local_keeps_the_memory_order(mesh):
+    for order, sizes in itertools.product(itertools.permutations(range(3)), [(2, 2, 2), (0, 1, 3), (1, 2, 0)]):
+        whole = in_order(torch.randn(2, sum(sizes), 4), order)
+        piece = whole.split(sizes, 1)[mesh.rank]
+        x = DTensor.from_local(in_order(piece, order if piece.numel() else (0, 1, 2)), mesh, [Shard(1)])
+        assert x.stride() == whole.stride()
+        same([x.permute(order).view(-1), x.reshape(-1)], [whole.permute(order).view(-1), whole.reshape(-1)])
+    images = torch.randn(1, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    assert DTensor.from_local(images, mesh, [Shard(0)]).is_contiguous(memory_format=torch.channels_last)
+    assert DTensor.from_local(torch.ones(2, 1).expand(2, 3), mesh, [Shard(0)]).is_contiguous()
+
+
+@on_ranks(3)
+def test_ranks_agree_on_the_strides_of_pieces_that_differ_in_order(mesh):
+    piece = in_order(torch.arange(6.0).view(2, 3), (0, 1) if mesh.rank else (1, 0))
+    for placement, shape, strides in [(Shard(0), None, (1, 6)), (Partial(), None, (1, 2)), (Shard(0), (6, 3), (3, 1))]:
+        x = DTensor.from_local(piece, mesh, [placement], shape=shape)
+        assert x.stride() == strides
+        same(x.reshape(-1), (piece * 3 if placement.is_partial() else piece.repeat(3, 1)).reshape(-1))
+
+
+@on_ranks(3)
+def test_run_check_compares_dtypes(mesh):
+    piece = torch.ones(2, dtype=torch.int32 if mesh.rank == 1 else torch.float32)
+    for placement, shape in [(Shard(0), None), (Shard(0), (6,)), (Replicate(), None), (Partial(), (2,))]:
+        with pytest.raises(ShardwiseError, match=r"1: 'torch\.int32'"):
+            DTensor.from_local(piece, mesh, [placement], run_check=True, shape=shape)
+
+
+@on_ranks(3)
+def test_writes_to_the_local_tensor_reach_every_reader(mesh):
+    x = torch.randn(5, 4)
+    weight = place(x.clone().requires_grad_(), mesh, Shard(0))
+    weight._local_tensor.mul_(2)
+    same(weight, x * 2)
+    weight._local_tensor = weight._local_tensor + 1
+    weight.square().sum().backward()
+    same([weight, weight.grad], [x * 2 + 1, x * 4 + 2])
+    with pytest.raises(ShardwiseError, match="holds a plain piece of shape"):
+        weight._local_tensor = x
+
+    pending = place(x, mesh, Partial())
+    same(pending.relu(), x.relu())  # which may remember the sum
+    pending._local_tensor.data.neg_()
+    same(pending.relu(), (-x).relu())
+
+    base = place(x, mesh, Shard(0))
+    view = base.view(2, 10).view(4, 5).t()
+    base._local_tensor.zero_()
+    same(view, torch.zeros(5, 4))
+    assert view._mirror is not None
+    with pytest.raises(ShardwiseError, match="would not reach its base"):
+        view._local_tensor.zero_()
