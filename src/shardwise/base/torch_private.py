@@ -170,6 +170,10 @@ def parameters_of(module: Any) -> dict[str, Any]:
     return module._parameters
 
 
+def submodules_of(module: Any) -> dict[str, Any]:
+    return module._modules
+
+
 def renumber(node: Any, number: int) -> int:
     """Gives an autograd node another place in the order of backward, and returns the one that it had."""
     before = node._sequence_nr()

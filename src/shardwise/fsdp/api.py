@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from shardwise.base.errors import ShardwiseAssertionError, ShardwiseTypeError, ShardwiseValueError
 from shardwise.comm import world
 from shardwise.comm.device_mesh import DeviceMesh, current_mesh, init_device_mesh
+from shardwise.fsdp.census import Census
 from shardwise.fsdp.module import FSDPModule, enlist
 from shardwise.fsdp.policies import MixedPrecisionPolicy, OffloadPolicy
 from shardwise.fsdp.sharding import PlacementFn, Scheme
 from shardwise.fsdp.slots import Slot
-from shardwise.fsdp.unit import Unit
+from shardwise.fsdp.unit import Unit, move_buffers
 from shardwise.layout.mesh import Axes
-from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.meshes import given_or_current
 
 _FULL_PRECISION, _NO_OFFLOAD = MixedPrecisionPolicy(), OffloadPolicy()
@@ -100,7 +100,7 @@ def shard_modules(
     own_axes = tuple(sorted(sum(mesh.root_axes, ()))) if own_batches else ()
     scheme = Scheme(mesh, shard_axes, replica_axes, own_axes, own_batches, shard_placement_fn, offload_policy)
     ignored = _identities(ignored_params)
-    owners = list(dict.fromkeys(owner for module in modules for owner in _unsharded_parts(module)))
+    owners = Census(modules).owners
     found = [
         (owner, name, parameter)
         for owner in owners
@@ -112,12 +112,11 @@ def shard_modules(
     for _, _, parameter in found:
         scheme.apply(parameter, plans[id(parameter)])
     for owner in owners:
-        _move_buffers(owner, mesh.device)
-    for part in (part for module in modules for part in module.modules()):
-        if isinstance(part, FSDPModule):
-            part._unit.is_root = False
+        move_buffers(owner, mesh.device)
+    inner = [part._unit for module in modules for part in module.modules() if isinstance(part, FSDPModule)]
     slots = [Slot(owner, name, plans[id(parameter)]) for owner, name, parameter in found]
     unit = Unit(modules, slots, scheme, mp_policy, _simplified(reshard_after_forward, mesh.grid.size(shard_axes)))
+    unit.enclose([each for each in dict.fromkeys(inner) if each.is_root])
     for module in modules:
         enlist(module, unit)
 
@@ -150,25 +149,12 @@ def _as_modules(module: Any) -> list[nn.Module]:
     return list(dict.fromkeys(modules))
 
 
-def _unsharded_parts(module: nn.Module) -> Iterator[nn.Module]:
-    if not isinstance(module, FSDPModule):
-        yield module
-        for child in module.children():
-            yield from _unsharded_parts(child)
-
-
 def _identities(parameters: Iterable[nn.Parameter] | None) -> set[int]:
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters or ())
     for parameter in listed:
         if not isinstance(parameter, Tensor):
             raise ShardwiseTypeError(f"ignored_params holds parameters, and got a {type(parameter).__name__}.")
     return set(map(id, listed))
-
-
-def _move_buffers(owner: nn.Module, device: torch.device) -> None:
-    for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False):
-        if not (buffer.is_meta or isinstance(buffer, DTensor)) and buffer.device.type != device.type:
-            setattr(owner, name, buffer.to(device))
 
 
 def _check_options(mesh: DeviceMesh, shard_axes: Axes, reshard: Any, precision: Any, offload: Any) -> None:

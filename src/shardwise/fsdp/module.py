@@ -32,6 +32,7 @@ class FSDPModule:
 
     _unit: Unit
     _unsharded_class: type
+    _name_prefix: str  # of the class's name
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """A slice of a `Sequential` is made by calling its class, and is not sharded itself."""
@@ -39,7 +40,11 @@ class FSDPModule:
         type(self).__init__(self, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, (self._unsharded_class,), self.__getstate__()
+        return _blank, (self._unsharded_class, self._name_prefix), self.__getstate__()
+
+    def _get_name(self) -> str:
+        """Transformers decides by this what kind of model it has."""
+        return self._unsharded_class.__name__
 
     @torch_private.breaks_the_graph
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -166,7 +171,7 @@ def run_part(owner: Any, part: nn.Module, method: Callable[..., Any], /, *args: 
 
 
 def enlist(module: Any, unit: Unit) -> None:
-    module.__class__ = _sharded_class(module.__class__)
+    module.__class__ = _sharded_class(module.__class__, "FSDP" if unit.scheme.own_axes else "")
     module._unit = unit
     if unit.scheme.own_batches:
         # Transformers' `generate` looks for the first, to keep finished ranks in step. Dynamo then wants the second.
@@ -179,14 +184,14 @@ def _run(module: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 
 
 @functools.cache
-def _sharded_class(original: type) -> type:
+def _sharded_class(original: type, prefix: str) -> type:
     # Transformers looks classes up by their printed name, which is made of the module and the qualified name.
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "_unsharded_class": original}
-    return type(f"FSDP{original.__name__}", (FSDPModule, original), names)
+    return type(prefix + original.__name__, (FSDPModule, original), names | {"_name_prefix": prefix})
 
 
-def _blank(original: type) -> Any:
-    return object.__new__(_sharded_class(original))
+def _blank(original: type, prefix: str = "FSDP") -> Any:
+    return object.__new__(_sharded_class(original, prefix))
 
 
 def _units_of(modules: Iterable[FSDPModule]) -> list[Unit]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from shardwise.layout import runs
 from shardwise.layout.layout import Layout, Shape
 from shardwise.layout.mesh import Axes, Mesh
 from shardwise.layout.placements import CustomShard, Placement, Replicate, Shard, from_pytorch, normalize
-from shardwise.tensor import autograd
+from shardwise.tensor import autograd, redistribute
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.meshes import layout_on
 from shardwise.tensor.rebinding import adopt
@@ -100,7 +100,15 @@ class Scheme:
         known = getattr(parameter, "_sharding", None)
         if known is not None and known.describes(parameter):
             return self._shared(known)
-        mesh, gathered = self._starting_point(parameter)
+        if known is not None and isinstance(parameter, DTensor) and parameter.device_mesh == known.mesh:
+            # Its `.data` has been given another shape. It keeps the cuts that it had before this unit's.
+            mesh, gathered = known.mesh, _refitted(known.gathered, parameter.shape)
+            came_as = known.came_as and (known.came_as[0], _refitted(known.came_as[1], parameter.shape))
+        elif self._is_derived(parameter):
+            mesh, gathered, came_as = self.mesh, Layout.replicated(self.mesh.grid, parameter.shape), None
+        else:
+            mesh, gathered = self._starting_point(parameter)
+            came_as = (parameter.device_mesh, parameter._layout) if isinstance(parameter, DTensor) else None
         dim = self._dim(parameter)
         replica_axes = self.replica_axes(parameter) if callable(self.replica_axes) else self.replica_axes  # type: ignore[arg-type]
         free = [axis for axis in dict.fromkeys(self.shard_axes + replica_axes) if axis not in gathered.cut_axes]
@@ -112,7 +120,6 @@ class Scheme:
             layout = layout.with_cut(dim, cuts.subdivided(layout.cuts[dim], layout.shape[dim], mesh.grid, scattered))
             sizes = tuple(map(runs.length, cuts.chunked(shape[dim], mesh.grid, scattered)[0].pieces))  # type: ignore[assignment]
         gathered = gathered._replace(marked=tuple(sorted(free)))
-        came_as = (parameter.device_mesh, parameter._layout) if isinstance(parameter, DTensor) else None
         use = gathered, came_as, self.own_axes, self.own_batches, isinstance(self.offload, CPUOffloadPolicy)
         return Sharding(mesh, layout, scattered, replicated, dim, sizes, shape, *use)
 
@@ -121,10 +128,32 @@ class Scheme:
         is_cut = sharding.describes(parameter)
         if not (is_cut and parameter._spec.batch_axes == sharding.batch_axes):  # type: ignore[attr-defined]
             local = autograd.unwrap(parameter).data  # no view, which would keep the parameter from being swapped
+            if (
+                not is_cut
+                and isinstance(parameter, DTensor)
+                and (hasattr(parameter, "_sharding") or self._is_derived(parameter))
+            ):
+                gathered = spec_of(
+                    sharding.mesh, sharding.gathered._replace(marked=()), None, local.dtype, local.device
+                )
+                local = redistribute.conform(parameter.data, gathered)
             local = self._stored(local if is_cut else sharding.pieces(local)[sharding.scatter_group.index])
             spec = spec_of(sharding.mesh, sharding.layout, None, local.dtype, local.device, sharding.batch_axes)
             adopt(parameter, wrap(local, spec))
         parameter._sharding = sharding  # type: ignore[attr-defined]
+
+    def share_first_value(self, parameter: Tensor) -> None:
+        """For a parameter that joins late. By then the ranks' random streams have often gone apart."""
+        if not (isinstance(parameter, DTensor) or parameter.is_meta):
+            value = parameter.detach().to(self.mesh.device, copy=True, memory_format=torch.contiguous_format)
+            self.mesh.everyone.broadcast(value, 0)
+            parameter.data.copy_(value)
+
+    def _is_derived(self, parameter: Tensor) -> bool:
+        """Whether it was computed from parameters that `fully_shard` has sharded, as by `weight_norm`."""
+        if not (self.own_axes and isinstance(parameter, DTensor) and parameter.device_mesh == self.mesh):
+            return False
+        return parameter._spec.batch_axes == self.own_axes or not self.own_batches
 
     def _stored(self, piece: Tensor) -> Tensor:
         device = piece.device if piece.is_meta else self.mesh.device
@@ -139,7 +168,7 @@ class Scheme:
                 f"A parameter of shape {known.layout.shape} is already sharded over {known.mesh}, so it cannot be "
                 f"sharded over {self.mesh} too. Give modules that share a parameter the same mesh."
             )
-        return known
+        return known if known.own_batches == self.own_batches else replace(known, own_batches=self.own_batches)
 
     def _starting_point(self, parameter: Tensor) -> tuple[DeviceMesh, Layout]:
         """The mesh on which the parameter will live, and its present layout there. That mesh starts with our axes."""
@@ -171,6 +200,16 @@ class Scheme:
             )
         (chosen,) = normalize([chosen], Mesh((1,)), parameter.shape)
         return getattr(chosen, "dim", None)
+
+
+def _refitted(layout: Layout, shape: Shape) -> Layout:
+    """For a tensor of `shape`: the same axes cut the same dims."""
+    new = Layout.replicated(layout.mesh, shape)
+    for dim, cut in enumerate(layout.cuts if len(shape) == len(layout.shape) else ()):
+        if cut:
+            fits = shape[dim] == layout.shape[dim]
+            new = new.with_cut(dim, cut if fits else cuts.chunked(shape[dim], layout.mesh, cuts.axes_of(cut)))
+    return new
 
 
 def joined(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh | None:

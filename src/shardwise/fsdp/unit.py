@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.comm import background, world
 from shardwise.comm.group import group_of
 from shardwise.comm.transport.shared_memory import SharedMemoryTransport
 from shardwise.fsdp import buckets, graph
 from shardwise.fsdp.buckets import Member
+from shardwise.fsdp.census import Census
 from shardwise.fsdp.policies import MixedPrecisionPolicy
 from shardwise.fsdp.reduction import Reduction
 from shardwise.fsdp.sharding import Scheme
 from shardwise.fsdp.slots import Slot
 from shardwise.fsdp.stand_ins import stamp
 from shardwise.tensor import data_parallel
-from shardwise.tensor.dtensor import held_by
+from shardwise.tensor.dtensor import DTensor, held_by
 
 if TYPE_CHECKING:
     from shardwise.fsdp.unsharded import Unsharded
@@ -51,6 +54,9 @@ class Unit:
         self.modules, self.slots, self.scheme, self.precision = list(modules), slots, scheme, precision
         self.reshard_after_forward, self.reshard_after_backward = reshard_after_forward, True
         self.is_root = True
+        self._inner: list[Unit] = []
+        self._census = Census(modules)
+        self._ignored = list(set(self._census.places()) - self._places())
         self.forward_prefetch: list[Unit] | None = None
         self.backward_prefetch: list[Unit] | None = None
         ranks = scheme.mesh.grid.ranks, scheme.mesh.device_type == "meta"
@@ -60,6 +66,7 @@ class Unit:
         self._clones = self._whole_batch_holds = 0
         self.__setstate__(self._idle_state())
 
+    _outer: weakref.ref[Unit] | None = None  # set by that unit, so that a copy of a block does not take it along
     users: int  # visits that have lent the copy to the modules
     successor: Unit | None  # what ran next in the last forward
     unfinished: Visit | None  # has run some of `modules`, and waits for the others
@@ -82,11 +89,50 @@ class Unit:
             )
         self._clones += 1
         reduction = self.reduction.like(tag=hash((self.reduction.tag, self._clones)))
-        return vars(self) | self._idle_state() | {"reduction": reduction, "_clones": 0}
+        state = vars(self) | self._idle_state() | {"reduction": reduction, "_clones": 0}
+        state.pop("_outer", None)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         data_parallel.owners.add(self)
+        self.enclose(self._inner)
+
+    def enclose(self, inner: list[Unit]) -> None:
+        self._inner = inner
+        for unit in inner:
+            unit.is_root, unit._outer = False, weakref.ref(self)
+
+    def _places(self) -> set[tuple[nn.Module, str]]:
+        return {(slot.owner, slot.name) for slot in self.slots}
+
+    def notice_changes(self) -> None:
+        """Also of the units around it that are not running: a caller may use a new head without entering its unit."""
+        unit: Unit | None = self
+        while unit is not None and not unit.users:
+            if unit._census.is_outdated():
+                unit.catch_up()
+            unit = unit._outer and unit._outer()
+
+    def catch_up(self) -> None:
+        """Takes in the parameters that its modules have gained, and lets go of those of modules that are gone."""
+        census, known = Census(self.modules), self._places().union(self._ignored)
+        ignored = {id(torch_private.parameters_of(owner).get(name)) for owner, name in self._ignored}
+        present = {part for module in self.modules for part in module.modules()}
+        slots = [slot for slot in self.slots if slot.owner in present]
+        for owner, name in census.places():
+            parameter = torch_private.parameters_of(owner)[name]
+            if (owner, name) not in known and id(parameter) not in ignored:
+                slots.append(Slot(owner, name, self.scheme.plan(parameter)))
+                self.scheme.share_first_value(parameter)
+                self.scheme.apply(parameter, slots[-1].sharding)
+                move_buffers(owner, self.scheme.mesh.device)
+        self.slots, self._census = slots, census
+        vars(self).pop("overlaps", None)
+        self.release()
+        for slot in slots:
+            if (parameter := slot.parameter) is not None:
+                self._shard(slot, parameter)
 
     def divisors(self) -> dict[int, float]:
         if (divisor := self.reduction.divisor) is None:
@@ -127,11 +173,14 @@ class Unit:
                 places.append((slot, indices[id(parameter)]))
         return members, places
 
-    def _member(self, slot: Slot, parameter: Any) -> Member:
+    def _shard(self, slot: Slot, parameter: Any) -> None:
         if getattr(parameter, "_sharding", None) is not slot.sharding or not slot.sharding.describes(parameter):
             if not slot.sharding.describes(parameter):  # the module has been given another parameter
                 slot.sharding = self.scheme.plan(parameter)
             self.scheme.apply(parameter, slot.sharding)
+
+    def _member(self, slot: Slot, parameter: Any) -> Member:
+        self._shard(slot, parameter)
         if parameter.is_meta and self.scheme.mesh.device_type != "meta":
             raise ShardwiseRuntimeError(
                 f"{type(slot.owner).__name__}.{slot.name} is still on the meta device. Call "
@@ -201,6 +250,12 @@ class Unit:
         parts = [tensor.view(-1).tensor_split(count)[group.index].clone() for tensor in copy.get()]
         shapes = [member.sharding.shape for member in members]
         self._remnant = _Copy(copy.stamps, functools.partial(buckets.gather_flat, group, parts, shapes, tag))
+
+
+def move_buffers(owner: nn.Module, device: torch.device) -> None:
+    for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False):
+        if not (buffer.is_meta or isinstance(buffer, DTensor)) and buffer.device.type != device.type:
+            setattr(owner, name, buffer.to(device))
 
 
 def _stamps(members: Sequence[Member]) -> object:

@@ -16,6 +16,7 @@ def unshard(unit: Unit, on_host: bool = False) -> Unsharded:
     """Lends the gathered parameters until `Unit.end_unshard`."""
     if unit.unsharded is None:
         unit.expire()
+        unit.notice_changes()
         unit.unsharded = Unsharded(unit, on_host)
     return unit.unsharded
 

@@ -24,13 +24,17 @@ def run(unit: Unit, module: nn.Module, function: Callable[..., Any], args: Any, 
     """Calls a method of one of the unit's modules with its parameters gathered."""
     with contextlib.ExitStack() as stack:
         visit, args, kwargs = _enter(stack, unit, module, args, kwargs)
-        return visit.conclude(function(*args, **kwargs))
+        output = visit.conclude(function(*args, **kwargs))
+    if unit.scheme.own_batches and not in_backward():
+        unit.notice_changes()  # backward refuses a parameter that this forward made, rather than leave it unaveraged
+    return output
 
 
 def _enter(stack: contextlib.ExitStack[Any], unit: Unit, module: nn.Module, args: Any, kwargs: Any) -> Any:
     unit.end_unshard()
     if not in_backward():
         unit.expire()
+        unit.notice_changes()
     stack.enter_context(schedule.forward(unit))
     visit, unit.unfinished = unit.unfinished, None
     if visit is not None and not visit.can_serve(module):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.layout.placements import Shard
-from shardwise.models import entry
+from shardwise.models import entry, inputs
 from shardwise.models.build import Build, blocks_of
 from shardwise.parallel.activations import arranged, distributed, on_mesh
 from shardwise.parallel.context import zigzag
@@ -17,7 +17,7 @@ from shardwise.tensor.arguments import Args
 from shardwise.tensor.dtensor import DTensor, wrap
 
 # Masks, positions and labels stay whole, and each rank slices them. Images and sound have no sequence yet.
-_NO_SEQUENCE = ("mask", "position", "label", "cache", "past", "pixel", "features", "grid")
+_NO_SEQUENCE = (*inputs.COMPANIONS, "pixel", "pixels", "features", "grid")
 
 
 def step(build: Build, axis: int) -> None:
@@ -29,7 +29,7 @@ def step(build: Build, axis: int) -> None:
 
 
 def _cut_input(mesh: DeviceMesh, axis: int, dim: int, name: str, x: Tensor) -> Tensor:
-    is_sequence = x.ndim == (3 if x.is_floating_point() else 2) and not any(word in name for word in _NO_SEQUENCE)
+    is_sequence = x.ndim == (3 if x.is_floating_point() else 2) and not inputs.has_word(name, _NO_SEQUENCE)
     return _cut(x, mesh, axis, dim) if is_sequence else x
 
 

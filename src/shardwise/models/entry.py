@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
@@ -20,24 +21,20 @@ from shardwise.base.text import show_type
 from shardwise.comm import agreement
 from shardwise.comm.device_mesh import DeviceMesh
 from shardwise.fsdp.module import FSDPModule, run_part
-from shardwise.layout import cut as cuts
-from shardwise.layout.layout import Layout
+from shardwise.fsdp.schedule import in_backward
 from shardwise.layout.mesh import Axes
-from shardwise.layout.placements import Replicate, Shard
+from shardwise.layout.placements import Placement, Replicate, Shard
+from shardwise.models import inputs
 from shardwise.models.build import InputStep, blocks_of
-from shardwise.parallel.activations import distributed
 from shardwise.tensor.arguments import Args, Kwargs, leaves, map_leaves
-from shardwise.tensor.compiler.nodes import one_node
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.random.stream import first_rank_stream
 
 COMPARED_CALLS = 3
 _ENTRY = "_shardwise_entry"
 
-# These stay plain. Each rank slices what it needs, and the model can branch on their values with nothing sent.
-_SIDE_INPUTS = ("mask", "position", "label", "cache", "past")
-
 _inside = contextvars.ContextVar("inside", default=False)
+_rows: contextvars.ContextVar[int | None] = contextvars.ContextVar("rows", default=None)  # of the outermost call
 _generating = contextvars.ContextVar("generating", default=False)
 
 
@@ -47,6 +44,14 @@ def is_generating() -> bool:
 
 def entry_of(module: nn.Module) -> Entry | None:
     return vars(module).get(_ENTRY)
+
+
+def wrap_method(module: nn.Module, name: str, wrapper: Callable[..., Any], *bound: Any) -> Any:
+    """With a partial, which is copied and pickled along with the model, and shows the method's signature."""
+    method = getattr(module, name)
+    names = "__module__", "__name__", "__qualname__", "__doc__"  # annotations may hold code, which does not pickle
+    vars(module)[name] = functools.update_wrapper(functools.partial(wrapper, method, *bound), method, names, ())
+    return vars(module)[name]
 
 
 def _ways_in(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module | None]]:
@@ -86,10 +91,12 @@ class Entry:
     def __init__(self, mesh: DeviceMesh, batch_axes: Axes, batch_dim: int, input_steps: Sequence[InputStep]) -> None:
         self.mesh, self.batch_axes, self.batch_dim, self.input_steps = mesh, batch_axes, batch_dim, input_steps
         self.compared = self.holds = 0
-        self.is_permanent = False
+        self.is_permanent = self._has_warned = False
+        self._hooks: list[Any] = []
         self._wrapped: list[tuple[nn.Module, str, Any, Any]] = []  # with the wrapper, and the attribute that it hides
 
     def install(self, model: nn.Module) -> None:
+        is_first = not any(map(entry_of, model.modules()))
         for module, owner in _ways_in(model):
             if entry_of(module) is None:
                 vars(module)[_ENTRY] = self
@@ -97,17 +104,18 @@ class Entry:
                 names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
                 self._wrap(module, "forward", self.forward, module, owner, names)
                 if _generates(module):
-                    self._wrap(module, "generate", self.generate, module, owner)
+                    self._wrap(module, "generate", self.generate, owner)
+        if is_first and self.batch_axes:
+            self._hooks = [b.register_forward_pre_hook(self._check_split, with_kwargs=True) for b in blocks_of(model)]
 
     def _wrap(self, module: nn.Module, name: str, wrapper: Callable[..., Any], *bound: Any) -> None:
-        """With a partial, which is copied along with the model and shows the method's signature."""
-        method = getattr(module, name)
-        wrapped = functools.update_wrapper(functools.partial(wrapper, method, *bound), method, updated=())
-        self._wrapped.append((module, name, wrapped, vars(module).get(name)))
-        vars(module)[name] = wrapped
+        hidden = vars(module).get(name)
+        self._wrapped.append((module, name, wrap_method(module, name, wrapper, *bound), hidden))
 
     def hold(self, change: int) -> None:
         self.holds += change
+        while self._hooks and not self.holds:
+            self._hooks.pop().remove()
         while self._wrapped and not self.holds:
             module, name, wrapper, hidden = self._wrapped.pop()
             vars(module).pop(_ENTRY, None)
@@ -120,22 +128,30 @@ class Entry:
             return method(*args, **kwargs)
         if is_dynamo_compiling():
             return self._call(method, names, args, kwargs)
-        is_model = _generates(module) or module is self._wrapped[0][0]
         if owner is not None:
             method = functools.partial(run_part, owner, module, method)
         if _inside.get():
             output = self._call(method, names, args, kwargs)
         else:
-            with _Entered(self, (args, kwargs)):
+            with _Entered(self, _named(names, args, kwargs)):
                 output = self._call(method, names, args, kwargs)
-        return _with_whole_logits(output) if is_generating() and is_model else output
+        gives_logits = is_generating() and (_generates(module) or module is self._wrapped[0][0])
+        return _with_whole_logits(output) if gives_logits else output
 
     def _call(self, method: Any, names: Sequence[str], args: Args, kwargs: Kwargs) -> Any:
-        if self.batch_axes or self.input_steps:
-            args, kwargs = self._laid_out(names, args, kwargs)
-        return method(*args, **kwargs)
+        """This depends on the arguments alone, so a checkpoint's recomputation does as its forward did."""
+        if not (self.batch_axes or self.input_steps):
+            return method(*args, **kwargs)
+        named = _named(names, args, kwargs)
+        lead = inputs.leading(inputs.tensors_in(named))
+        substitution = inputs.Substitution(functools.partial(self._laid_out, lead))
+        values = substitution.of(named)
+        keywords = {name: x for (name, _), x in zip(named[len(args) :], values[len(args) :])}
+        output = method(*values[: len(args)], **{name: keywords[name] for name in kwargs})
+        substitution.carry_back()
+        return output
 
-    def generate(self, method: Any, module: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, method: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Only the model runs distributed. The search around it runs on plain tensors, alike on every rank."""
         if not self.holds:
             return method(*args, **kwargs)
@@ -144,21 +160,20 @@ class Entry:
         if _generating.get():
             return method(*args, **kwargs)
         args, kwargs = _whole((args, kwargs))
-        with _Entered(self, (args, kwargs)), _set(_generating):
+        with _Entered(self, _named((), args, kwargs)), _set(_generating, True):
             return _whole(method(*args, **kwargs))
 
-    def compare(self, inputs: Any) -> None:
+    def compare(self, tensors: Sequence[Tensor]) -> None:
         if self.compared >= COMPARED_CALLS and not state.checked:
             return
-        mesh, plain = self.mesh, [x for x in leaves(inputs) if not isinstance(x, DTensor)]
+        mesh, plain = self.mesh, [x for x in tensors if not isinstance(x, DTensor)]
         differing = agreement.dissenters(b"".join(sorted(map(_digest, plain))), mesh.everyone)
         if not differing:
             self.compared += 1
             return
-        placements = [Shard(self.batch_dim) if axis in self.batch_axes else Replicate() for axis in range(mesh.ndim)]
         own_part = (
             " To pass each rank's own part instead, wrap every tensor of it, labels and masks too:\n"
-            f"    shardwise.DTensor.from_local(part, mesh, {placements})"
+            f"    shardwise.DTensor.from_local(part, mesh, {self._placements()})"
         )
         raise ShardwiseValueError(
             f"Ranks {differing} passed other plain tensors to the model than rank {mesh.grid.ranks[0]} did. Here their "
@@ -168,42 +183,58 @@ class Entry:
             "shardwise.distribute_loader(loader, model)." + (own_part if self.batch_axes else "")
         )
 
-    def _laid_out(self, names: Sequence[str], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        named = [*zip([*names, *[""] * len(args)], args), *kwargs.items()]
-        main = [x for name, value in named if not _is_side_input(name) for x in leaves(value)]
-        rows = next((x.shape[self._dim(x)] for x in main if x.ndim), None)
-        done: dict[int, Tensor] = {}  # attention tells self-attention by `query is key`
-
-        def lay_out(name: str, x: Tensor) -> Tensor:
-            if id(x) not in done:
-                is_batch = self.batch_axes and x.ndim and x.shape[self._dim(x)] == rows and not _is_side_input(name)
-                is_whole = is_batch and not isinstance(x, DTensor)
-                new = _cut_batch(x, self.mesh, self._dim(x), self.batch_axes) if is_whole else x
-                for step in self.input_steps:
-                    new = step(name, new)
-                done[id(x)] = new
-            return done[id(x)]
-
-        values = [map_leaves(functools.partial(lay_out, name), x) for name, x in named]
-        values = [old if _is_container_kept(old, new) else new for (_, old), new in zip(named, values)]
-        return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :]))
-
     def _dim(self, x: Tensor) -> int:
         return min(self.batch_dim, x.ndim - 1)
+
+    def rows(self, tensors: Sequence[tuple[str, Tensor]]) -> int | None:
+        lead = inputs.leading(tensors)
+        return None if lead is None else lead.shape[self._dim(lead)]
+
+    def _laid_out(self, lead: Tensor | None, name: str, x: Tensor) -> Tensor:
+        """Whatever has as many rows as the batch is cut with it. A wrong guess costs speed, never a value."""
+        if self.batch_axes and lead is not None and x.ndim:
+            rows = lead.shape[self._dim(lead)]
+            if x is lead or (rows > 1 and x.shape[self._dim(x)] == rows):
+                x = inputs.cut_rows(x, lead, self.mesh, self.batch_dim, self.batch_axes)
+        for step in self.input_steps:
+            x = step(name, x)
+        return x
+
+    def _check_split(self, block: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        if is_dynamo_compiling() or self._has_warned:
+            return
+        x = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
+        if x is None or x.ndim < 2 or inputs.is_split(x, self.mesh, self.batch_axes) or is_generating():
+            return
+        rows = x.shape[self._dim(x)]
+        if rows > 1 and _rows.get() in (None, rows) and not in_backward():  # else it is not the batch
+            self._has_warned = True
+            warnings.warn(
+                f"A {type(block).__name__} got an input of shape {tuple(x.shape)} that is not cut by rows, so all "
+                f"{self.mesh.grid.size(self.batch_axes)} data-parallel ranks repeat its work. The result is right. To "
+                "split the work, call the model or its backbone with the batch in tensors, lists, mappings or "
+                f"dataclasses, or cut the input with shardwise.distribute_tensor(x, mesh, {self._placements()}).",
+                stacklevel=2,
+            )
+
+    def _placements(self) -> list[Placement]:
+        return [Shard(self.batch_dim) if axis in self.batch_axes else Replicate() for axis in range(self.mesh.ndim)]
 
 
 class _Entered:
     """The outermost call of a model."""
 
-    def __init__(self, entry: Entry, inputs: Any) -> None:
-        self.entry, self.inputs = entry, inputs
+    def __init__(self, entry: Entry, named: inputs.Named) -> None:
+        self.entry, self.named = entry, named
 
     def __enter__(self) -> None:
         mesh, self.stack = self.entry.mesh, contextlib.ExitStack()
-        self.entry.compare(self.inputs)
+        tensors = inputs.tensors_in(self.named)
+        self.entry.compare([x for _, x in tensors])
         # Dropout, noise and sampling on plain tensors must agree too, however the ranks were seeded.
         self.stack.enter_context(first_rank_stream(mesh, mesh.device, None))
-        self.stack.enter_context(_set(_inside))
+        self.stack.enter_context(_set(_inside, True))
+        self.stack.enter_context(_set(_rows, self.entry.rows(tensors)))
 
     def __exit__(self, *exception: object) -> None:
         self.stack.close()
@@ -214,24 +245,15 @@ torch_private.skip_frames(_Entered.__enter__.__code__, and_callees=True)
 torch_private.skip_frames(_Entered.__exit__.__code__, and_callees=True)
 
 
-@one_node
-def _cut_batch(x: Tensor, mesh: DeviceMesh, dim: int, axes: Axes) -> DTensor:
-    layout = Layout.replicated(mesh.grid, x.shape).with_cut(dim, cuts.chunked(x.shape[dim], mesh.grid, axes))
-    return distributed(x.to(mesh.device), mesh)._relayout(layout)
-
-
-def _is_side_input(name: str) -> bool:
-    return any(word in name for word in _SIDE_INPUTS)
-
-
-def _is_container_kept(old: Any, new: Any) -> bool:
-    """The caller's own list or dict goes in if nothing in it changed, since the model may fill it."""
-    return all(a is b for a, b in zip(leaves(old), leaves(new)))
+def _named(names: Sequence[str], args: Args, kwargs: Kwargs) -> list[tuple[str, Any]]:
+    """In the order of the signature, which starts with the main input."""
+    keywords = [name for name in names if name in kwargs] + [name for name in kwargs if name not in names]
+    return [*zip([*names, *[""] * len(args)], args), *((name, kwargs[name]) for name in keywords)]
 
 
 @contextlib.contextmanager
-def _set(flag: contextvars.ContextVar[bool]) -> Iterator[None]:
-    token = flag.set(True)
+def _set(flag: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    token = flag.set(value)
     try:
         yield
     finally:

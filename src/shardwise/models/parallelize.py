@@ -16,7 +16,16 @@ from shardwise.fsdp.api import shard_modules
 from shardwise.fsdp.module import FSDPModule
 from shardwise.fsdp.policies import MixedPrecisionPolicy
 from shardwise.layout.mesh import Axes
-from shardwise.models import context_parallel, entry, expert_parallel, first_values, probe, report, tensor_parallel
+from shardwise.models import (
+    context_parallel,
+    entry,
+    expert_parallel,
+    first_values,
+    probe,
+    report,
+    resizing,
+    tensor_parallel,
+)
 from shardwise.models.build import Build, blocks_of, usual_batch_dim
 from shardwise.models.channels import Channels
 from shardwise.models.recompute import recompute_blocks
@@ -102,6 +111,7 @@ def parallelize(
     way_in = entry.Entry(mesh, tuple(sorted(build.batch_axes)), batch_dim, build.input_steps)
     way_in.holds, way_in.is_permanent = 1, True
     way_in.install(model)
+    resizing.install(model, mesh)
     model.parallel_plan = report.describe(model, mesh)  # type: ignore[assignment]
     if "tp" in active and not overrides:
         _warn_if_little_is_cut(model)

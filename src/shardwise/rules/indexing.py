@@ -17,7 +17,7 @@ from shardwise.rules.form import Call, Dim, Function, Label, Misfit, Operand, Ru
 from shardwise.rules.registry import rule
 from shardwise.rules.tools import positions
 from shardwise.rules.tools.shapes import broadcast
-from shardwise.rules.tools.stages import whole_along
+from shardwise.rules.tools.stages import relayout, whole_along
 
 aten = torch.ops.aten
 SUM, MEAN, MAX = range(3)  # the modes of `embedding_bag`
@@ -179,8 +179,10 @@ class Indexed:
 
 
 @rule("_unsafe_index")
-def index(call: Call) -> Rule:
+def index(call: Call) -> Rule | Function:
     indexed = Indexed(call.self, call.indices)
+    if _is_row_by_row(call.self, call.indices, indexed):
+        return _row_by_row
 
     def kernel(site: Site) -> Function | None:
         def pick(x: Tensor, indices: Sequence[Any]) -> Tensor:
@@ -190,6 +192,24 @@ def index(call: Call) -> Rule:
         return pick if any(map(site.is_cut, indexed.dims)) else None
 
     return Rule(indexed.operands, [indexed.result], reduced=indexed.dims, kernel=kernel)
+
+
+def _is_row_by_row(x: Operand, indices: Sequence[Operand | None], indexed: Indexed) -> bool:
+    """Whether this looks like `mask[rows[:, None], columns]`, on integers or booleans that are cut by rows."""
+    rows = indices[0]
+    if rows is None or x.dtype.is_floating_point or x.dtype.is_complex or x.layout.partial or not x.layout.cuts[0]:
+        return False
+    is_outer = len(indexed.dims) == x.ndim > 1 and rows.ndim == len(indexed.shape) > 1
+    is_whole = all(index is None or index.layout.is_replicated for index in indices)
+    return is_outer and is_whole and rows.shape[0] == rows.numel == x.shape[0] and math.prod(indexed.shape) <= x.numel
+
+
+def _row_by_row(x: Any, indices: Sequence[Any]) -> Tensor:
+    """The result stays cut by rows. As a sum it would become whole, and so would a B x T x T mask made from it."""
+    picked: Any = aten.index.Tensor(whole_along(x, range(x.ndim)), indices)
+    if picked._layout.mesh != x._layout.mesh:
+        return picked
+    return relayout(picked, picked._layout.with_cut(0, x._layout.cuts[0])).clone()
 
 
 def unravelled(index: Tensor, shape: Sequence[int]) -> list[Tensor]:

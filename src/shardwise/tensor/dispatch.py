@@ -17,7 +17,7 @@ from torch import Tensor
 from shardwise.base import errors, torch_private
 from shardwise.base.modes import state
 from shardwise.tensor import audit, bindings, plan_cache, planning, rebinding
-from shardwise.tensor.arguments import Args, Kwargs, leaves, passing
+from shardwise.tensor.arguments import Args, Kwargs, leaves, map_leaves, passing
 from shardwise.tensor.compiler import traced
 from shardwise.tensor.dtensor import DTensor, Traced, wrap
 from shardwise.tensor.interception import Interception, NeedsWholeOperands
@@ -133,6 +133,11 @@ def call(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -
 def _call_function(func: Any, args: Args, kwargs: Kwargs, key: Key, floats: list[Any], count: int) -> Any:
     """Runs a function that is no operator, by dispatching each operator that it calls."""
     if torch_private.are_functorch_transforms_active():
+        is_exact = not any(x.is_floating_point() or x.is_complex() for x in leaves((args, kwargs), DTensor))
+        if is_exact and getattr(func, "__name__", "") == "custom_function_call":
+            # This is how a padding mask is indexed under `vmap`. It has no gradient to follow.
+            args, kwargs = map_leaves(DTensor.full_tensor, (args, kwargs), DTensor)
+            return func(*args, **kwargs)
         raise errors.ShardwiseNotImplementedError(
             f"{audit.name_of(func)} got a DTensor from outside a torch.func transform such as vmap or grad, which "
             "cannot follow it. Use a batch dim and torch.autograd.grad, or pass the transform full_tensor()."

@@ -44,6 +44,8 @@ def set_data(tensor: DTensor, value: Tensor) -> None:
     if value.shape == old.shape and (value._spec.mesh is not old.mesh or value._layout != old.layout):
         spec = spec_of(old.mesh, old.layout, None, value.dtype, value.device)
         value = wrap(redistribute.conform(value, spec).clone(memory_format=torch.contiguous_format), spec)
+    if value.shape != old.shape:
+        tensor.grad = None  # its pieces would be read by the new layout
     spec = value._spec.replace(batch_axes=old.batch_axes)
     rebind(tensor, _with_data(tensor._local, autograd.local_of(value)), spec)
     tensor._cell, tensor._mirror = aliasing.cell_of(value), None

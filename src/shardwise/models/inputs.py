@@ -1,0 +1,173 @@
+"""The tensors among a model's arguments: finding them in any container, and cutting them by rows."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.layout import cut as cuts
+from shardwise.layout.mesh import Axes
+from shardwise.parallel.activations import distributed, on_mesh
+from shardwise.tensor import aliasing
+from shardwise.tensor.arguments import rebuild
+from shardwise.tensor.compiler.nodes import one_node
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.meshes import layout_on
+
+Named = Sequence[tuple[str, Any]]
+Change = Callable[[str, Tensor], Tensor]
+
+# Names only ever save work. A cache that was cut would be copied back at every token.
+CACHES = ("cache", "caches", "past")
+# These are asked last how many rows the batch has, since they often have one row for all, or none.
+COMPANIONS = ("mask", "masks", "position", "positions", "label", "labels")
+
+_ATOMS = (int, float, bool, str, type(None))
+
+
+def has_word(name: str, words: Sequence[str]) -> bool:
+    return any(word in words for word in name.split("_"))
+
+
+def tensors_in(named: Named) -> list[tuple[str, Tensor]]:
+    """Each with the nearest key or field name above it. Caches are left out."""
+    found = []
+
+    def note(name: str, x: Tensor) -> Tensor:
+        found.append((name, x))
+        return x
+
+    Substitution(note).of(named)
+    return found
+
+
+class Substitution:
+    """Changes the tensors in copies of their containers. What the model does to the copies can be carried back."""
+
+    def __init__(self, change: Change) -> None:
+        self._change = change
+        self._done: dict[int, Any] = {}  # also since attention tells self-attention by `query is key`
+        self._tensors: list[tuple[Tensor, DTensor, int]] = []
+        self._containers: list[tuple[Any, Any, dict[Any, Any]]] = []
+
+    def of(self, named: Named) -> list[Any]:
+        return [self._changed(name, value) for name, value in named]
+
+    def _changed(self, name: str, value: Any) -> Any:
+        if type(value) in _ATOMS or has_word(name, CACHES):
+            return value
+        if isinstance(value, Tensor):
+            if id(value) not in self._done:
+                new = self._done[id(value)] = self._change(name, value)
+                if new is not value and isinstance(new, DTensor) and not is_dynamo_compiling():
+                    self._tensors.append((value, new, aliasing.cell_of(new).writes))
+            return self._done[id(value)]
+        if isinstance(value, tuple):
+            items = self.of(list(zip(getattr(value, "_fields", [name] * len(value)), value)))
+            return value if all(new is old for new, old in zip(items, value)) else rebuild(type(value), items)
+        entries = _entries(value)
+        if not entries:
+            return value
+        if id(value) not in self._done:
+            self._done[id(value)] = value  # it may contain itself
+            changed = {key: self._changed(key if isinstance(key, str) else name, x) for key, x in entries.items()}
+            if any(changed[key] is not x for key, x in entries.items()):
+                twin = self._done[id(value)] = _copy_with(value, changed)
+                self._containers.append((value, twin, _entries(twin)))
+        return self._done[id(value)]
+
+    def carry_back(self) -> None:
+        """The caller sees what the model wrote to a tensor or put into a container, as on one device."""
+        for original, new, writes in self._tensors:
+            if aliasing.cell_of(new).writes != writes:
+                original.copy_(new if isinstance(original, DTensor) else new.full_tensor())
+        for original, twin, before in self._containers:
+            now = _entries(twin)
+            if len(now) != len(before) or any(key not in before or before[key] is not x for key, x in now.items()):
+                own = _entries(original)
+                unchanged = {id(before[key]): own[key] for key in before if key in own}
+                _refill(original, {key: unchanged.get(id(x), x) for key, x in now.items()})
+
+
+def _entries(value: Any) -> dict[Any, Any]:
+    """A mapping that is no dict is opened by its attributes, since its copy would share the dict behind it."""
+    if isinstance(value, list):
+        return dict(enumerate(value))
+    if isinstance(value, dict):
+        return dict(value.items())
+    if isinstance(value, nn.Module):
+        return {}
+    is_record = dataclasses.is_dataclass(type(value))
+    if hasattr(value, "__dict__") and (is_record or isinstance(value, (Mapping, types.SimpleNamespace))):
+        return dict(vars(value))
+    if is_record:
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return dict(value) if isinstance(value, Mapping) else {}
+
+
+def _copy_with(value: Any, entries: dict[Any, Any]) -> Any:
+    if type(value) is list:
+        return list(entries.values())
+    if type(value) is dict or (
+        isinstance(value, Mapping) and not (isinstance(value, dict) or hasattr(value, "__dict__"))
+    ):
+        return entries
+    is_builtin = isinstance(value, (list, dict, types.SimpleNamespace))
+    twin = copy.copy(value) if is_builtin else object.__new__(type(value))
+    _refill(twin, entries)
+    return twin
+
+
+def _refill(value: Any, entries: dict[Any, Any]) -> None:
+    if isinstance(value, list):
+        value[:] = entries.values()
+    elif isinstance(value, dict) or (isinstance(value, Mapping) and not hasattr(value, "__dict__")):
+        for key in [key for key in value if key not in entries]:
+            del value[key]  # type: ignore[attr-defined]
+        for key, x in entries.items():
+            value[key] = x  # type: ignore[index]
+    else:
+        for key, x in entries.items():
+            object.__setattr__(value, key, x)  # a dataclass may be frozen
+
+
+def leading(tensors: Sequence[tuple[str, Tensor]]) -> Tensor | None:
+    """The tensor that says how many rows the batch has."""
+    candidates = [(name, x) for name, x in tensors if x.ndim]
+    main = [x for name, x in candidates if not has_word(name, COMPANIONS)]
+    return main[0] if main else candidates[0][1] if candidates else None
+
+
+@one_node
+def cut_rows(x: Tensor, lead: Tensor, mesh: DeviceMesh, dim: int, axes: Axes) -> Tensor:
+    """`x` cut over `axes` as `lead` is, or else evenly. A DTensor that they cut already stays as it is."""
+    if is_split(x, mesh, axes) or x.layout is not lead.layout:
+        return x
+    whole = x if isinstance(x, DTensor) else distributed(x.to(mesh.device), mesh)
+    layout, dim_of_x = layout_on(whole._spec, mesh), min(dim, x.ndim - 1)
+    if layout is None or layout.cuts[dim_of_x]:
+        return x
+    cut = cuts.chunked(x.shape[dim_of_x], mesh.grid, axes)
+    if isinstance(lead, DTensor) and (theirs := layout_on(lead._spec, mesh)):
+        given = theirs.cuts[min(dim, lead.ndim - 1)]
+        cut = given if tuple(sorted(cuts.axes_of(given))) == axes else cut
+    layout = layout._replace(
+        partial=tuple(entry for entry in layout.partial if entry[0] not in axes),
+        marked=tuple(axis for axis in layout.marked if axis not in axes),
+    )
+    # A copy, since a write to a slice would reach only this rank's rows of the caller's tensor.
+    return on_mesh(whole, mesh)._relayout(layout.with_cut(dim_of_x, cut)).clone()
+
+
+def is_split(x: Tensor, mesh: DeviceMesh, axes: Axes) -> bool:
+    if not isinstance(x, DTensor):
+        return False
+    layout = layout_on(x._spec, mesh)
+    return layout is None or not set(axes).isdisjoint(layout.cut_axes)

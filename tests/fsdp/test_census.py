@@ -1,0 +1,60 @@
+"""Parameters and modules that arrive after `fully_shard`."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from shardwise import DTensor, ShardwiseError, fully_shard
+from tests.oracle import same
+from tests.ranks import on_ranks
+
+CHANGES = {
+    "replaced": lambda m: m.__setitem__(1, nn.Linear(3, 5)),
+    "inserted": lambda m: m[0].insert(0, nn.Linear(3, 3)),
+    "filled": lambda m: setattr(m[1], "bias", nn.Parameter(torch.randn(2))),
+    "reshaped": lambda m: setattr(m[1].weight, "data", torch.randn(7, 3)),
+    "parametrized": lambda m: nn.utils.parametrizations.weight_norm(m[1]),
+}
+
+
+@pytest.mark.parametrize("by_parts", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+@on_ranks(2)
+def test_late_parameters_are_averaged(mesh, change, by_parts):
+    reference, x = nn.Sequential(nn.Sequential(nn.Linear(3, 3)), nn.Linear(3, 2, bias=False)), torch.randn(4, 3)
+    model = copy.deepcopy(reference)
+    fully_shard(model[0], mesh=mesh)
+    model = copy.deepcopy(fully_shard(model, mesh=mesh))
+    for each, own in ((model, x.chunk(2)[mesh.get_rank()]), (reference, x)):
+        each(own)
+        torch.manual_seed(1)
+        CHANGES[change](each)
+        (each[1](each[0](own)) if by_parts else each(own)).square().mean().backward()
+    assert all(isinstance(p, DTensor) for p in model.parameters())
+    same([p.grad for p in model.parameters()], [p.grad for p in reference.parameters()])
+
+
+@on_ranks(2)
+def test_ignored_parameters_stay_out_and_replicas_agree(mesh):
+    model = nn.Sequential(nn.Linear(3, 3))
+    fully_shard(model, mesh=mesh, ignored_params=[model[0].bias])
+    model.append(nn.Linear(3, 3))
+    nn.init.constant_(model[1].weight, mesh.get_rank() + 1)
+    model(torch.ones(3))
+    assert type(model[0].bias) is nn.Parameter
+    same(model[1].weight, torch.ones(3, 3))
+
+
+@on_ranks(2)
+def test_a_parameter_made_in_forward_is_not_left_unaveraged(mesh):
+    class Growing(nn.Linear):
+        def forward(self, x):
+            if not hasattr(self, "gain"):
+                self.gain = nn.Parameter(torch.ones(2))
+            return super().forward(x) * self.gain
+
+    model = fully_shard(Growing(2, 2), mesh=mesh)
+    with pytest.raises(ShardwiseError, match="Run the forward again"):
+        model(torch.ones(2)).sum().backward()
