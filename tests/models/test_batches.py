@@ -11,6 +11,8 @@ import shardwise
 from shardwise import ColwiseParallel, DTensor, RowwiseParallel, fully_shard, parallelize_module
 from shardwise.base.errors import ShardwiseError
 from shardwise.models.batches import batch_layout, whole_batches
+from tests.models import zoo
+from tests.models.compare import check_generation
 from tests.ranks import on_ranks
 
 
@@ -134,3 +136,29 @@ def test_a_plain_model_has_no_layout():
     model = Net()
     with whole_batches(model):
         assert batch_layout(model) is None and "forward" not in vars(model)
+
+
+@pytest.mark.parametrize("wrapper", ["peft", "compile", "class"])
+@on_ranks(2)
+def test_through_a_wrapper(mesh, wrapper):
+    import peft
+
+    def wrapped(model, distribute):
+        if wrapper == "class":
+            return shardwise.FullyShardedDataParallel(model, device_mesh=mesh) if distribute else model
+        for part in (*model.model.layers, model) if distribute else ():
+            fully_shard(part, mesh=mesh)
+        if wrapper == "compile":
+            return torch.compile(model, backend="eager") if distribute else model
+        torch.manual_seed(1)
+        config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    plain, batch = zoo.build("llama", num_hidden_layers=1), zoo.batch("llama")
+    model, reference = wrapped(copy.deepcopy(plain), True), wrapped(plain, False)
+    assert batch_layout(model) == (mesh, (0,), 0)
+    with whole_batches(model):
+        model(**batch).loss.backward()
+        check_generation(model, reference, {"input_ids": batch["input_ids"]})
+    reference(**batch).loss.backward()
+    assert_same_gradients(model, reference)

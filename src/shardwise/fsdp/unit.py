@@ -112,7 +112,7 @@ class Unit:
         while unit is not None and not unit.users:
             if unit._census.is_outdated():
                 unit.catch_up()
-            unit = unit._outer and unit._outer()
+            unit = unit._outer() if unit._outer else None
 
     def catch_up(self) -> None:
         """Takes in the parameters that its modules have gained, and lets go of those of modules that are gone."""
