@@ -63,6 +63,7 @@ _PATHS = {
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
+    "without_python_dispatcher": "torch._C:_DisablePythonDispatcher",
     "EffectType": "torch._library.effects:EffectType",
     "OutputGraph": "torch._dynamo.output_graph:OutputGraph",
     "TensorVariable": "torch._dynamo.variables.tensor:TensorVariable",

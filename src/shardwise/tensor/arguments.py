@@ -25,6 +25,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any, kind: Any = Tensor) -
         return function(value)
     if isinstance(value, tuple) and leaves(value, kind):
         return rebuild(container, [map_leaves(function, item, kind) for item in value])
+    if isinstance(value, list) and leaves(value, kind):  # as Dynamo's own, in which it passes every list
+        return [map_leaves(function, item, kind) for item in value]
     return value
 
 
@@ -42,7 +44,7 @@ def leaves(value: Any, kind: Any = Tensor) -> list[Any]:
 def _collect(items: Iterable[Any], kind: Any, found: list[Any]) -> None:
     for item in items:
         container = type(item)
-        if container is list or isinstance(item, tuple):
+        if container is list or isinstance(item, (tuple, list)):
             _collect(item, kind, found)
         elif container is dict:
             _collect(item.values(), kind, found)

@@ -55,6 +55,8 @@ def describe(values: Iterable[Any], key: Key, operands: list[Any], floats: list[
             strides = value.stride() if value.layout is torch.strided else value.layout
             key.append((value.shape, strides, value.dtype, value.device))
             operands.append(value)
+        elif isinstance(value, list):
+            describe((list(value),), key, operands, floats)
         else:
             key.append(_UNCACHEABLE)
             operands += leaves(value)

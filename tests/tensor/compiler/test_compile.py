@@ -226,3 +226,15 @@ def test_results_that_share_memory_forget_a_reduction_together(mesh):
     view.abs()
     base.data.mul_(2)
     same(view.abs(), (x * 4).view(-1).abs())
+
+
+@on_ranks(2)
+def test_a_list_of_operands(mesh):
+    def joined(x):
+        return torch.cat([x.new_empty(0), x, torch.ones(3, 2)], -1)
+
+    x = torch.randn(3, 4)
+    compiled = torch.compile(joined, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(
+        compiled(shardwise.distribute_tensor(x, mesh, [shardwise.Shard(0)])).full_tensor(), joined(x)
+    )

@@ -135,7 +135,8 @@ def _run_on_examples(function: Callable[..., Any], args: Args, kwargs: Kwargs) -
 
     traces, trace.active[:] = list(trace.active), []  # these collectives are not made
     try:
-        with lowering():
+        # On meta tensors, Dynamo's Python dispatcher gives an unreduced cross entropy the shape of a reduced one.
+        with lowering(), torch_private.without_python_dispatcher():
             return without_modes(run)
     finally:
         trace.active[:] = traces
