@@ -138,7 +138,7 @@ def test_a_plain_model_has_no_layout():
         assert batch_layout(model) is None and "forward" not in vars(model)
 
 
-@pytest.mark.parametrize("wrapper", ["peft", "compile", "class"])
+@pytest.mark.parametrize("wrapper", ["peft", pytest.param("compile", marks=pytest.mark.slow), "class"])
 @on_ranks(2)
 def test_through_a_wrapper(mesh, wrapper):
     import peft
