@@ -52,10 +52,11 @@ def test_what_would_mix_shards_up_is_refused(mesh):
     calls = {
         "only some ranks": lambda: dist.send(x, mesh.get_rank() ^ 1),
         "another result": lambda: dist.reduce(x, 0),
-        "not in this group": lambda: dist.all_reduce(x, group=mesh.get_group("dp")),
+        "not in this group": lambda: dist.all_gather([want.clone(), want.clone()], x, mesh.get_group("dp")),
     }
     for reason, call in calls.items():
         with pytest.raises(ShardwiseError, match=f"{reason}.*full_tensor"):
             call()
     dist.all_reduce(x, group=mesh.get_group("tp"))
-    same(x, 2 * want)
+    dist.all_reduce(x, group=mesh.get_group("dp"))
+    same(x, 4 * want)

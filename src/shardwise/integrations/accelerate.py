@@ -36,9 +36,9 @@ SHARDS = "shardwise"  # the folder of the models and optimizers within a saved s
 
 
 @contextlib.contextmanager
-def as_one_process() -> Iterator[None]:
+def as_one_process(**more: Any) -> Iterator[None]:
     """Libraries also call Accelerate's free functions, such as `gather`, and those go by its process-wide state."""
-    view = {"distributed_type": DistributedType.NO, "num_processes": 1, "wait_for_everyone": dist.barrier}
+    view = {"distributed_type": DistributedType.NO, "num_processes": 1, "wait_for_everyone": dist.barrier, **more}
     before = [{name: table[name] for name in view if name in table} for table in _states()]
     for table in _states():
         table.update(view)
@@ -84,7 +84,9 @@ class Adapted(Accelerator):
         return super().prepare(*args, **kwargs)
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return (self if self._take_over(model) else super()).prepare_model(model, *args, **kwargs)
+        if self._take_over(model):
+            return self.prepare_model(model, *args, **kwargs)
+        return super().prepare_model(model, *args, **kwargs)
 
     def _take_over(self, model: nn.Module) -> bool:
         layout = None if isinstance(self, OneProgram) else batch_layout(model)
@@ -112,6 +114,8 @@ def take_over(accelerator: Any, layout: BatchLayout, kind: type[OneProgram]) -> 
 
 class OneProgram(Accelerator):
     batch_layout: BatchLayout
+    _models: list[nn.Module]
+    _optimizers: list[Any]
     _keeps_whole_batches = False  # a Trainer holds them only while it runs
 
     num_processes, use_distributed, distributed_type, multi_device = 1, False, DistributedType.NO, False

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
-from typing import TypeVar
+import pkgutil
+from typing import Any, TypeVar
 
 from shardwise.base.errors import ShardwiseTypeError
 
 T = TypeVar("T")
 
-# By the package and name of a base class: the module whose `Adapted` goes in front of it. Those later in the table go
-# in front of those before.
+# By the package and name of a base class, what goes in front of it. The last that fits counts.
 _ADAPTERS = {
-    ("accelerate", "Accelerator"): "accelerate",
-    ("transformers", "Trainer"): "trainer",
-    ("trl", "GRPOTrainer"): "trl",
-    ("trl", "RLOOTrainer"): "trl",
+    ("accelerate", "Accelerator"): "accelerate:Adapted",
+    ("transformers", "Trainer"): "trainer:Adapted",
+    ("trl", "DPOTrainer"): "trl:WithReference",
+    ("trl", "KTOTrainer"): "trl:WithReference",
+    ("trl", "GRPOTrainer"): "trl:Generating",
+    ("trl", "RLOOTrainer"): "trl:Generating",
 }
+_mixed: dict[tuple[type, type], Any] = {}
 
 
 def adapt(cls: type[T]) -> type[T]:
@@ -29,21 +30,20 @@ def adapt(cls: type[T]) -> type[T]:
     distributed, it is the stock class.
     """
     bases = {(base.__module__.partition(".")[0], base.__name__) for base in getattr(cls, "__mro__", ())}
-    found = [module for base, module in _ADAPTERS.items() if base in bases]
+    found = [adapter for base, adapter in _ADAPTERS.items() if base in bases]
     if not found:
         raise ShardwiseTypeError(
             f"adapt takes the class transformers.Trainer, accelerate.Accelerator, or a subclass, and got {cls!r}. "
             "Lightning and Fabric take a ShardwiseStrategy, from shardwise.integrations.lightning or .fabric."
         )
-    return mixed_in(importlib.import_module(f"{__package__}.{found[-1]}").Adapted, cls)
+    return mixed_in(pkgutil.resolve_name(f"{__package__}.{found[-1]}"), cls)
 
 
 adapt.__module__ = "shardwise"  # checkpoints name it
 
 
-@functools.cache
-def mixed_in(mixin: type, cls: type) -> type:
+def mixed_in(mixin: type, cls: type[T]) -> type[T]:
     """`cls` with `mixin` in front, under its own name, by which libraries know their classes."""
-    if issubclass(cls, mixin):
-        return cls
-    return type(cls.__name__, (mixin, cls), {"__module__": cls.__module__, "__doc__": cls.__doc__})
+    if not issubclass(cls, mixin) and (mixin, cls) not in _mixed:
+        _mixed[mixin, cls] = type(cls.__name__, (mixin, cls), {"__module__": cls.__module__, "__doc__": cls.__doc__})
+    return _mixed.get((mixin, cls), cls)

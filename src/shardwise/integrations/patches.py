@@ -13,18 +13,29 @@ _SAVE_FILE = "shardwise.integrations.pretrained:save_file", "It would hold all t
 _FLATTEN = "shardwise.integrations.pretrained:refuse_shards", "It reads a whole tensor from the address of a shard."
 _TO_DLPACK = "shardwise.tensor.raw_memory:to_dlpack", "It takes the wrapper's memory, and there is none."
 _SAVE = "shardwise.integrations.stock:refuse_to_save_shards", "It writes the first rank's shards alone."
+_GENERATION = (
+    "shardwise.integrations.stock:note_generation_batch",
+    "It derives sizes as if all ranks were data-parallel.",
+)
 _OWN_BATCHES = "Each rank gets its own batch, which ranks that share one must not."
 
 PATCHES = [
     Patch("torch:to_dlpack", *_TO_DLPACK),
     Patch("torch.utils.dlpack:to_dlpack", *_TO_DLPACK),
     Patch("safetensors.torch:_flatten_as_ptr", *_FLATTEN),
+    Patch(
+        "safetensors.torch:_is_complete",
+        "shardwise.integrations.pretrained:is_complete",
+        "load_model would refuse tied shards, as smaller than their shape.",
+    ),
     Patch("safetensors.torch:save_file", *_SAVE_FILE),
     Patch("transformers.modeling_utils:safe_save_file", *_SAVE_FILE),
     Patch("transformers.modeling_utils:PreTrainedModel.save_pretrained", *_SAVE_PRETRAINED),
     Patch("peft.peft_model:safe_save_file", *_SAVE_FILE),
     Patch("peft.peft_model:PeftModel.save_pretrained", *_SAVE_PRETRAINED),
     Patch("diffusers.models.modeling_utils:ModelMixin.save_pretrained", *_SAVE_PRETRAINED),
+    Patch("trl.trainer.grpo_config:GRPOConfig.__post_init__", *_GENERATION),
+    Patch("trl.trainer.rloo_config:RLOOConfig.__post_init__", *_GENERATION),
     Patch("accelerate.accelerator:save", *_SAVE),
     Patch("accelerate.checkpointing:save", *_SAVE),
     Patch("accelerate.utils.other:safe_save_file", *_SAVE_FILE),

@@ -9,6 +9,7 @@ from typing import Any
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.base.text import listed
 from shardwise.checkpoint import deferred, one_writer
+from shardwise.tensor.dtensor import held_by
 from shardwise.tensor.raw_memory import is_whole
 
 
@@ -71,3 +72,7 @@ def refuse_shards(original: Callable[..., Any], tensors: Any, *args: Any) -> Any
             "shardwise.full_state_dict(...) gives the first."
         )
     return original(tensors, *args)
+
+
+def is_complete(original: Callable[..., bool], tensor: Any) -> bool:
+    return original(held_by(tensor))

@@ -75,6 +75,12 @@ def _compare_batches(ranks: tuple[int, ...], model: nn.Module, args: Any, kwargs
         )
 
 
+def note_generation_batch(original: Callable[..., None], config: Any) -> None:
+    """Afterwards nobody can tell whether the user chose the batch, or the number of steps that it lasts."""
+    config._chosen_generation_batch_size = config.generation_batch_size
+    original(config)
+
+
 # Saving
 
 

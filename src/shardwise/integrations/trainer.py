@@ -42,6 +42,7 @@ def _as_one_program(name: str) -> Any:
 
 class Adapted(Trainer):
     _layout: BatchLayout | None = None
+    gather_function: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         model = next((x for x in (kwargs.get("model"), *args, *kwargs.values()) if isinstance(x, nn.Module)), None)
@@ -49,49 +50,46 @@ class Adapted(Trainer):
         if self._layout is None:
             super().__init__(*args, **kwargs)
             return
-        given = next((x for x in (*args, *kwargs.values()) if isinstance(x, TrainingArguments)), None)
-        if given is None:
-            raise ShardwiseValueError(f"A {type(self).__name__} for a distributed model needs its args. Pass them.")
-        ours = self._arguments_for_one_process(given, self._layout)
-        accelerate.join(self._layout)
-        with self._one_program(model):
-            super().__init__(
-                *[ours if x is given else x for x in args], **{k: ours if x is given else x for k, x in kwargs.items()}
-            )
+        with self._one_program(model), contextlib.ExitStack() as self._until_made:
+            super().__init__(*map(_own, args), **{name: _own(value) for name, value in kwargs.items()})
         _take_first_ranks_generators(self._layout)  # a subclass may have seeded each rank apart
 
-    def _arguments_for_one_process(self, given: Any, layout: BatchLayout) -> Any:
-        if given.fsdp or given.deepspeed or given.parallelism_config or given.auto_find_batch_size:
+    def create_accelerator_and_postprocess(self) -> None:
+        """This is where a trainer has its final arguments, and has not yet used them."""
+        if self._layout is None:
+            return super().create_accelerator_and_postprocess()
+        self._until_made.enter_context(accelerate.as_one_process())  # making arguments resets Accelerate's state
+        self._count_whole_batches(self.args, self._layout)
+        super().create_accelerator_and_postprocess()
+        accelerate.take_over(self.accelerator, self._layout, _TrainersAccelerator)
+        options = getattr(self.gather_function, "keywords", {})
+        self.gather_function = functools.partial(self.accelerator.gather_for_metrics, **options)
+
+    def _count_whole_batches(self, args: Any, layout: BatchLayout) -> None:
+        """Makes `args` those of one process with the same batches."""
+        if args.fsdp or args.deepspeed or args.parallelism_config or args.auto_find_batch_size:
             raise ShardwiseValueError(
                 "The model's mesh says how the work is split, so leave fsdp, deepspeed, parallelism_config and "
                 "auto_find_batch_size out of the arguments."
             )
-        args = copy.copy(given)
-        args._per_device = getattr(given, "_per_device", {name: getattr(given, name) for name in _BATCH_SIZES})
-        for name, rows in args._per_device.items():
-            setattr(args, name, rows * layout.mesh.grid.size(layout.axes))
-        args._n_gpu, args._setup_devices = min(given.n_gpu, 1), layout.mesh.device
+        before, args._data_ranks = getattr(args, "_data_ranks", 1), layout.mesh.grid.size(layout.axes)
+        for name in _BATCH_SIZES:  # they may be those of another adapted trainer
+            setattr(args, name, getattr(args, name) * args._data_ranks // before)
+        args._n_gpu, args._setup_devices = min(args.n_gpu, 1), layout.mesh.device
         args.log_on_each_node = args.save_on_each_node = False
-        return args
 
     @contextlib.contextmanager
     def _one_program(self, model: Any) -> Iterator[None]:
         if self._layout is None:
             yield
             return
+        accelerate.join(self._layout)
         with accelerate.as_one_process(), whole_batches(model):
             yield
         self._layout.mesh.root.everyone.barrier()  # what the first rank wrote is there when any rank returns
 
     train, evaluate, predict = _as_one_program("train"), _as_one_program("evaluate"), _as_one_program("predict")
     save_model = _as_one_program("save_model")
-
-    def create_accelerator_and_postprocess(self) -> None:
-        super().create_accelerator_and_postprocess()
-        if self._layout is not None:
-            accelerate.take_over(self.accelerator, self._layout, _TrainersAccelerator)
-            options = getattr(self.gather_function, "keywords", {})
-            self.gather_function = functools.partial(self.accelerator.gather_for_metrics, **options)
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
         model = super().call_model_init(*args, **kwargs)
@@ -139,6 +137,11 @@ class Adapted(Trainer):
         if unfit := [key for key in (*result.mismatched_keys, *result.missing_keys) if key not in unsaved]:
             raise CheckpointError(f"{folder} lacks {listed(unfit)}, or has them in other shapes than the model does.")
         return True
+
+
+def _own(value: Any) -> Any:
+    """The arguments are changed, and the caller may use them again."""
+    return copy.copy(value) if isinstance(value, TrainingArguments) else value
 
 
 def _take_first_ranks_generators(layout: BatchLayout) -> None:

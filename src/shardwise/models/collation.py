@@ -108,8 +108,8 @@ class Collation:
         for rank, index, report in zip(group.ranks, self._parts, found):
             if reports.setdefault(index, report).digest != report.digest:
                 raise ShardwiseValueError(
-                    f"Ranks {group.ranks[self._parts.index(index)]} and {rank} compute on the same rows, and read other "
-                    "values for them. Give every rank the same dataset, with no random generator of its own."
+                    f"Ranks {group.ranks[self._parts.index(index)]} and {rank} compute on the same rows, and read "
+                    "other values for them. Give every rank the same dataset, with no random generator of its own."
                 )
         return dict(sorted(reports.items()))
 

@@ -150,7 +150,7 @@ class _Reader:
         return part._replace(rows=rows, batch=self._collate(copy.deepcopy(rows)) if get_worker_info() else None)
 
 
-def _as_it_is(part: Part) -> Part:
+def _as_it_is(part: Any) -> Any:
     return part
 
 
@@ -160,8 +160,8 @@ def with_merged_batches(loader: DataLoader[Any], count: int) -> DataLoader[Any]:
         return loader
     if loader.batch_sampler is None or type(loader).__iter__ is not DataLoader.__iter__:
         raise ShardwiseValueError(
-            f"This {type(loader).__name__} makes its batches itself, so those of {count} ranks cannot be joined. Let it "
-            "make the whole batch, and pass it through shardwise.distribute_loader(loader, model) first."
+            f"This {type(loader).__name__} makes its batches itself, so those of {count} ranks cannot be joined. "
+            "Let it make the whole batch, and pass it through shardwise.distribute_loader(loader, model) first."
         )
     options = {name: getattr(loader, name) for name in (*_WORKER_OPTIONS, "collate_fn")}
     if loader.batch_size is None:

@@ -16,15 +16,15 @@ from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.base.memory import fresh_copy
 from shardwise.rules.form import Call, Function
 from shardwise.rules.registry import rule
-from shardwise.tensor import aliasing, audit, redistribute
+from shardwise.tensor import aliasing, audit, autograd, redistribute
 from shardwise.tensor.arguments import leaves, map_leaves
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.raw_memory import is_whole
 
 # All but the sends write their first argument, though most schemas do not say so.
+_ELEMENTWISE = ["c10d::allreduce_", "c10d::allreduce_coalesced_", "c10d::broadcast_"]
 _SAME_RESULT_ON_ALL = """
-    c10d::allreduce_ c10d::allreduce_coalesced_ c10d::broadcast_ c10d::allgather_ c10d::_allgather_base_
-    c10d::allgather_coalesced_ c10d::allgather_into_tensor_coalesced_
+    c10d::allgather_ c10d::_allgather_base_ c10d::allgather_coalesced_ c10d::allgather_into_tensor_coalesced_
     _c10d_functional::all_reduce_ _c10d_functional::all_reduce_coalesced_ _c10d_functional::broadcast_
 """.split()  # noqa: SIM905
 _RESULT_BY_RANK = """
@@ -37,40 +37,51 @@ _POINT_TO_POINT = """
 """.split()  # noqa: SIM905
 
 
-@rule(*_SAME_RESULT_ON_ALL, *_RESULT_BY_RANK, *_POINT_TO_POINT, always=True)
+@rule(*_ELEMENTWISE, *_SAME_RESULT_ON_ALL, *_RESULT_BY_RANK, *_POINT_TO_POINT, always=True)
 def collective(call: Call) -> Function:
     return functools.partial(_run, call.op)
 
 
 @torch.no_grad()
 def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
-    written = [] if op.name().endswith("send") else leaves(args[0], DTensor)
-    spread = [x for x in leaves(args, DTensor) if not is_whole(x)]
-    for tensor in spread:
-        _check(op, tensor, any(tensor is x for x in written), args)
-    wholes = {id(x): redistribute.whole(x).detach() for x in leaves(args, DTensor)}
-    wholes |= {id(x): fresh_copy(wholes[id(x)]) for x in spread}  # a gathered value may be shared with other readers
-    result = op(*map_leaves(lambda x: wholes[id(x)], args, DTensor), **kwargs)
-    if any(not is_whole(x) for x in written):
-        _wait(result)
+    tensors, written = leaves(args, DTensor), [] if op.name().endswith("send") else leaves(args[0], DTensor)
+    group = _script_object(args, "ProcessGroup")
+    members = None if group is None else dist.get_process_group_ranks(dist.ProcessGroup.unbox(group))
+    gathered = [x for x in tensors if not (is_whole(x) or _is_same_shard_on_all(op, x, members))]
+    for tensor in gathered:
+        _check(op, tensor, any(tensor is x for x in written), members)
+    plain = {id(x): fresh_copy(redistribute.whole(x)) for x in gathered}  # others may be reading the gathered value
+    plain = {id(x): autograd.local_of(x).detach() for x in tensors} | plain
+    result = op(*map_leaves(lambda x: plain[id(x)], args, DTensor), **kwargs)
     for tensor in written:
-        if is_whole(tensor):
+        if any(tensor is x for x in gathered):
+            _wait(result)
+            tensor.copy_(plain[id(tensor)])
+        else:
             aliasing.cell_of(tensor).exposed = True  # the write may still be under way
             aliasing.note_write(tensor)
-        else:
-            tensor.copy_(wholes[id(tensor)])
-    originals = {id(wholes[id(x)]): x for x in written}
+    originals = {id(plain[id(x)]): x for x in written}
     return map_leaves(lambda x: originals.get(id(x), x), result)
 
 
-def _check(op: Any, tensor: DTensor, is_written: bool, args: tuple[Any, ...]) -> None:
-    layout, group = tensor._layout, _script_object(args, "ProcessGroup")
+def _is_same_shard_on_all(op: Any, tensor: DTensor, members: list[int] | None) -> bool:
+    """Then a collective that works element by element can run on the shards, as across data-parallel replicas."""
+    if members is None or op.name() not in _ELEMENTWISE or tensor._layout.partial or tensor._mirror is not None:
+        return False
+    root = tensor.device_mesh.root.grid
+    axes = tensor._layout.lifted(root, tensor.device_mesh.root_axes).cut_axes
+    places = [root.coordinate(rank) for rank in members]
+    return None not in places and len({root.index(place or (), axes) for place in places}) == 1
+
+
+def _check(op: Any, tensor: DTensor, is_written: bool, members: list[int] | None) -> None:
+    layout = tensor._layout
     holders = tensor.device_mesh.group(tuple(sorted(layout.cut_axes + layout.partial_axes))).ranks
     if op.name() in _POINT_TO_POINT:
         fault = "only some ranks make this call"
     elif is_written and op.name() in _RESULT_BY_RANK:
         fault = "this call gives each of them another result"
-    elif group is not None and not set(holders) <= set(dist.get_process_group_ranks(dist.ProcessGroup.unbox(group))):
+    elif members is not None and not set(holders) <= set(members):
         fault = "some of them are not in this group"
     else:
         return

@@ -1,0 +1,81 @@
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import ProjectConfiguration
+from safetensors.torch import load_file
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
+
+import shardwise
+from shardwise import ShardwiseError
+from tests.integrations.trainers import ROWS, class_for, collate, data_ranks, model_for, texts
+from tests.oracle import same, whole
+from tests.ranks import on_ranks
+
+
+def new_accelerator(kind, **options):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    return kind(**{"cpu": True} | options)
+
+
+def loop(layout, folder, resume=False, **options):
+    """As in Accelerate's tutorials. Saves after the first epoch, and with `resume` starts there."""
+    naming = ProjectConfiguration(folder, automatic_checkpoint_naming=True)
+    kind = class_for(layout, Accelerator)
+    accelerator = new_accelerator(kind, gradient_accumulation_steps=2, project_config=naming, **options)
+    model, rows = model_for(layout, "gpt2"), ROWS // data_ranks(layout)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-3)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    train = DataLoader(texts(9), batch_sampler=BatchSampler(RandomSampler(range(9)), rows, False), collate_fn=collate)
+    test = DataLoader(texts(7), rows, collate_fn=collate)
+    train, test, model, optimizer, scheduler = accelerator.prepare(train, test, model, optimizer, scheduler)
+    if resume:
+        accelerator.load_state()
+    for epoch in range(resume, 2):
+        for batch in accelerator.skip_first_batches(train, epoch):
+            with accelerator.accumulate(model):
+                accelerator.backward(loss := model(**batch).loss)
+                if accelerator.sync_gradients:
+                    accelerator.clip_grad_norm_(model.parameters(), 0.5)
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+        if not epoch:
+            accelerator.save_state()
+    with torch.no_grad():
+        last = [accelerator.gather_for_metrics(model.eval()(**batch).logits[:, 2]) for batch in test]
+    assert type(last[0]) is torch.Tensor
+    accelerator.save_model(model, folder / "final")
+    return whole([dict(model.state_dict()), last, accelerator.reduce(loss.detach(), "mean"), scheduler.get_last_lr()])
+
+
+@on_ranks(4)
+def check(layout, folder, want, options):
+    same(loop(layout, folder, **options), want)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "options"), [("dp=2,tp=2", "fully_shard", {}), ("fully_shard", "tp=4", {"cpu": False})]
+)
+def test_a_loop_equals_one_process_and_resumes_on_another_mesh(first, second, options, tmp_path):
+    want = loop(None, tmp_path / "plain")
+    check(first, tmp_path, want, options)
+    same(*(load_file(folder / "final" / "model.safetensors") for folder in (tmp_path, tmp_path / "plain")))
+    check(second, tmp_path, want, options | {"resume": True})
+    check(second, tmp_path / "plain", want, options | {"resume": True})
+
+
+@on_ranks(4)
+def test_a_trigger_on_one_rank_reaches_all_and_a_late_model_is_refused():
+    accelerator = new_accelerator(shardwise.adapt(Accelerator))
+    accelerator.prepare(model_for("dp=4"))
+    assert not accelerator.check_trigger()
+    if accelerator.process_index == 2:
+        accelerator.set_trigger()
+    assert accelerator.check_trigger()
+
+    accelerator = new_accelerator(shardwise.adapt(Accelerator))
+    accelerator.prepare(DataLoader(texts(8)))
+    with pytest.raises(ShardwiseError, match=r"to prepare\(\) first"):
+        accelerator.prepare(model_for("dp=4"))
