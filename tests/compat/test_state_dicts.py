@@ -114,9 +114,6 @@ def test_setting_a_full_state(mesh, way):
     want = step(*run_of())
     for device, broadcast, offload in itertools.product(["cpu", "meta"], [False, True], [False, True]):
         model, optimizer = run_of(mesh, way, seed=1, device=device)
-        if device == "meta" and not all(isinstance(p, DTensor) for p in model.parameters()):
-            model.to_empty(device="cpu").head.weight = model.table.weight  # PyTorch replaces plain meta parameters
-            optimizer = OPTIMIZERS["adamw"](model.parameters())
         before = layouts_of(model)
         options = dsd.StateDictOptions(True, flatten_optimizer_state_dict=offload)
         state = copy.deepcopy(dsd.get_state_dict(*want, options=options))
@@ -174,16 +171,22 @@ def test_an_optimizer_lays_out_a_whole_state(mesh, way):
 def test_assigning_keeps_ties_layouts_and_the_optimizer(mesh, way):
     for device, source in itertools.product(["cpu", "meta"], [None, way, "fsdp"]):
         model, optimizer = run_of(mesh, way, seed=1, device=device)
-        before = [entry for entry in layouts_of(model) if entry[1]]
-        state = run_of(mesh, source)[0].state_dict()
-        if not all(isinstance(p, DTensor) for p in model.parameters()):  # plain ones are replaced, as in one process
-            state = {key: value.full_tensor() if isinstance(value, DTensor) else value for key, value in state.items()}
-            model.load_state_dict(state, assign=True)
-            model.head.weight = model.table.weight
-            optimizer = OPTIMIZERS["adamw"](model.parameters())
-        else:
-            model.load_state_dict(state, assign=True)
-        assert [entry for entry in layouts_of(model) if entry[1]] == before
+        before = layouts_of(model)
+        model.load_state_dict(run_of(mesh, source)[0].state_dict(), assign=True)
+        assert layouts_of(model) == before
+        check_goes_on_as((model, optimizer), run_of())
+
+
+@pytest.mark.parametrize("way", ["fsdp", "fsdp_over_tp", "dp_tp"])
+@on_ranks(2, 2)
+def test_assigning_to_an_unsharded_model(mesh, way):
+    for source in (None, way):
+        model, optimizer = run_of(mesh, way, seed=1)
+        before = layouts_of(model)
+        model.unshard()
+        model.load_state_dict(run_of(mesh, source)[0].state_dict(), assign=True)
+        model.reshard()
+        assert layouts_of(model) == before
         check_goes_on_as((model, optimizer), run_of())
 
 

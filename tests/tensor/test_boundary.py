@@ -66,3 +66,15 @@ def test_writes_to_the_local_tensor_reach_every_reader(mesh):
     assert view._mirror is not None
     with pytest.raises(ShardwiseError, match="would not reach its base"):
         view._local_tensor.zero_()
+
+
+@on_ranks(3)
+def test_compiled_code_sees_the_same_memory_order(mesh):
+    def function(piece):
+        x = DTensor.from_local(piece.t(), mesh, [Shard(0)])
+        return x * 2, x.reshape(-1), x.t().view(-1), x.contiguous()
+
+    piece = (torch.arange(6.0).view(2, 3) + mesh.rank).requires_grad_()
+    want, got = function(piece), torch.compile(function, backend="aot_eager", fullgraph=True)(piece)
+    same(got, want)
+    assert [x.stride() for x in got] == [x.stride() for x in want]

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.checkpoint.optimizers import is_number
+from shardwise.fsdp import slots
 from shardwise.fsdp.sharding import resting_device
 from shardwise.layout.cut import WHOLE
 from shardwise.layout.layout import Layout
@@ -50,14 +51,18 @@ def _fits(whole: Any, model: Any) -> bool:
 def assign_in_place(original: Original, module: nn.Module, *args: Any, **kwargs: Any) -> None:
     """Moves what `assign=True` has put in a DTensor's place into that DTensor, so that ties and optimizers follow."""
     tables = torch_private.parameters_of(module), torch_private.buffers_of(module)
-    before = [(table, name, old) for table in tables for name, old in table.items() if isinstance(old, DTensor)]
+    before = [(table, name, old) for table in tables for name, old in table.items()]
     original(module, *args, **kwargs)
     for table, name, old in before:
         new = table.get(name)
-        if isinstance(new, Tensor) and new is not old and new.shape == old.shape:
-            old.grad = None
-            old.data = _like(new, old) if _is_whole(new) else new
-            table[name] = old
+        is_ours = isinstance(old, DTensor) or slots.is_lent(module, name)  # a plain one, while a unit is unsharded
+        if not is_ours or new is old or new is None or old is None or new.shape != old.shape:
+            continue
+        if isinstance(old, DTensor):
+            new = _like(new, old) if _is_whole(new) else new
+        elif isinstance(new, DTensor):
+            new = new.full_tensor().detach()
+        old.grad, old.data, table[name] = None, new, old
 
 
 def lay_out_optimizer_state(

@@ -29,6 +29,10 @@ class Slot:
 Loan = Iterable[tuple[Slot, Tensor]]
 
 
+def is_lent(owner: nn.Module, name: str) -> bool:
+    return (id(owner), name) in _stacks
+
+
 def lend(loan: Loan) -> None:
     for slot, stand_in in loan:
         table = torch_private.parameters_of(slot.owner)

@@ -24,7 +24,7 @@ from shardwise.tensor.compiler import traced
 from shardwise.tensor.compiler.nodes import one_node
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.meshes import given_or_current
-from shardwise.tensor.spec import Spec, dense_strides, spec_of
+from shardwise.tensor.spec import Spec, dense_strides, memory_order, spec_of
 
 
 @one_node
@@ -183,13 +183,8 @@ def _pieces(local: Tensor, mesh: DeviceMesh) -> list[_Piece]:
 
 
 def _memory_order(pieces: list[_Piece]) -> list[int] | None:
-    """The dims from outermost to innermost, or None for contiguous. The first piece that shows the most decides."""
-    shape, strides = max(pieces, key=lambda piece: (0 not in piece.shape, sum(size > 1 for size in piece.shape)))
-    steps = [stride for size, stride in zip(shape, strides) if size > 1]
-    if 0 in shape or 0 in steps or steps == sorted(steps, reverse=True):
-        return None
-    # A dim of size 1 has the stride of the next one outside it.
-    return sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1))
+    """That of the first piece which shows the most of it."""
+    return memory_order(*max(pieces, key=lambda piece: (0 not in piece.shape, sum(n > 1 for n in piece.shape))))
 
 
 def _layout_of_pieces(

@@ -108,3 +108,12 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> S
         strides[dim] = step
         step *= shape[dim] or 1
     return tuple(strides)
+
+
+def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int] | None:
+    """The dims from outermost to innermost. None if that is their own order, or the tensor is empty or expanded."""
+    steps = [stride for size, stride in zip(shape, strides) if size > 1]
+    if 0 in shape or 0 in steps or steps == sorted(steps, reverse=True):
+        return None
+    # A dim of size 1 has the stride of the next one outside it.
+    return sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1))

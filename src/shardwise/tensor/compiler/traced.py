@@ -19,7 +19,7 @@ from shardwise.base import torch_private, trace
 from shardwise.tensor.arguments import Args, Kwargs, leaves, map_leaves
 from shardwise.tensor.dispatch_state import without_modes
 from shardwise.tensor.dtensor import DTensor, Traced, held_by, wrap
-from shardwise.tensor.spec import Spec
+from shardwise.tensor.spec import Spec, memory_order
 
 _META = torch.device("meta")
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -117,13 +117,22 @@ def _example(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return _META if isinstance(value, torch.device) else value
     if not isinstance(value, DTensor):
-        return _on_meta(list(map(_example, value.shape)), value)
+        return _ordered_as(_on_meta(list(map(_example, value.shape)), value), value)
     spec = value._spec.example  # type: ignore[attr-defined]
     return wrap(_on_meta(spec.local_shape, value), spec.replace(dtype=value.dtype, device=_META))
 
 
 def _on_meta(shape: Any, like: Tensor) -> Tensor:
     return torch.empty(shape, dtype=like.dtype, device=_META, requires_grad=like.requires_grad).clone()
+
+
+def _ordered_as(contiguous: Tensor, like: Tensor) -> Tensor:
+    """With the memory order of `like`, which `from_local` passes on."""
+    strides = list(map(_example, like.stride()))
+    order = memory_order(list(map(_example, like.shape)), strides)
+    if order is None:
+        return contiguous
+    return contiguous.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))]).clone()
 
 
 def _run_on_examples(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> tuple[Any, Any]:
@@ -175,5 +184,6 @@ def run_node(function: Callable[..., Any], tensor: Tensor, args: Args, kwargs: K
             shape[dim] = size
     device = after.device_mesh.device if isinstance(after, DTensor) else source.device
     whole = source.sum().to(device, after.dtype).expand(shape).clone(memory_format=torch.contiguous_format)
+    whole = _ordered_as(whole, after) if isinstance(after, DTensor) else whole
     whole = whole if after.requires_grad else whole.detach()
     return _traced(whole, after._spec) if isinstance(after, DTensor) else whole
