@@ -22,6 +22,7 @@ from shardwise.fsdp.module import FSDPModule, UnshardHandle, register_fsdp_forwa
 from shardwise.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from shardwise.fsdp.wrapper import FullyShardedDataParallel
 from shardwise.integrations.classes import adapt
+from shardwise.integrations.lightning_patches import PATCHES as _LIGHTNING_PATCHES
 from shardwise.integrations.patches import PATCHES as _PATCHES
 from shardwise.launch.spawn import spawn
 from shardwise.layout.placements import Partial, Placement, Replicate, Shard
@@ -101,3 +102,4 @@ __all__ = [
 _patching.install(_PATCHES)
 _frames.hide()
 _self_check.run_if_untested()
+_patching.install(_LIGHTNING_PATCHES)
