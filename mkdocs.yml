@@ -5,6 +5,7 @@ nav:
   - Guides:
       - tensors.md
       - parallelize.md
+      - integrations.md
       - experts-and-context.md
       - fsdp.md
       - tensor-parallel.md

@@ -164,7 +164,8 @@ class Entry:
             return _whole(method(*args, **kwargs))
 
     def compare(self, tensors: Sequence[Tensor]) -> None:
-        if self.compared >= COMPARED_CALLS and not state.checked:
+        is_fed_by_others = self.holds > self.is_permanent  # by a trainer or a loader, in `whole_batches`
+        if self.compared >= COMPARED_CALLS and not (state.checked or is_fed_by_others):
             return
         mesh, plain = self.mesh, [x for x in tensors if not isinstance(x, DTensor)]
         differing = agreement.dissenters(b"".join(sorted(map(_digest, plain))), mesh.everyone)

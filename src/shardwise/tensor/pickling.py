@@ -33,7 +33,7 @@ def reduce(tensor: DTensor) -> tuple[Any, ...]:
         "strides": tuple(spec.strides),
         "batch_axes": spec.batch_axes,
     }
-    return rebuild, (local.detach().requires_grad_(local.requires_grad), fields, tensor._attributes())
+    return rebuild, (local.detach().requires_grad_(local.requires_grad), fields, _portable(tensor._attributes()))
 
 
 def rebuild(local: Tensor, fields: dict[str, Any], attributes: dict[str, Any]) -> DTensor:
@@ -50,8 +50,13 @@ def rebuild(local: Tensor, fields: dict[str, Any], attributes: dict[str, Any]) -
         )
     tensor = wrap(local, spec)
     aliasing.cell_of(tensor).exposed = True  # views that were pickled with it do not share this cell
-    vars(tensor).update({name: value for name, value in attributes.items() if name not in DTensor.__annotations__})
+    vars(tensor).update(_portable(attributes))
     return tensor
+
+
+def _portable(attributes: dict[str, Any]) -> dict[str, Any]:
+    """FSDP's note on a parameter is of one release, and its unit writes it again."""
+    return {name: value for name, value in attributes.items() if name not in (*DTensor.__annotations__, "_sharding")}
 
 
 torch.serialization.add_safe_globals([rebuild])
