@@ -178,7 +178,7 @@ class _Merged:
         return -(-len(self.batch_sampler) // self._count)
 
     def __iter__(self) -> Iterator[list[Any]]:
-        batches = iter(self.batch_sampler)
+        batches = (batch for batch in self.batch_sampler)  # islice would restart a sampler that is its own iterator
         while group := list(itertools.islice(batches, self._count)):
             yield [index for batch in group for index in batch]
 
