@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwise
 from benchmarks.timing import print_table, race
-from shardwise.comm.moves import Move
+from shardwise.comm.redistribute.moves import Move
 from shardwise.layout.mesh import Mesh
 from shardwise.layout.placements import to_layout
 

@@ -11,8 +11,8 @@ from benchmarks.timing import on_two_ranks, print_table, race
 from shardwise import Replicate, Shard
 from shardwise.layout.mesh import Mesh
 from shardwise.layout.placements import to_layout
-from shardwise.plan.planner import plan
-from shardwise.plan.routes import route
+from shardwise.reshard.planner import plan
+from shardwise.reshard.routes import route
 
 
 def fsdp_step(mesh, count):

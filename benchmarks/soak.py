@@ -22,7 +22,7 @@ import psutil
 import torch
 
 import shardwise
-from shardwise.comm.group import group_of
+from shardwise.comm.collectives.group import group_of
 from shardwise.launch.job import Job
 
 CPU = torch.device("cpu")

@@ -1,6 +1,6 @@
 """Trains a LoRA adapter with TRL's `SFTTrainer` on a sharded model, and opens it again in one process.
 
-    python examples/sft.py OUTPUT [--model NAME] [--dp 2] [--tp 1] [--steps 4]
+python examples/sft.py OUTPUT [--model NAME] [--dp 2] [--tp 1] [--steps 4]
 """
 
 import argparse

@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from shardwise import DTensor, Partial, Replicate, Shard
-from shardwise.tensor import plan_cache, planning
+from shardwise.tensor.dispatch import plan_cache, planning
 from tests.oracle import place, values_and_gradients, whole
 
 SAMPLES = 8  # of each entry, from which a trial picks one

@@ -26,9 +26,9 @@ def same(got, want, rtol=1e-4, atol=1e-5):
 
 def place(tensor, mesh, *placements):
     """A leaf with the value of `tensor`. A Partial is made of unequal terms, so that a missed sum shows."""
-    settled = [Replicate() if p.is_partial() else p for p in placements]
-    placed = shardwise.distribute_tensor(tensor.detach(), mesh, settled, src_data_rank=None)
-    if settled != list(placements):
+    without_pending = [Replicate() if p.is_partial() else p for p in placements]
+    placed = shardwise.distribute_tensor(tensor.detach(), mesh, without_pending, src_data_rank=None)
+    if without_pending != list(placements):
         term = placed.to_local()
         for axis in (axis for axis, p in enumerate(placements) if p.is_partial()):
             index = mesh.get_local_rank(axis)

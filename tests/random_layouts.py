@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from shardwise.layout import cut as cuts
 from shardwise.layout import runs
+from shardwise.layout import sharding as shardings
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Mesh
 
@@ -37,17 +37,17 @@ def random_cut(rng, size, mesh, axes):
     style = rng.choice(["default", "default", "bounds", "scattered", "factors", "factors"])
     count = mesh.size(axes)
     if not axes or style == "default" or size == 0:
-        return cuts.chunked(size, mesh, axes)
+        return shardings.chunked(size, mesh, axes)
     if style == "bounds":
         bounds = [0, *sorted(rng.randint(0, size) for _ in range(count - 1)), size]
-        return cuts.from_sizes([b - a for a, b in itertools.pairwise(bounds)], axes)
+        return shardings.from_sizes([b - a for a, b in itertools.pairwise(bounds)], axes)
     if style == "scattered":
         owners = [rng.randrange(count) for _ in range(size)]
         pieces = [runs.coalesce((i, i + 1) for i in range(size) if owners[i] == piece) for piece in range(count)]
-        return (cuts.Factor(size, axes, tuple(pieces)),)
+        return (shardings.Factor(size, axes, tuple(pieces)),)
     outer, split = rng.choice([n for n in range(1, size + 1) if size % n == 0]), rng.randint(0, len(axes) - 1)
     parts = [(outer, axes[:split]), (size // outer, axes[split:])]
-    return cuts.join([(random_cut(rng, part, mesh, part_axes), part) for part, part_axes in parts])
+    return shardings.join([(random_cut(rng, part, mesh, part_axes), part) for part, part_axes in parts])
 
 
 def random_layout(rng, mesh, shape, reductions=(), marks=False):
@@ -83,14 +83,14 @@ def index_of(box):
 
 def owned(cut, size, mesh, coordinate):
     """The indices of one dim that a coordinate holds, from the definition of factors as digits."""
-    digits = [indices(factor.piece(mesh, coordinate)) for factor in cut] or [range(size)]
+    digits = [indices(factor.shard(mesh, coordinate)) for factor in cut] or [range(size)]
     sizes = [factor.size for factor in cut] or [size]
     return np.array([np.ravel_multi_index(number, sizes) for number in itertools.product(*digits)], dtype=int)
 
 
 def shard_index(layout, rank):
     coordinate = layout.mesh.coordinate(rank)
-    return np.ix_(*[owned(cut, size, layout.mesh, coordinate) for cut, size in zip(layout.cuts, layout.shape)])
+    return np.ix_(*[owned(cut, size, layout.mesh, coordinate) for cut, size in zip(layout.shardings, layout.shape)])
 
 
 def random_terms(layout, seed=0):

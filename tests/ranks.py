@@ -27,7 +27,7 @@ import torch
 from _pytest.assertion.rewrite import rewrite_asserts
 
 import shardwise
-from shardwise.comm import world
+from shardwise.comm.job import world
 from shardwise.launch import pickling
 from shardwise.launch.job import Job, RankError
 

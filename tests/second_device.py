@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from shardwise.comm.transport.staged import StagedTransport
+from shardwise.comm.collectives.transport.staged import StagedTransport
 
 NAME = "second"
 aten = torch.ops.aten

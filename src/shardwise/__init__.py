@@ -1,45 +1,43 @@
 """Distributed tensors and sharded training for PyTorch, with single-device results."""
 
-from shardwise.base import patching as _patching
+from shardwise import moved as _moved
+from shardwise import patches as _patches
 from shardwise.base.errors import ShardwiseError
 from shardwise.base.modes import checked, strict
 from shardwise.base.trace import trace
 from shardwise.checkpoint.gathering import full_state_dict
 from shardwise.checkpoint.loading import load
 from shardwise.checkpoint.saving import save
-from shardwise.comm.device_mesh import DeviceMesh, init_device_mesh
-from shardwise.compat.converters import from_torch_dtensor, to_torch_dtensor
-from shardwise.compat.helpers import (
-    CommDebugMode,
-    compute_local_shape_and_global_offset,
-    implicit_replication,
-    register_sharding,
-)
-from shardwise.debug.dry_run import dry_run
+from shardwise.comm.mesh.device_mesh import DeviceMesh, init_device_mesh
 from shardwise.debug.explain import explain
 from shardwise.fsdp.api import fully_shard
 from shardwise.fsdp.module import FSDPModule, UnshardHandle, register_fsdp_forward_method
 from shardwise.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from shardwise.fsdp.wrapper import FullyShardedDataParallel
 from shardwise.integrations.classes import adapt
-from shardwise.integrations.lightning_patches import PATCHES as _LIGHTNING_PATCHES
-from shardwise.integrations.patches import PATCHES as _PATCHES
+from shardwise.integrations.pytorch.converters import from_torch_dtensor, to_torch_dtensor
+from shardwise.integrations.pytorch.helpers import (
+    CommDebugMode,
+    compute_local_shape_and_global_offset,
+    implicit_replication,
+    register_sharding,
+)
 from shardwise.launch.spawn import spawn
 from shardwise.layout.placements import Partial, Placement, Replicate, Shard
-from shardwise.models.loader import distribute_loader
+from shardwise.models.data.loader import distribute_loader
 from shardwise.models.parallelize import parallelize
 from shardwise.parallel.apply import loss_parallel, parallelize_module
 from shardwise.parallel.prepare import PrepareModuleInput, PrepareModuleInputOutput, PrepareModuleOutput
 from shardwise.parallel.styles import ColwiseParallel, ParallelStyle, RowwiseParallel, SequenceParallel
+from shardwise.planner.dry_run import dry_run
 from shardwise.tensor import self_check as _self_check
-from shardwise.tensor.compiler import frames as _frames
+from shardwise.tensor.api.factories import empty, full, ones, rand, randn, zeros
+from shardwise.tensor.api.local_map import local_map
+from shardwise.tensor.api.placing import distribute_module, distribute_tensor
+from shardwise.tensor.api.transfer import transfer
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.factories import empty, full, ones, rand, randn, zeros
-from shardwise.tensor.local_map import local_map
-from shardwise.tensor.placing import distribute_module, distribute_tensor
-from shardwise.tensor.random.stream import set_random_mode
-from shardwise.tensor.transfer import transfer
-from shardwise.tensor.user_rules import register_rule
+from shardwise.tensor.ops.random.stream import set_random_mode
+from shardwise.tensor.ops.user_rules import register_rule
 
 __all__ = [
     "CPUOffloadPolicy",
@@ -99,7 +97,6 @@ __all__ = [
     "zeros",
 ]
 
-_patching.install(_PATCHES)
-_frames.hide()
+_patches.install()
+_moved.keep_old_names()
 _self_check.run_if_untested()
-_patching.install(_LIGHTNING_PATCHES)

@@ -7,7 +7,7 @@ from torch import nn
 
 import shardwise
 from shardwise import Replicate, Shard
-from shardwise.checkpoint import manifest
+from shardwise.checkpoint.format import manifest
 
 OPTIMIZERS = {
     "adamw": lambda parameters: torch.optim.AdamW(parameters, lr=0.05, amsgrad=True),

@@ -8,10 +8,11 @@ from safetensors.torch import load_file
 
 import shardwise
 from shardwise import DeviceMesh, DTensor, Partial, Replicate, Shard
-from shardwise.checkpoint import assignment, reading, tensor_file
-from shardwise.layout import cut as cuts
+from shardwise.checkpoint import assignment, reading
+from shardwise.checkpoint.format import tensor_file
+from shardwise.layout import sharding as shardings
 from shardwise.layout.layout import Layout
-from shardwise.tensor import placing
+from shardwise.tensor.api import placing
 from tests import second_device
 from tests.checkpoint.states import data_files, fresh_run, train
 from tests.oracle import layouts, place, same
@@ -30,7 +31,9 @@ def scattered(tensor, mesh, rng):
         if axes := tuple(axis for axis in range(mesh.ndim) if dims[axis] == dim):
             owners = [rng.randrange(mesh.grid.size(axes)) for _ in range(size)]
             pieces = [[(i, i + 1) for i in range(size) if owners[i] == owner] for owner in range(mesh.grid.size(axes))]
-            layout = layout.with_cut(dim, (cuts.Factor(size, axes, tuple(map(cuts.runs.coalesce, pieces))),))
+            layout = layout.with_sharding(
+                dim, (shardings.Factor(size, axes, tuple(map(shardings.runs.coalesce, pieces))),)
+            )
     return placing.place(tensor, mesh, layout, None)
 
 

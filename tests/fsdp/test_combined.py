@@ -7,10 +7,10 @@ from torch import nn
 import shardwise
 from shardwise import ColwiseParallel, Replicate, RowwiseParallel, Shard, fully_shard, parallelize_module
 from shardwise.fsdp.api import shard_modules
-from shardwise.layout.cut import Factor, from_sizes
 from shardwise.layout.layout import Layout
-from shardwise.tensor.placing import place
-from shardwise.tensor.rebinding import adopt
+from shardwise.layout.sharding import Factor, from_sizes
+from shardwise.tensor.api.placing import place
+from shardwise.tensor.core.rebinding import adopt
 from tests.fsdp.common import check_training, energy, gradients, mlp, shard_layers, twins, weights
 from tests.oracle import kinds, same, whole
 from tests.ranks import on_ranks
@@ -83,7 +83,7 @@ def test_three_dims(mesh):
 def test_ragged_and_packed_tensor_parallel_cuts(mesh, cut):
     model, reference = twins(nn.Sequential(nn.Linear(5, 6, bias=False), nn.Tanh(), nn.Linear(6, 2)))
     tp = mesh["tp"]
-    adopt(model[0].weight, place(model[0].weight, tp, Layout.replicated(tp.grid, (6, 5)).with_cut(0, cut)))
+    adopt(model[0].weight, place(model[0].weight, tp, Layout.replicated(tp.grid, (6, 5)).with_sharding(0, cut)))
     check_training(shard_layers(model, mesh["dp"]), reference, mesh["dp"])
 
 

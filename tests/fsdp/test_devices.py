@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwise
 from shardwise import CPUOffloadPolicy, FullyShardedDataParallel
-from shardwise.comm import background
-from shardwise.comm.group import Group
+from shardwise.comm.collectives import background
+from shardwise.comm.collectives.group import Group
 from tests import second_device
 from tests.fsdp.common import energy, mlp, shard_layers
 from tests.oracle import same

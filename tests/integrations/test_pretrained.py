@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.checkpoint import one_writer
+from shardwise.checkpoint.huggingface import one_writer
 from tests.integrations.common import LAYOUTS, lora, spread
 from tests.models import zoo
 from tests.oracle import same

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwise.base.errors import ShardwiseError
-from shardwise.layout import cut as cuts
+from shardwise.layout import sharding as shardings
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Mesh
 from shardwise.layout.placements import REDUCTIONS, CustomShard, Partial, Replicate, Shard, from_layout, to_layout
@@ -43,7 +43,7 @@ def test_placements_rebuild_their_layout(rng):
 def test_the_dual_swaps_partial_and_marked(rng):
     layout = random_layout(rng, random_mesh(rng, 12), random_shape(rng), ["sum"], marks=True)
     dual = layout.dual()
-    assert (dual.cuts, dual.marked, dual.partial_axes) == (layout.cuts, layout.partial_axes, layout.marked)
+    assert (dual.shardings, dual.reduced, dual.partial_axes) == (layout.shardings, layout.partial_axes, layout.reduced)
     assert dual.dual() == layout
 
 
@@ -60,7 +60,7 @@ def test_a_lifted_layout_leaves_each_rank_its_elements(rng):
 
 def test_an_unusual_cut_is_never_shown_as_a_plain_shard():
     mesh = Mesh((2,))
-    (placement,) = from_layout(Layout(mesh, (10,), (cuts.from_sizes([7, 3], (0,)),)))
+    (placement,) = from_layout(Layout(mesh, (10,), (shardings.from_sizes([7, 3], (0,)),)))
     assert isinstance(placement, CustomShard) and placement != Shard(0) and "0:7 | 7:10" in repr(placement)
     with pytest.raises(ShardwiseError, match="size 12"):
         to_layout([placement], mesh, (12,))

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 import shardwise
-from shardwise.tensor.planning import GatherWarning
+from shardwise.tensor.dispatch.planning import GatherWarning
 from tests.models import zoo
 from tests.models.compare import check_generation, check_training, twins
 from tests.oracle import kinds

@@ -14,7 +14,7 @@ from torch import nn
 
 import shardwise
 from shardwise import DTensor, FSDPModule, Replicate, Shard, fully_shard, parallelize
-from shardwise.models.batches import whole_batches
+from shardwise.models.data.batches import whole_batches
 from tests.models import zoo
 from tests.models.compare import check_generation, check_training, twins
 from tests.oracle import same

@@ -7,8 +7,8 @@ import torch
 
 import shardwise
 from shardwise import DTensor, Replicate, Shard
-from shardwise.layout.cut import Factor
-from shardwise.tensor.planning import GatherWarning
+from shardwise.layout.sharding import Factor
+from shardwise.tensor.dispatch.planning import GatherWarning
 from tests.oracle import check, place, same
 
 
@@ -45,4 +45,4 @@ def traced(mesh, function, x, dim, *others, **tolerance):
 def cut_into(x, mesh, dim, pieces):
     """`x` on a line of ranks, each of which holds the given runs of `dim`."""
     whole = DTensor.from_local(x, mesh, [Replicate()], shape=x.shape)
-    return whole._relayout(whole._layout.with_cut(dim, (Factor(x.shape[dim], (0,), tuple(pieces)),)))
+    return whole._relayout(whole._layout.with_sharding(dim, (Factor(x.shape[dim], (0,), tuple(pieces)),)))

@@ -6,7 +6,7 @@ import pytest
 import shardwise
 from shardwise.base import torch_private
 from shardwise.tensor import self_check
-from shardwise.tensor.autograd import native_apply
+from shardwise.tensor.core.reading import native_apply
 
 
 def test_it_passes_on_this_torch():

@@ -53,3 +53,13 @@ def name_ranks(ranks: Iterable[int]) -> str:
     names = [str(rank) for rank in ranks]
     shown = names if len(names) <= 16 else [*names[:15], f"... {names[-1]} ({len(names)} in all)"]
     return f"rank{'s' * (len(names) != 1)} {', '.join(shown)}"
+
+
+def name_of(function: Any) -> str:
+    return getattr(function, "__name__", str(function))
+
+
+def show_operand(tensor: Any) -> str:
+    """Its type, and its placements if it is distributed."""
+    kind = show_type(tensor)
+    return f"{kind} as {list(tensor.placements)}" if hasattr(tensor, "placements") else f"plain {kind}"

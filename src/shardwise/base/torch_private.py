@@ -1,4 +1,4 @@
-"""Every private torch name that we use, loaded on first use.
+"""Every private torch name that we use, loaded on first use. Those that we wrap stand in `shardwise/patches.py`.
 
     from shardwise.base import torch_private
     torch_private.make_wrapper_subclass(...)
@@ -65,8 +65,6 @@ _PATHS = {
     "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
     "without_python_dispatcher": "torch._C:_DisablePythonDispatcher",
     "EffectType": "torch._library.effects:EffectType",
-    "OutputGraph": "torch._dynamo.output_graph:OutputGraph",
-    "TensorVariable": "torch._dynamo.variables.tensor:TensorVariable",
     "VariableTracker": "torch._dynamo.variables.base:VariableTracker",
     "current_compilation": "torch._guards:CompileContext.try_get",
     "eval_frame": "torch._C:_dynamo.eval_frame",

@@ -53,7 +53,7 @@ class Site:
         return Collective(kind, bytes_received, ranks)
 
 
-# Called only while a trace is on. `debug.sites` puts one here that reads the stack, which takes knowing every folder.
+# Called only while a trace is on. `debug.sites` puts one here that knows modules, meshes and DTensors.
 find_site: Callable[[], Site] = Site
 
 

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.base.arguments import map_leaves
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.memory import HOST, fresh_copy
 from shardwise.base.text import listed
-from shardwise.checkpoint import objects
-from shardwise.checkpoint.team import Team
-from shardwise.comm.moves import between
+from shardwise.checkpoint.coordinator import Coordinator
+from shardwise.checkpoint.state import objects
+from shardwise.comm.redistribute.moves import between
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Mesh
-from shardwise.tensor import autograd
-from shardwise.tensor.arguments import map_leaves
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.inner import layout_of, local_of
 
 
 def full_state_dict(state: Any) -> dict[str, Any]:
@@ -26,10 +26,10 @@ def full_state_dict(state: Any) -> dict[str, Any]:
 
     Every rank calls it, and the others get an empty dict. Tied weights stay tied.
     """
-    team = Team()
+    coordinator = Coordinator()
     found: dict[str, Tensor] = {}
     tree = _expanded(state, (), found)
-    names = team.distinct(sorted(name for name, tensor in found.items() if isinstance(tensor, DTensor)))
+    names = coordinator.distinct(sorted(name for name, tensor in found.items() if isinstance(tensor, DTensor)))
     first = next(own for ranks, own in names if 0 in ranks)
     if unknown := sorted({name for _, own in names for name in own}.difference(first)):
         raise ShardwiseValueError(
@@ -41,8 +41,8 @@ def full_state_dict(state: Any) -> dict[str, Any]:
         for name in sorted(found):  # the ranks' dicts may differ in order
             if id(tensor := found[name]) not in copies:
                 whole = on_rank(tensor, 0)
-                copies[id(tensor)] = fresh_copy(whole, HOST) if team.rank == 0 else None
-    return map_leaves(lambda tensor: copies[id(tensor)], tree) if team.rank == 0 else {}
+                copies[id(tensor)] = fresh_copy(whole, HOST) if coordinator.rank == 0 else None
+    return map_leaves(lambda tensor: copies[id(tensor)], tree) if coordinator.rank == 0 else {}
 
 
 def _expanded(value: Any, path: tuple[Any, ...], found: dict[str, Tensor]) -> Any:
@@ -64,7 +64,7 @@ def on_rank(tensor: Tensor, rank: int) -> Tensor:
     """The whole value on `rank`, to be read only. What other ranks get has no meaning."""
     if not isinstance(tensor, DTensor):
         return tensor
-    mesh, local = tensor.device_mesh, autograd.local_of(tensor)
-    source = tensor._layout.lifted(mesh.root.grid, mesh.root_axes)
+    mesh, local = tensor.device_mesh, local_of(tensor)
+    source = layout_of(tensor).lifted(mesh.root.grid, mesh.root_axes)
     move = between(source, Layout.replicated(Mesh((1,), (rank,)), tensor.shape), mesh.rank, local.device, local.device)
     return move(local) if move else local

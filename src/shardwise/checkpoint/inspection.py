@@ -9,12 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardwise.base.text import counted, printable, show_bytes, show_type
-from shardwise.checkpoint import huggingface, manifest, reading
+from shardwise.checkpoint import reading
 from shardwise.checkpoint.errors import CheckpointOSError
+from shardwise.checkpoint.format import manifest
+from shardwise.checkpoint.format.values import Path, Reference, label
+from shardwise.checkpoint.huggingface import weights
 from shardwise.checkpoint.loading import locate
 from shardwise.checkpoint.progress import Progress
-from shardwise.checkpoint.targets import whole_box
-from shardwise.checkpoint.values import Path, Reference, label
+from shardwise.checkpoint.state.targets import whole_box
 
 
 def add_command(commands: Any) -> None:
@@ -39,7 +41,7 @@ def _run(options: argparse.Namespace) -> int:
 
 def inspect(path: str, verify: bool) -> None:
     source = locate(path)
-    folder, saved = (source, manifest.read(source)) if source.is_dir() else (source.parent, huggingface.read(source))
+    folder, saved = (source, manifest.read(source)) if source.is_dir() else (source.parent, weights.read(source))
     origin = (
         f"format version {saved.version}, saved by {counted(saved.ranks, 'rank')}" if saved.version else "safetensors"
     )
@@ -67,7 +69,7 @@ def inspect(path: str, verify: bool) -> None:
 def _rows(value: Any, path: Path, saved: manifest.Manifest) -> Iterator[tuple[str, str]]:
     if isinstance(value, Reference):
         stored = saved.tensors[value.name]
-        yield label(path), f"{show_type(stored)} in {counted(len(stored.pieces), 'piece')}"
+        yield label(path), f"{show_type(stored)} in {counted(len(stored.shards), 'piece')}"
     elif isinstance(value, dict) and value:
         for key, item in value.items():
             yield from _rows(item, (*path, key), saved)

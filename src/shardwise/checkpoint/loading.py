@@ -12,16 +12,19 @@ import torch
 from torch import Tensor
 
 from shardwise.base.text import listed
-from shardwise.checkpoint import buffers, huggingface, manifest, reading, targets
-from shardwise.checkpoint import random_state as generators
+from shardwise.checkpoint import reading
+from shardwise.checkpoint.coordinator import Coordinator
 from shardwise.checkpoint.errors import CheckpointError, CheckpointNotFoundError
-from shardwise.checkpoint.folder import is_ours, parse_path
-from shardwise.checkpoint.matching import Matcher
+from shardwise.checkpoint.format import manifest
+from shardwise.checkpoint.format.folder import is_ours, parse_path
+from shardwise.checkpoint.format.values import label
+from shardwise.checkpoint.huggingface import weights
 from shardwise.checkpoint.progress import Progress
 from shardwise.checkpoint.saving import wait_for_background_save
-from shardwise.checkpoint.team import Team
-from shardwise.checkpoint.values import label
-from shardwise.tensor import aliasing
+from shardwise.checkpoint.state import buffers, targets
+from shardwise.checkpoint.state import random_state as generators
+from shardwise.checkpoint.state.matching import Matcher
+from shardwise.tensor.core import aliasing
 
 _KEYS_SHOWN = 8
 
@@ -44,20 +47,20 @@ def load(state: Any, path: str | os.PathLike[str], *, strict: bool = True, rando
     Raises FileNotFoundError only if nothing was saved at `path`.
     """
     wait_for_background_save()
-    team = Team()
+    coordinator = Coordinator()
     with torch.no_grad():
-        job = team.attempt(_Load, state, path, team)
-        result = _compare(job, team, strict)
+        job = coordinator.attempt(_Load, state, path, coordinator)
+        result = _compare(job, coordinator, strict)
         filled = [tensor for tensor, _ in job.matcher.fills.values()]
-        team.attempt(aliasing.refuse_crossed_writes, filled, filled, "load")
-        with team.attempt(job.prepare, team) as progress, contextlib.ExitStack() as files:
-            team.attempt(job.check, progress, files)
+        coordinator.attempt(aliasing.refuse_crossed_writes, filled, filled, "load")
+        with coordinator.attempt(job.prepare, coordinator) as progress, contextlib.ExitStack() as files:
+            coordinator.attempt(job.check, progress, files)
             for tensor in filled:
                 targets.refresh(tensor)
-            team.attempt(job.fill, progress)
+            coordinator.attempt(job.fill, progress)
         for target in job.targets:
             target.finish()
-        team.attempt(job.finish, random_state)
+        coordinator.attempt(job.finish, random_state)
     return result
 
 
@@ -68,7 +71,7 @@ def locate(path: Any) -> Path:
         return location.parent
     if (location / manifest.NAME).exists():
         return location
-    if found := huggingface.weights_at(location):
+    if found := weights.weights_at(location):
         return found
     if not location.exists():
         raise CheckpointNotFoundError(f"There is no checkpoint at {location}.")
@@ -87,16 +90,16 @@ def locate(path: Any) -> Path:
 
 
 class _Load:
-    def __init__(self, state: Any, path: Any, team: Team) -> None:
-        self.source = locate(huggingface.download_if_hub_name(state, path))
+    def __init__(self, state: Any, path: Any, coordinator: Coordinator) -> None:
+        self.source = locate(weights.download_if_hub_name(state, path))
         is_foreign = not self.source.is_dir()
         self.folder = self.source.parent if is_foreign else self.source
         if is_foreign:
-            self.saved = huggingface.read_for(state, self.source)
+            self.saved = weights.read_for(state, self.source)
         else:
-            self.saved = manifest.read(self.folder, team.rank, team.size)
-        reading.check_sizes(self.folder, self.saved.files[team.rank :: team.size])
-        self.matcher = Matcher(state, self.saved.tensors, team.size, casts=is_foreign)
+            self.saved = manifest.read(self.folder, coordinator.rank, coordinator.size)
+        reading.check_sizes(self.folder, self.saved.files[coordinator.rank :: coordinator.size])
+        self.matcher = Matcher(state, self.saved.tensors, coordinator.size, casts=is_foreign)
         self.matcher.match(state, self.saved.state)
         self.reader = reading.Reader(self.folder)
         self.targets: list[targets.Target] = []
@@ -114,7 +117,7 @@ class _Load:
                     self.matcher.mismatch((label((*path, name)),), _NO_VALUES)
         return found
 
-    def prepare(self, team: Team) -> Progress:
+    def prepare(self, coordinator: Coordinator) -> Progress:
         """Gives memory to new tensors, and plans the reads."""
         device = self._device_for_plain_tensors()
         wanted = [(*item, True) for item in self.matcher.fills.values()] + [(*m, False) for m in self.matcher.made]
@@ -128,7 +131,7 @@ class _Load:
         for buffer, value in self._buffers.values():
             self.targets.append(targets.target_of(buffer, device))
             self._computed.append((self.targets[-1], lambda value=value: value))
-        return Progress(f"Loading {self.folder.name}", self.reader.size, team.rank == 0)
+        return Progress(f"Loading {self.folder.name}", self.reader.size, coordinator.rank == 0)
 
     def _device_for_plain_tensors(self) -> torch.device:
         """Where the rest of the state computes."""
@@ -169,11 +172,11 @@ _NO_VALUES = (
 )
 
 
-def _compare(job: _Load, team: Team, strict: bool) -> LoadResult:
+def _compare(job: _Load, coordinator: Coordinator, strict: bool) -> LoadResult:
     matcher = job.matcher
-    if len(team.distinct(job.saved.version and [file.name for file in job.saved.files])) > 1:
+    if len(coordinator.distinct(job.saved.version and [file.name for file in job.saved.files])) > 1:
         raise CheckpointError(f"The ranks found different checkpoints; this one is {job.source}. Give all the same.")
-    views = [view for _, view in team.distinct([matcher.missing, matcher.unexpected, matcher.mismatched])]
+    views = [view for _, view in coordinator.distinct([matcher.missing, matcher.unexpected, matcher.mismatched])]
     missing = list(dict.fromkeys(key for view in views for key in view[0]))
     unwanted_by_all = set.intersection(*(set(view[1]) for view in views))
     unexpected = [key for key in views[0][1] if key in unwanted_by_all]
@@ -187,10 +190,10 @@ def _compare(job: _Load, team: Team, strict: bool) -> LoadResult:
             "\n  ".join([f"{job.source} does not fit the state, which is unchanged.", *lines])
             + "\nPass strict=False to load the rest and skip these."
         )
-    if job.saved.forks and team.rank == 0:
+    if job.saved.forks and coordinator.rank == 0:
         warnings.warn(
             f"These values differed among the {job.saved.ranks} ranks that saved {job.source}, so this job of "
-            f"{team.size} gets the first rank's: {listed(job.saved.forks)}.",
+            f"{coordinator.size} gets the first rank's: {listed(job.saved.forks)}.",
             stacklevel=3,
         )
     return LoadResult(missing, unexpected, list(mismatched))

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from shardwise.base.memory import is_dense, memory_of
 from shardwise.checkpoint.errors import CheckpointError
-from shardwise.checkpoint.manifest import Stored
-from shardwise.checkpoint.tensor_file import FileRecord, TensorFile, size_of
-from shardwise.comm.regions import Region
+from shardwise.checkpoint.format.manifest import Stored
+from shardwise.checkpoint.format.tensor_file import FileRecord, TensorFile, size_of
+from shardwise.comm.redistribute.regions import Region
 from shardwise.layout import runs
-from shardwise.plan import boxes
-from shardwise.plan.boxes import Box
+from shardwise.reshard import boxes
+from shardwise.reshard.boxes import Box
 
 SLAB_BYTES = 4 << 20  # the most that passes through memory other than the target's
 FILES_KEPT_OPEN = 256  # well below the usual limit of 1,024 descriptors
@@ -38,26 +38,26 @@ class _Slab(NamedTuple):
 class _Route:
     """The elements that a piece and a target share. Rows are along the first dim where one fits in a slab."""
 
-    def __init__(self, piece: Box, target: Box, part: Box, itemsize: int) -> None:
-        piece, target, part = (box or (((0, 1),),) for box in (piece, target, part))  # a scalar is one row
-        self._shape, self._target_shape = shape, target_shape = boxes.shape_of(piece), boxes.shape_of(target)
+    def __init__(self, shard: Box, target: Box, part: Box, itemsize: int) -> None:
+        shard, target, part = (box or (((0, 1),),) for box in (shard, target, part))  # a scalar is one row
+        self._shape, self._target_shape = shape, target_shape = boxes.shape_of(shard), boxes.shape_of(target)
         self._rows = next(d for d in range(len(shape)) if math.prod(shape[d + 1 :]) * itemsize <= SLAB_BYTES)
         rest = slice(self._rows + 1, None)
-        self._row_shape, self.piece_size = shape[rest], math.prod(shape) * itemsize
+        self._row_shape, self.shard_size = shape[rest], math.prod(shape) * itemsize
         every_row = (((0, 1),),)  # a region leaves alone a dim that it spans, whatever its length
-        self._source = Region(every_row + boxes.within(part[rest], piece[rest]), (1, *shape[rest]))
+        self._source = Region(every_row + boxes.within(part[rest], shard[rest]), (1, *shape[rest]))
         self._target = Region(every_row + boxes.within(part[rest], target[rest]), (1, *target_shape[rest]))
-        self.is_verbatim = piece[rest] == target[rest]
-        self.slabs = list(self._slabs(piece, target, part, SLAB_BYTES // itemsize))
+        self.is_verbatim = shard[rest] == target[rest]
+        self.slabs = list(self._slabs(shard, target, part, SLAB_BYTES // itemsize))
         self.size = sum(slab.stop - slab.start for slab in self.slabs) * itemsize
 
     def place(self, slab: Tensor, target_rows: Tensor) -> None:
         self._target.write(target_rows, self._source.read(slab.view(-1, *self._row_shape)))
 
-    def _slabs(self, piece: Box, target: Box, part: Box, most: int) -> Iterator[_Slab]:
+    def _slabs(self, shard: Box, target: Box, part: Box, most: int) -> Iterator[_Slab]:
         dims = range(self._rows + 1)
         *outer, rows = [
-            [(runs.count_below(piece[d], a), runs.count_below(target[d], a), b - a) for a, b in part[d]] for d in dims
+            [(runs.count_below(shard[d], a), runs.count_below(target[d], a), b - a) for a, b in part[d]] for d in dims
         ]
         pairs = [[(a + i, b + i) for a, b, count in segments for i in range(count)] for segments in outer]
         row_size = math.prod(self._row_shape)
@@ -74,9 +74,9 @@ def _flat(index: tuple[int, ...], shape: tuple[int, ...]) -> int:
 
 
 @functools.lru_cache(4096)
-def _route(piece: Box, target: Box, itemsize: int) -> _Route | None:
-    part = boxes.overlap(piece, target)
-    return None if part is None else _Route(piece, target, part, itemsize)
+def _route(shard: Box, target: Box, itemsize: int) -> _Route | None:
+    part = boxes.overlap(shard, target)
+    return None if part is None else _Route(shard, target, part, itemsize)
 
 
 class _Read(NamedTuple):
@@ -102,10 +102,10 @@ class Reader:
 
     def add(self, name: str, stored: Stored, box: Box, out: Tensor | None, is_live: bool = False) -> None:
         """`out` is to get the elements `box` of a tensor. Without one, they are only checked."""
-        for piece in stored.pieces:
-            if route := _route(piece.box, box, stored.dtype.itemsize):
-                self._reads.setdefault(piece.file, []).append(
-                    _Read(piece.key or name, stored.dtype, route, out, is_live)
+        for shard in stored.shards:
+            if route := _route(shard.box, box, stored.dtype.itemsize):
+                self._reads.setdefault(shard.file, []).append(
+                    _Read(shard.key or name, stored.dtype, route, out, is_live)
                 )
 
     @property
@@ -120,7 +120,7 @@ class Reader:
             if until is not None and len(self._files) <= FILES_KEPT_OPEN:
                 file.keep_open(until)
             for read in reads:
-                if read.key not in file.entries or file.entries[read.key].size != read.route.piece_size:
+                if read.key not in file.entries or file.entries[read.key].size != read.route.shard_size:
                     raise CheckpointError(f"{file.path} lacks the piece of {read.key!r} that the manifest lists.")
             reads.sort(key=lambda read: file.entries[read.key].start)
             with file:

@@ -13,15 +13,17 @@ from torch import Tensor
 
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.memory import HOST, fresh_copy
-from shardwise.checkpoint import assignment, manifest, random_state, tensor_file, values
+from shardwise.checkpoint import assignment
+from shardwise.checkpoint.coordinator import BackgroundCoordinator, Coordinator
 from shardwise.checkpoint.errors import CheckpointError
-from shardwise.checkpoint.folder import Draft, parse_path
+from shardwise.checkpoint.format import manifest, tensor_file, values
+from shardwise.checkpoint.format.folder import Draft, parse_path
+from shardwise.checkpoint.format.tensor_file import FileRecord
 from shardwise.checkpoint.progress import Progress
-from shardwise.checkpoint.snapshot import Snapshot
-from shardwise.checkpoint.team import BackgroundTeam, Team
-from shardwise.checkpoint.tensor_file import FileRecord
-from shardwise.tensor import autograd, redistribute
+from shardwise.checkpoint.state import random_state
+from shardwise.checkpoint.state.snapshot import Snapshot
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.inner import conform, layout_of, local_of, spec_of
 
 Format = Literal["shardwise", "huggingface"]
 
@@ -46,18 +48,18 @@ def save(
     model, and the folder is one that `from_pretrained` opens.
     """
     wait_for_background_save()
-    team = Team()
-    team.attempt(_check_options, background, format)
+    coordinator = Coordinator()
+    coordinator.attempt(_check_options, background, format)
     with torch.no_grad():
         if format == "huggingface":
-            from shardwise.checkpoint.export import export
+            from shardwise.checkpoint.huggingface.export import export
 
-            export(state, path, team)
+            export(state, path, coordinator)
             return None
-        job = _Save(state, path, team, copy=background)
+        job = _Save(state, path, coordinator, copy=background)
     if background:
         return _start(job)
-    job.write(team)
+    job.write(coordinator)
     return None
 
 
@@ -74,68 +76,70 @@ def _check_options(background: bool, format: str) -> None:
         raise ShardwiseValueError("An export gathers tensors as it writes, so it cannot run in the background.")
 
 
-def begin_draft(path: Any, team: Team) -> Draft:
-    target = team.attempt(parse_path, path)
-    paths = team.distinct(os.path.normpath(path))
+def begin_draft(path: Any, coordinator: Coordinator) -> Draft:
+    target = coordinator.attempt(parse_path, path)
+    paths = coordinator.distinct(os.path.normpath(path))
     if len(paths) > 1:
         shown = ", ".join(f"{text!r} on rank {ranks[0]}" for ranks, text in paths[:3])
         raise ShardwiseValueError(f"All ranks save one checkpoint together, so they pass the same path. Got {shown}.")
-    return Draft(*team.first(lambda: Draft.begin(target).fields))
+    return Draft(*coordinator.first(lambda: Draft.begin(target).fields))
 
 
 class _Save:
     """Making one does all that needs the state or the collectives. `write` needs neither."""
 
-    def __init__(self, state: Any, path: Any, team: Team, copy: bool) -> None:
-        snapshot = team.attempt(Snapshot, state)
-        described = assignment.describe(snapshot.tensors, team)
-        self._plan = assignment.assign(team.distinct(described), team)
-        tree = team.attempt(values.encode, snapshot.tree, self._plan.renamed)
-        self._state = values.merge(team.distinct(tree), team.size)
-        self._random = _random_states(snapshot, team)
+    def __init__(self, state: Any, path: Any, coordinator: Coordinator, copy: bool) -> None:
+        snapshot = coordinator.attempt(Snapshot, state)
+        described = assignment.describe(snapshot.tensors, coordinator)
+        self._plan = assignment.assign(coordinator.distinct(described), coordinator)
+        tree = coordinator.attempt(values.encode, snapshot.tree, self._plan.renamed)
+        self._state = values.merge(coordinator.distinct(tree), coordinator.size)
+        self._random = _random_states(snapshot, coordinator)
         # Sorted, since the ranks' dicts may differ in order.
         local = {name: settled_local(snapshot.tensors[name]) for name in sorted(snapshot.tensors)}
-        self._pieces = team.attempt(self._own_pieces, local, copy)
-        self.draft = begin_draft(path, team)
+        self._shards = coordinator.attempt(self._own_shards, local, copy)
+        self.draft = begin_draft(path, coordinator)
 
-    def _own_pieces(self, local: dict[str, Tensor], copy: bool) -> dict[str, Tensor]:
-        pieces = {}
+    def _own_shards(self, local: dict[str, Tensor], copy: bool) -> dict[str, Tensor]:
+        shards = {}
         for stored_name, (name, rows) in self._plan.mine.items():
-            piece = local[name] if rows is None else local[name].narrow(0, *rows)
-            pieces[stored_name] = fresh_copy(piece, HOST) if copy else piece
-        return dict(sorted(pieces.items(), key=lambda item: -item[1].itemsize))  # keeps every tensor aligned
+            shard = local[name] if rows is None else local[name].narrow(0, *rows)
+            shards[stored_name] = fresh_copy(shard, HOST) if copy else shard
+        return dict(sorted(shards.items(), key=lambda item: -item[1].itemsize))  # keeps every tensor aligned
 
-    def write(self, team: Team, quiet: bool = False) -> None:
+    def write(self, coordinator: Coordinator, quiet: bool = False) -> None:
         try:
-            records = team.exchange(team.attempt(self._write_file, team.rank, quiet))
-            team.first(self._commit, {rank: FileRecord(*record) for rank, record in enumerate(records) if record}, team)
+            records = coordinator.exchange(coordinator.attempt(self._write_file, coordinator.rank, quiet))
+            coordinator.first(
+                self._commit, {rank: FileRecord(*record) for rank, record in enumerate(records) if record}, coordinator
+            )
         except Exception:
-            if team.rank == 0:
+            if coordinator.rank == 0:
                 self.draft.clear_leftovers()
             raise
 
     def _write_file(self, rank: int, quiet: bool) -> FileRecord | None:
-        pieces, self._pieces = self._pieces, {}
-        if not pieces:
+        shards, self._shards = self._shards, {}
+        if not shards:
             return None
         if not self.draft.folder.is_dir():
             raise _not_shared(rank, self.draft)
-        total = sum(piece.nbytes for piece in pieces.values())
+        total = sum(shard.nbytes for shard in shards.values())
         with Progress(f"Saving {self.draft.target.name}", total, rank == 0 and not quiet) as progress:
-            return tensor_file.write(self.draft.data_file(rank), pieces, pieces.values(), progress.advance, True)
+            return tensor_file.write(self.draft.data_file(rank), shards, shards.values(), progress.advance, True)
 
-    def _commit(self, records: dict[int, FileRecord], team: Team) -> None:
+    def _commit(self, records: dict[int, FileRecord], coordinator: Coordinator) -> None:
         present = set(os.listdir(self.draft.folder))
         for rank, record in records.items():
             if record.name not in present:
                 raise _not_shared(rank, self.draft)
         position = {rank: index for index, rank in enumerate(records)}
         fields = {
-            "ranks": team.size,
+            "ranks": coordinator.size,
             "files": [record._asdict() for record in records.values()],
             "grids": [
-                {"shape": shape, "sharded": sharded, "cuts": cuts, "files": [position[rank] for rank in writers]}
-                for shape, sharded, cuts, writers in self._plan.grids
+                {"shape": shape, "sharded": sharded, "cuts": shardings, "files": [position[rank] for rank in writers]}
+                for shape, sharded, shardings, writers in self._plan.grids
             ],
             "tensors": self._plan.tensors,
             "state": self._state,
@@ -149,18 +153,18 @@ def settled_local(tensor: Tensor) -> Tensor:
     """This rank's piece, after any reduction that is still owed."""
     if not isinstance(tensor, DTensor):
         return tensor
-    if tensor._layout.partial:
-        return redistribute.conform(tensor, tensor._spec.with_layout(tensor._layout.settled()))
-    return autograd.local_of(tensor)
+    if layout_of(tensor).partial:
+        return conform(tensor, spec_of(tensor).with_layout(layout_of(tensor).without_pending()))
+    return local_of(tensor)
 
 
-def _random_states(snapshot: Snapshot, team: Team) -> dict[str, Any]:
+def _random_states(snapshot: Snapshot, coordinator: Coordinator) -> dict[str, Any]:
     own = random_state.capture(random_state.devices_of(snapshot.tensors.values()))
     forks: dict[str, list[tuple[list[int], Any]]] = {}
-    for ranks, states in team.distinct({name: values.encode(state, {}) for name, state in own.items()}):
+    for ranks, states in coordinator.distinct({name: values.encode(state, {}) for name, state in own.items()}):
         for name, state in states.items():
             forks.setdefault(name, []).append((ranks, state))
-    return {name: values.fork(versions, team.size) for name, versions in forks.items()}
+    return {name: values.fork(versions, coordinator.size) for name, versions in forks.items()}
 
 
 def _not_shared(rank: int, draft: Draft) -> CheckpointError:
@@ -174,14 +178,14 @@ def _start(job: _Save) -> Future[None]:
     global _writer
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()
-    team = BackgroundTeam(job.draft.token)
+    coordinator = BackgroundCoordinator(job.draft.token)
 
     def run() -> None:
         try:
             try:
-                job.write(team, quiet=True)
+                job.write(coordinator, quiet=True)
             finally:
-                team.close()
+                coordinator.close()
         except BaseException as error:
             logging.getLogger("shardwise").error("The background save to %s failed: %s", job.draft.target, error)
             future.set_exception(error)

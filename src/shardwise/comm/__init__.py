@@ -1,1 +1,5 @@
 """Device meshes, transports, and the differentiable execution of plans."""
+
+from shardwise.base.scope import Role
+
+ROLE = Role(communicates=True)

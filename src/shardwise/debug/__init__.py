@@ -1,6 +1,9 @@
-"""Seeing what happens: `explain`, the sites of traced collectives, and the dry run."""
+"""Seeing what happens: `explain`, and the sites of traced collectives."""
 
 from shardwise.base import trace
+from shardwise.base.scope import Role
 from shardwise.debug import sites
+
+ROLE = Role(calls_models=True)
 
 trace.find_site = sites.find

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardwise.layout.cut import Cut
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Mesh
+from shardwise.layout.sharding import DimSharding
 
 MOST_BANDS = 8
 
@@ -43,10 +43,12 @@ class Grid(NamedTuple):
 def grid_of(layout: Layout) -> Grid:
     """Of a tensor with more than two dims it shows the first two that are cut, or else the last ones."""
     dims = range(len(layout.shape))
-    shown = sorted([*(dim for dim in dims if layout.cuts[dim]), *(d for d in dims[::-1] if not layout.cuts[d])][:2])
+    shown = sorted(
+        [*(dim for dim in dims if layout.shardings[dim]), *(d for d in dims[::-1] if not layout.shardings[d])][:2]
+    )
     row_dim, column_dim = [None, None, *shown][-2:]
     rows, columns = (
-        [Band(0, 1, {})] if dim is None else _bands(layout.cuts[dim], layout.shape[dim], layout.mesh)
+        [Band(0, 1, {})] if dim is None else _bands(layout.shardings[dim], layout.shape[dim], layout.mesh)
         for dim in (row_dim, column_dim)
     )
     colours: dict[tuple[int, ...], int] = {}
@@ -60,23 +62,23 @@ def grid_of(layout: Layout) -> Grid:
     return Grid(row_dim, column_dim, rows, columns, [[block(row, column) for column in columns] for row in rows])
 
 
-def _bands(cut: Cut, size: int, mesh: Mesh) -> list[Band]:
-    bands = [_band_at(0, cut, size, mesh)]
+def _bands(sharding: DimSharding, size: int, mesh: Mesh) -> list[Band]:
+    bands = [_band_at(0, sharding, size, mesh)]
     while bands[-1].stop < size and len(bands) < MOST_BANDS:
-        bands.append(_band_at(bands[-1].stop, cut, size, mesh))
+        bands.append(_band_at(bands[-1].stop, sharding, size, mesh))
     if bands[-1].stop == size:
         return bands
-    first, last = bands[: MOST_BANDS // 2], _band_at(size - 1, cut, size, mesh)
+    first, last = bands[: MOST_BANDS // 2], _band_at(size - 1, sharding, size, mesh)
     return [*first, Band(first[-1].stop, last.start, None), last]
 
 
-def _band_at(index: int, cut: Cut, size: int, mesh: Mesh) -> Band:
+def _band_at(index: int, sharding: DimSharding, size: int, mesh: Mesh) -> Band:
     """The run of the innermost factor that holds `index`."""
     bounds, rest, place = None, index, {}
-    for factor in reversed(cut):
+    for factor in reversed(sharding):
         rest, digit = divmod(rest, factor.size)
-        for position, piece in enumerate(factor.pieces):
-            if run := next((run for run in piece if run[0] <= digit < run[1]), None):
+        for position, shard in enumerate(factor.shards):
+            if run := next((run for run in shard if run[0] <= digit < run[1]), None):
                 bounds = bounds or (index - digit + run[0], index - digit + run[1])
                 for axis in reversed(factor.axes):
                     position, place[axis] = divmod(position, mesh.shape[axis])
@@ -89,7 +91,7 @@ def _holders(layout: Layout, place: dict[int, int]) -> tuple[int, ...]:
     mesh = layout.mesh
     free = tuple(axis for axis in range(mesh.ndim) if axis not in place)
     ranks = mesh.peers(tuple(place.get(axis, 0) for axis in range(mesh.ndim)), free)
-    if set(layout.cut_axes) <= set(place):
+    if set(layout.sharded_axes) <= set(place):
         return tuple(sorted(ranks))
     return tuple(sorted(rank for rank in ranks if 0 not in layout.local_shape(mesh.coordinate(rank))))
 

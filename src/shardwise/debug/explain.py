@@ -11,16 +11,17 @@ from torch import Tensor, nn
 
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
 from shardwise.base.text import counted, printable, show_bytes, show_type, table
-from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.debug import blocks, pictures
-from shardwise.layout import cut as cuts
+from shardwise.layout import sharding as shardings
 from shardwise.layout.placements import Placement, Shard, from_layout, normalize
 from shardwise.models import report
-from shardwise.plan.steps import Step
-from shardwise.tensor import redistribute
+from shardwise.reshard.steps import Step
+from shardwise.tensor.api import redistribute
+from shardwise.tensor.core.meshes import given_or_current
+from shardwise.tensor.core.spec import Spec
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.meshes import given_or_current
-from shardwise.tensor.spec import Spec
+from shardwise.tensor.inner import spec_of
 
 
 class Explanation:
@@ -80,7 +81,7 @@ def explain(
     if target is not None or mesh is not None:
         explanation = _of_move(source, target, mesh)
     elif isinstance(source, DTensor):
-        explanation = _of_tensor(source._spec)
+        explanation = _of_tensor(spec_of(source))
     elif isinstance(source, Tensor):
         explanation = Explanation(
             f"{show_type(source)} on {source.device}", ["A plain tensor: this rank holds all of it."]
@@ -115,7 +116,7 @@ def _of_tensor(spec: Spec) -> Explanation:
     )
     held = " to ".join(dict.fromkeys(map(show_bytes, (least, most))))
     notes = [*_roles(spec), f"Each block names its ranks. A rank holds {held} of {show_bytes(whole)}."]
-    if hidden := [dim for dim, cut in enumerate(spec.layout.cuts) if cut and dim not in grid[:2]]:
+    if hidden := [dim for dim, sharding in enumerate(spec.layout.shardings) if sharding and dim not in grid[:2]]:
         notes.append(f"The ranks of a block divide it further, along dim {' and '.join(map(str, hidden))}.")
     if idle := [rank for rank, size in sizes.items() if not size]:
         notes.append(f"Empty on {'rank' if len(idle) == 1 else 'ranks'} {blocks.show_ranks(idle)}.")
@@ -125,7 +126,9 @@ def _of_tensor(spec: Spec) -> Explanation:
 def _roles(spec: Spec) -> Iterator[str]:
     layout = spec.layout
     roles = {axis: f"holds the terms of a pending {op}" for axis, op in layout.partial}
-    roles |= {axis: f"cuts dim {dim}" for dim, cut in enumerate(layout.cuts) for axis in cuts.axes_of(cut)}
+    roles |= {
+        axis: f"cuts dim {dim}" for dim, sharding in enumerate(layout.shardings) for axis in shardings.axes_of(sharding)
+    }
     for axis, (name, placement) in enumerate(zip(spec.mesh.axis_names, spec.placements)):
         yield f"{name} {roles.get(axis, 'holds copies')}: {_short(placement)}"
 
@@ -171,9 +174,9 @@ def _of_move(source: Any, target: Any, mesh: DeviceMesh | None) -> Explanation:
                 f"Got one of shape {tuple(target.shape)}, and mesh={mesh}."
             )
         mesh, target = target.device_mesh, target.placements
-    spec = source._spec
+    spec = spec_of(source)
     mesh = spec.mesh if mesh is None else given_or_current(mesh)
-    goal, move = redistribute.resolve(spec, mesh, id(mesh), normalize(target, mesh.grid, spec.shape))
+    goal, move = redistribute.resolve(spec, mesh.key, normalize(target, mesh.grid, spec.shape))
     title = f"{show_type(spec)} on {_mesh_in_words(spec.mesh)}"
     title += f", from {_listed(spec.placements)} to {_listed(goal.placements)}"
     if mesh is not spec.mesh:

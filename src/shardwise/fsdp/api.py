@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.base.errors import ShardwiseAssertionError, ShardwiseTypeError, ShardwiseValueError
-from shardwise.comm import world
-from shardwise.comm.device_mesh import DeviceMesh, current_mesh, init_device_mesh
+from shardwise.comm.job import world
+from shardwise.comm.mesh.device_mesh import DeviceMesh, current_mesh, init_device_mesh
 from shardwise.fsdp.census import Census
 from shardwise.fsdp.module import FSDPModule, enlist
 from shardwise.fsdp.policies import MixedPrecisionPolicy, OffloadPolicy
@@ -18,7 +18,7 @@ from shardwise.fsdp.sharding import PlacementFn, Scheme
 from shardwise.fsdp.slots import Slot
 from shardwise.fsdp.unit import Unit, move_buffers
 from shardwise.layout.mesh import Axes
-from shardwise.tensor.meshes import given_or_current
+from shardwise.tensor.core.meshes import given_or_current
 
 _FULL_PRECISION, _NO_OFFLOAD = MixedPrecisionPolicy(), OffloadPolicy()
 

@@ -6,15 +6,18 @@ gradient that no rank has stays None.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardwise.comm.group import Group
+from shardwise.base.scope import Scope, scoped
+from shardwise.comm.collectives.group import Group
 from shardwise.fsdp.sharding import Sharding
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.inner import spec_of
 
 Gradients = list[Tensor | None]
 
@@ -28,16 +31,22 @@ class Member(NamedTuple):
     reduce_dtype: torch.dtype
 
 
+def _scope(members: Sequence[Member], *_: Any, gathers: bool = False, **__: Any) -> Scope:
+    return Scope(mesh=members[0].sharding.mesh if members else None, gathers_parameters=gathers)
+
+
+@scoped(functools.partial(_scope, gathers=True))
 def gather(members: Sequence[Member], shards: Sequence[Tensor], tag: int) -> list[Tensor]:
     """The tensors that `shards` are pieces of, each with memory of its own, on the mesh's device."""
     mine = [shard.to(member.sharding.mesh.device, member.dtype) for member, shard in zip(members, shards)]
     gathered = [shard.new_empty(member.sharding.shape) for member, shard in zip(members, mine)]
     for group, indices in _bucketed(member.sharding.scatter_group for member in members).items():
-        outs = [members[index].sharding.pieces(gathered[index]) for index in indices]
+        outs = [members[index].sharding.shards(gathered[index]) for index in indices]
         group.all_gather_many([mine[index] for index in indices], outs, tag=tag)
     return gathered
 
 
+@scoped(lambda *_, **__: Scope(gathers_parameters=True))
 def gather_flat(group: Group, parts: Sequence[Tensor], shapes: Sequence[Sequence[int]], tag: int) -> list[Tensor]:
     """Tensors of `shapes`, of which each member of `group` holds its `tensor_split` of the elements."""
     gathered = [part.new_empty(shape) for part, shape in zip(parts, shapes)]
@@ -45,17 +54,19 @@ def gather_flat(group: Group, parts: Sequence[Tensor], shapes: Sequence[Sequence
     return gathered
 
 
+@scoped(_scope)
 def scatter_sum(members: Sequence[Member], gradients: Gradients, tag: int) -> Gradients:
     """This rank's piece of each gathered tensor's sum over its scatter group."""
 
     def reduce(group: Group, bucket: list[Member], terms: list[Tensor], counts: Tensor) -> list[Tensor]:
-        pieces = [member.sharding.pieces(term) for member, term in zip(bucket, terms)]
-        return group.reduce_scatter_many([*pieces, (counts,) * group.size], tag=tag)
+        shards = [member.sharding.shards(term) for member, term in zip(bucket, terms)]
+        return group.reduce_scatter_many([*shards, (counts,) * group.size], tag=tag)
 
     groups, shapes = zip(*[(member.sharding.scatter_group, member.sharding.shape) for member in members])
     return _summed(members, gradients, groups, shapes, reduce)
 
 
+@scoped(_scope)
 def replica_sum(members: Sequence[Member], gradients: Gradients, tag: int) -> Gradients:
     """Each shard's sum over its replicas."""
 
@@ -64,7 +75,9 @@ def replica_sum(members: Sequence[Member], gradients: Gradients, tag: int) -> Gr
         totals = group.all_reduce(torch.cat([term.reshape(-1) for term in terms]), tag=tag)
         return [total.view(term.shape) for total, term in zip(totals.split([term.numel() for term in terms]), terms)]
 
-    groups, shapes = zip(*[(member.sharding.replica_group, member.parameter._spec.local_shape) for member in members])
+    groups, shapes = zip(
+        *[(member.sharding.replica_group, spec_of(member.parameter).local_shape) for member in members]
+    )
     return _summed(members, gradients, groups, shapes, reduce)
 
 

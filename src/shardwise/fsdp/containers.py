@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.base.arguments import rebuild
 from shardwise.fsdp.stand_ins import stamp
-from shardwise.tensor.arguments import rebuild
 from shardwise.tensor.dtensor import DTensor
 
 

@@ -19,11 +19,11 @@ from torch import Tensor
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
-from shardwise.comm.caller import remember_site
+from shardwise.comm.job.caller import remember_site
 from shardwise.fsdp import buckets
 from shardwise.fsdp.buckets import Gradients, Member
 from shardwise.fsdp.reduction import Reduction
-from shardwise.tensor.aliasing import version_of
+from shardwise.tensor.inner import held_by, version_of
 
 Start = Callable[[Callable[[], Any]], Callable[[], Any]]  # takes a job, and returns the function that waits for it
 
@@ -133,7 +133,7 @@ class _Reduce(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *shards: Tensor | None) -> tuple[Tensor | None, ...]:
         members, reduction = ctx.link.members, ctx.link.reduction
-        filled = [torch.zeros_like(m.parameter._local) if s is None else s for m, s in zip(members, shards)]
+        filled = [torch.zeros_like(held_by(m.parameter)) if s is None else s for m, s in zip(members, shards)]
         with torch.no_grad():
             gathered = buckets.gather(members, filled, reduction.tag)
         _, *tracked = attach(Link(members, reduction, at_once, None), filled, gathered)

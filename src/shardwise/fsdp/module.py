@@ -10,7 +10,7 @@ from torch import nn
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError, ShardwiseValueError
-from shardwise.fsdp import containers, unsharded, visit
+from shardwise.fsdp import containers, unit_call, unsharded
 from shardwise.fsdp.unit import Unit
 
 
@@ -180,7 +180,7 @@ def enlist(module: Any, unit: Unit) -> None:
 
 @torch_private.breaks_the_graph
 def _run(module: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return visit.run(module._unit, module, method, args, kwargs)
+    return unit_call.run(module._unit, module, method, args, kwargs)
 
 
 @functools.cache

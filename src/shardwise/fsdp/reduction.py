@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardwise.fsdp import buckets
 from shardwise.fsdp.buckets import Gradients, Member
+from shardwise.tensor.inner import held_by
 
 # By id of the parameter. None is an entry too, so that all ranks agree on whether something is owed.
 Pile = dict[int, Tensor | None]
@@ -91,7 +92,7 @@ class Reduction:
         return gradient if early == 1 else gradient.to(member.reduce_dtype) / early
 
     def _finished(self, member: Member, total: Tensor) -> Tensor:
-        shard, sharding = member.parameter._local, member.sharding
+        shard, sharding = held_by(member.parameter), member.sharding
         is_set_aside = sharding.own_axes and not sharding.own_batches  # a factor for own batches' gradients
         divisor = (1 if is_set_aside else self.divisor or sharding.batches) / _early_divisor(member)
         is_ours = sharding.scatter_group.size > 1 or sharding.replica_group.size > 1

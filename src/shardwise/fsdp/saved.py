@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from shardwise.base import torch_private
-from shardwise.tensor.aliasing import check_unchanged, version_of
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.inner import check_unchanged, version_of
 
 Fetch = Callable[[int], Tensor]  # a gathered parameter, by its index
 

@@ -15,9 +15,10 @@ import torch
 
 from shardwise.base import torch_private
 from shardwise.fsdp.unit import Unit
+from shardwise.tensor.inner import held_by
 
 if TYPE_CHECKING:
-    from shardwise.fsdp.visit import Visit
+    from shardwise.fsdp.unit_call import UnitCall
 
 
 def in_backward() -> bool:
@@ -34,7 +35,7 @@ class Schedule:
         self._finished: Unit | None = None
         self._vacated = 0  # see `postpone`
         self._loose: dict[Unit, None] = {}  # have a copy that nobody may come for
-        self._open: list[Visit] = []  # lent for backward
+        self._open: list[UnitCall] = []  # lent for backward
         self._owing: dict[Unit, None] = {}  # have piled gradients up
         self._watched: set[int] = set()  # the backward passes whose end we will hear of
 
@@ -91,13 +92,13 @@ class Schedule:
         if in_backward():
             self._watch_backward()
 
-    def open(self, visit: Visit) -> None:
+    def open(self, visit: UnitCall) -> None:
         self._watch_backward()
         visit.lend()
         self._open.append(visit)
         self._loose.pop(visit.unit, None)
 
-    def close(self, visit: Visit) -> None:
+    def close(self, visit: UnitCall) -> None:
         if visit in self._open:
             self._open.remove(visit)
             visit.take_back()
@@ -120,7 +121,7 @@ class Schedule:
             self._watched.add(backward)
             torch_private.after_backward(_Ending(functools.partial(self._end_backward, backward, list(self._open))))
 
-    def _end_backward(self, backward: int, opened_before: list[Visit], succeeded: bool) -> None:
+    def _end_backward(self, backward: int, opened_before: list[UnitCall], succeeded: bool) -> None:
         self._watched.remove(backward)
         for visit in [visit for visit in self._open if visit not in opened_before]:
             self.close(visit)
@@ -142,7 +143,7 @@ class Schedule:
             if members := list(filter(unit.reduction.is_owed, unit.members()[0])):
                 gradients = unit.start(unit.reduction.job(members, [None] * len(members), [True] * len(members)))()
                 for member, gradient in zip(members, gradients):
-                    _accumulate(member.parameter._local, gradient)
+                    _accumulate(held_by(member.parameter), gradient)
             unit.reduction.forget()
 
 

@@ -10,19 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.base.errors import ShardwiseValueError
-from shardwise.comm.device_mesh import DeviceMesh
-from shardwise.comm.group import Group
+from shardwise.comm.collectives.group import Group
+from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.fsdp.policies import CPUOffloadPolicy, OffloadPolicy
-from shardwise.layout import cut as cuts
 from shardwise.layout import runs
+from shardwise.layout import sharding as shardings
 from shardwise.layout.layout import Layout, Shape
 from shardwise.layout.mesh import Axes, Mesh
 from shardwise.layout.placements import CustomShard, Placement, Replicate, Shard, from_pytorch, normalize
-from shardwise.tensor import autograd, redistribute
-from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.tensor.meshes import layout_on
-from shardwise.tensor.rebinding import adopt
-from shardwise.tensor.spec import spec_of
+from shardwise.tensor.core.meshes import layout_on
+from shardwise.tensor.core.spec import make_spec
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.inner import adopt, conform, layout_of, local_of, spec_of, wrap
 
 PlacementFn = Callable[[nn.Parameter], Placement | None]
 
@@ -67,13 +66,15 @@ class Sharding:
         """How many batches the gradient is averaged over."""
         return self.mesh.root.grid.size(self.batch_axes)
 
-    def pieces(self, gathered: Tensor) -> tuple[Tensor, ...]:
+    def shards(self, gathered: Tensor) -> tuple[Tensor, ...]:
         """A view for each member of the scatter group."""
         return tuple(gathered.split_with_sizes(self.sizes, self.dim)) if self.scattered else (gathered,)
 
     def describes(self, parameter: Tensor) -> bool:
         return (
-            isinstance(parameter, DTensor) and parameter._layout == self.layout and parameter.device_mesh == self.mesh
+            isinstance(parameter, DTensor)
+            and layout_of(parameter) == self.layout
+            and parameter.device_mesh == self.mesh
         )
 
 
@@ -108,37 +109,39 @@ class Scheme:
             mesh, gathered, came_as = self.mesh, Layout.replicated(self.mesh.grid, parameter.shape), None
         else:
             mesh, gathered = self._starting_point(parameter)
-            came_as = (parameter.device_mesh, parameter._layout) if isinstance(parameter, DTensor) else None
+            came_as = (parameter.device_mesh, layout_of(parameter)) if isinstance(parameter, DTensor) else None
         dim = self._dim(parameter)
         replica_axes = self.replica_axes(parameter) if callable(self.replica_axes) else self.replica_axes  # type: ignore[arg-type]
-        free = [axis for axis in dict.fromkeys(self.shard_axes + replica_axes) if axis not in gathered.cut_axes]
+        free = [axis for axis in dict.fromkeys(self.shard_axes + replica_axes) if axis not in gathered.sharded_axes]
         scattered = () if dim is None else tuple(axis for axis in free if axis in self.shard_axes)
         replicated = tuple(sorted(axis for axis in free if axis not in scattered))
         dim, shape = dim or 0, gathered.local_shape(mesh.coordinate)
         layout, sizes = gathered, ()
         if scattered:
-            layout = layout.with_cut(dim, cuts.subdivided(layout.cuts[dim], layout.shape[dim], mesh.grid, scattered))
-            sizes = tuple(map(runs.length, cuts.chunked(shape[dim], mesh.grid, scattered)[0].pieces))  # type: ignore[assignment]
-        gathered = gathered._replace(marked=tuple(sorted(free)))
+            layout = layout.with_sharding(
+                dim, shardings.subdivided(layout.shardings[dim], layout.shape[dim], mesh.grid, scattered)
+            )
+            sizes = tuple(map(runs.length, shardings.chunked(shape[dim], mesh.grid, scattered)[0].shards))  # type: ignore[assignment]
+        gathered = gathered._replace(reduced=tuple(sorted(free)))
         use = gathered, came_as, self.own_axes, self.own_batches, isinstance(self.offload, CPUOffloadPolicy)
         return Sharding(mesh, layout, scattered, replicated, dim, sizes, shape, *use)
 
     def apply(self, parameter: Tensor, sharding: Sharding) -> None:
         """Makes `parameter` a DTensor of this rank's shard, in place."""
-        is_cut = sharding.describes(parameter)
-        if not (is_cut and parameter._spec.batch_axes == sharding.batch_axes):  # type: ignore[attr-defined]
-            local = autograd.unwrap(parameter).data  # no view, which would keep the parameter from being swapped
+        is_sharded = sharding.describes(parameter)
+        if not (is_sharded and spec_of(parameter).batch_axes == sharding.batch_axes):  # type: ignore[arg-type]
+            local = local_of(parameter).data  # no view, which would keep the parameter from being swapped
             if (
-                not is_cut
+                not is_sharded
                 and isinstance(parameter, DTensor)
                 and (hasattr(parameter, "_sharding") or self._is_derived(parameter))
             ):
-                gathered = spec_of(
-                    sharding.mesh, sharding.gathered._replace(marked=()), None, local.dtype, local.device
+                gathered = make_spec(
+                    sharding.mesh, sharding.gathered._replace(reduced=()), None, local.dtype, local.device
                 )
-                local = redistribute.conform(parameter.data, gathered)
-            local = self._stored(local if is_cut else sharding.pieces(local)[sharding.scatter_group.index])
-            spec = spec_of(sharding.mesh, sharding.layout, None, local.dtype, local.device, sharding.batch_axes)
+                local = conform(parameter.data, gathered)
+            local = self._stored(local if is_sharded else sharding.shards(local)[sharding.scatter_group.index])
+            spec = make_spec(sharding.mesh, sharding.layout, None, local.dtype, local.device, sharding.batch_axes)
             adopt(parameter, wrap(local, spec))
         parameter._sharding = sharding  # type: ignore[attr-defined]
 
@@ -153,14 +156,14 @@ class Scheme:
         """Whether it was computed from parameters that `fully_shard` has sharded, as by `weight_norm`."""
         if not (self.own_axes and isinstance(parameter, DTensor) and parameter.device_mesh == self.mesh):
             return False
-        return parameter._spec.batch_axes == self.own_axes or not self.own_batches
+        return spec_of(parameter).batch_axes == self.own_axes or not self.own_batches
 
-    def _stored(self, piece: Tensor) -> Tensor:
-        device = piece.device if piece.is_meta else self.mesh.device
-        if isinstance(self.offload, CPUOffloadPolicy) and not piece.is_meta:
+    def _stored(self, shard: Tensor) -> Tensor:
+        device = shard.device if shard.is_meta else self.mesh.device
+        if isinstance(self.offload, CPUOffloadPolicy) and not shard.is_meta:
             pinned = self.offload.pin_memory and device.type != "cpu"
-            return torch.empty(piece.shape, dtype=piece.dtype, device="cpu", pin_memory=pinned).copy_(piece)
-        return piece.to(device, copy=True, memory_format=torch.contiguous_format)
+            return torch.empty(shard.shape, dtype=shard.dtype, device="cpu", pin_memory=pinned).copy_(shard)
+        return shard.to(device, copy=True, memory_format=torch.contiguous_format)
 
     def _shared(self, known: Sharding) -> Sharding:
         if known.own_axes != self.own_axes or known.mesh.root.grid != self.mesh.root.grid:
@@ -179,7 +182,7 @@ class Scheme:
         if not isinstance(parameter, DTensor):
             return self.mesh, Layout.replicated(self.mesh.grid, parameter.shape)
         mesh = joined(self.mesh, parameter.device_mesh) if self.own_axes else self.mesh
-        layout = None if mesh is None else layout_on(parameter._spec, mesh)
+        layout = None if mesh is None else layout_on(spec_of(parameter), mesh)
         if mesh is None or layout is None or layout.partial:
             raise ShardwiseValueError(
                 f"A parameter of shape {tuple(parameter.shape)} is {parameter.placements} on {parameter.device_mesh}, "
@@ -205,10 +208,12 @@ class Scheme:
 def _refitted(layout: Layout, shape: Shape) -> Layout:
     """For a tensor of `shape`: the same axes cut the same dims."""
     new = Layout.replicated(layout.mesh, shape)
-    for dim, cut in enumerate(layout.cuts if len(shape) == len(layout.shape) else ()):
-        if cut:
+    for dim, sharding in enumerate(layout.shardings if len(shape) == len(layout.shape) else ()):
+        if sharding:
             fits = shape[dim] == layout.shape[dim]
-            new = new.with_cut(dim, cut if fits else cuts.chunked(shape[dim], layout.mesh, cuts.axes_of(cut)))
+            new = new.with_sharding(
+                dim, sharding if fits else shardings.chunked(shape[dim], layout.mesh, shardings.axes_of(sharding))
+            )
     return new
 
 

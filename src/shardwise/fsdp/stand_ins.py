@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from shardwise.fsdp import buckets
 from shardwise.fsdp.buckets import Member
-from shardwise.tensor import aliasing, autograd
-from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.tensor.spec import spec_of
+from shardwise.tensor.core import aliasing
+from shardwise.tensor.core.spec import make_spec
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.inner import held_by, local_of, version_of, wrap
 
 _data: Any = Tensor.data
 
@@ -37,7 +38,7 @@ def stand_in(member: Member, gathered: Tensor) -> Tensor:
     if member.sharding.used_as is None:
         gathered.__class__ = GatheredParameter
     else:
-        gathered = wrap(gathered, spec_of(*member.sharding.used_as, None, gathered.dtype, gathered.device))
+        gathered = wrap(gathered, make_spec(*member.sharding.used_as, None, gathered.dtype, gathered.device))
     vars(gathered).update(member.parameter._attributes())
     return gathered
 
@@ -46,9 +47,9 @@ def stamp(tensor: Tensor) -> tuple[object, ...]:
     """Changes with every write to a parameter or a stand-in."""
     if isinstance(tensor, DTensor):
         cell = aliasing.cell_of(tensor)
-        return tensor._local.data_ptr(), aliasing.version_of(tensor._local), cell, cell.writes
+        return held_by(tensor).data_ptr(), version_of(held_by(tensor)), cell, cell.writes
     aliases = getattr(tensor, "_aliases", ())
-    return tensor.data_ptr(), aliasing.version_of(tensor), sum(map(aliasing.version_of, aliases))
+    return tensor.data_ptr(), version_of(tensor), sum(map(version_of, aliases))
 
 
 @torch.no_grad()
@@ -57,15 +58,15 @@ def write_back(members: Sequence[Member], edited: Sequence[Tensor], tag: int) ->
 
     Ranks need not change the same elements: `Embedding(max_norm=...)` rescales the rows of each rank's own batch.
     """
-    before = buckets.gather(members, [member.parameter._local for member in members], tag)
-    after = [autograd.unwrap(tensor).to(old.device) for tensor, old in zip(edited, before)]
+    before = buckets.gather(members, [held_by(member.parameter) for member in members], tag)
+    after = [local_of(tensor).to(old.device) for tensor, old in zip(edited, before)]
     changed = [new != old for new, old in zip(after, before)]
     # In double precision the mean of equal values is exact.
     exact = [member._replace(reduce_dtype=torch.promote_types(member.dtype, torch.float64)) for member in members] * 2
     terms: buckets.Gradients = [*(new.where(mask, 0) for new, mask in zip(after, changed)), *changed]
     totals: list[Any] = buckets.replica_sum(exact, buckets.scatter_sum(exact, terms, tag), tag)
     for member, total, count in zip(members, totals, totals[len(members) :]):
-        shard = member.parameter._local.data
+        shard = held_by(member.parameter).data
         shard.copy_((total / count).to(shard).where((count != 0).to(shard.device), shard))
         aliasing.note_write(member.parameter)
     return before
@@ -74,5 +75,5 @@ def write_back(members: Sequence[Member], edited: Sequence[Tensor], tag: int) ->
 @torch.no_grad()
 def catch_up(member: Member, stand_in: Tensor, before: Tensor, tag: int) -> None:
     """Shows what was written through another stand-in of a tied parameter, where this one was not written to."""
-    (now,), shown = buckets.gather([member], [member.parameter._local], tag), autograd.unwrap(stand_in).detach()
+    (now,), shown = buckets.gather([member], [held_by(member.parameter)], tag), local_of(stand_in).detach()
     shown.copy_(now.to(shown).where(shown == before.to(shown), shown))

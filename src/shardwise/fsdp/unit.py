@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
-from shardwise.comm import background, world
-from shardwise.comm.group import group_of
-from shardwise.comm.transport.shared_memory import SharedMemoryTransport
+from shardwise.comm.collectives import background
+from shardwise.comm.collectives.group import group_of
+from shardwise.comm.collectives.transport.shared_memory import SharedMemoryTransport
+from shardwise.comm.job import world
 from shardwise.fsdp import buckets, graph
 from shardwise.fsdp.buckets import Member
 from shardwise.fsdp.census import Census
@@ -24,12 +25,13 @@ from shardwise.fsdp.reduction import Reduction
 from shardwise.fsdp.sharding import Scheme
 from shardwise.fsdp.slots import Slot
 from shardwise.fsdp.stand_ins import stamp
-from shardwise.tensor import data_parallel
-from shardwise.tensor.dtensor import DTensor, held_by
+from shardwise.tensor.dispatch import data_parallel
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.inner import held_by, spec_of
 
 if TYPE_CHECKING:
+    from shardwise.fsdp.unit_call import UnitCall
     from shardwise.fsdp.unsharded import Unsharded
-    from shardwise.fsdp.visit import Visit
 
 # By set of ranks, which therefore agree on the count. A dry run counts apart, since one rank may make it alone.
 _units_made: dict[tuple[tuple[int, ...], bool], int] = world.cache()
@@ -69,7 +71,7 @@ class Unit:
     _outer: weakref.ref[Unit] | None = None  # set by that unit, so that a copy of a block does not take it along
     users: int  # visits that have lent the copy to the modules
     successor: Unit | None  # what ran next in the last forward
-    unfinished: Visit | None  # has run some of `modules`, and waits for the others
+    unfinished: UnitCall | None  # has run some of `modules`, and waits for the others
     unsharded: Unsharded | None
     _copy: _Copy | None
     _remnant: _Copy | None  # gathers among fewer ranks
@@ -153,7 +155,7 @@ class Unit:
             slot.sharding = sharding = dataclasses.replace(slot.sharding, own_batches=own_batches)
             parameter: Any = slot.parameter
             if parameter is not None and sharding.describes(parameter):
-                parameter._spec = parameter._spec.replace(batch_axes=sharding.batch_axes)
+                parameter._spec = spec_of(parameter).replace(batch_axes=sharding.batch_axes)
                 parameter._sharding, parameter._grad_wrapper = sharding, None
 
     @property
@@ -206,7 +208,7 @@ class Unit:
         stamps, self._is_for_backward = _stamps(members), False
         if self._copy is None or self._copy.stamps != stamps:
             remnant, self._copy, self._remnant = self._remnant, None, None
-            shards = [member.parameter._local for member in members]
+            shards = [held_by(member.parameter) for member in members]
             job: Callable[[], list[Tensor]] = functools.partial(buckets.gather, members, shards, self.reduction.tag)
             # Tensors made in inference mode would have no version counter, and could not be used in training.
             with torch.inference_mode(False), torch.no_grad():

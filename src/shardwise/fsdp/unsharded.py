@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.fsdp import stand_ins
 from shardwise.fsdp.unit import Unit
-from shardwise.fsdp.visit import Visit
+from shardwise.fsdp.unit_call import UnitCall
 
 
 def unshard(unit: Unit, on_host: bool = False) -> Unsharded:
@@ -21,7 +21,7 @@ def unshard(unit: Unit, on_host: bool = False) -> Unsharded:
     return unit.unsharded
 
 
-class Unsharded(Visit):
+class Unsharded(UnitCall):
     """Anything may happen while it lasts: to the stand-ins, to the shards, and on one rank only."""
 
     def __init__(self, unit: Unit, on_host: bool) -> None:

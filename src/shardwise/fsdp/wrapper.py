@@ -13,15 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
-from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.fsdp.api import default_mesh, fully_shard
 from shardwise.fsdp.module import FSDPModule
 from shardwise.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from shardwise.fsdp.unsharded import unshard
 from shardwise.layout.placements import Replicate
+from shardwise.tensor.core.meshes import given_or_current
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.meshes import given_or_current
-from shardwise.tensor.rebinding import take_over
+from shardwise.tensor.inner import take_over
 
 _RESHARDS = {  # by strategy
     "FULL_SHARD": None,

@@ -24,12 +24,13 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from shardwise.base.errors import ShardwiseValueError
-from shardwise.checkpoint import loading, one_writer, saving
-from shardwise.checkpoint.team import Team
-from shardwise.comm import environment
+from shardwise.checkpoint import loading, saving
+from shardwise.checkpoint.coordinator import Coordinator
+from shardwise.checkpoint.huggingface import one_writer
+from shardwise.comm.job import environment
 from shardwise.integrations.classes import mixed_in
-from shardwise.models.batches import BatchLayout, batch_layout, whole_batches
-from shardwise.models.loader import DistributedLoader, with_merged_batches
+from shardwise.models.data.batches import BatchLayout, batch_layout, whole_batches
+from shardwise.models.data.loader import DistributedLoader, with_merged_batches
 from shardwise.tensor.dtensor import DTensor
 
 SHARDS = "shardwise"  # the folder of the models and optimizers within a saved state
@@ -179,7 +180,7 @@ class OneProgram(Accelerator):
     def save_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
         stock = functools.partial(super().save_model, model, *args, **kwargs)
         with as_one_process():
-            one_writer.run(lambda _: stock(), model, team=Team())
+            one_writer.run(lambda _: stock(), model, coordinator=Coordinator())
 
     def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         self.wait_for_everyone()

@@ -14,13 +14,13 @@ from torch.optim import Optimizer
 
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.text import listed
-from shardwise.checkpoint import objects
 from shardwise.checkpoint.errors import CheckpointError
-from shardwise.comm.device_mesh import DeviceMesh
-from shardwise.integrations import lightning_folders as folders
-from shardwise.integrations.lightning_common import OneProgram, lay_out_state
-from shardwise.integrations.lightning_stock import plain
-from shardwise.models.batches import batch_layout, whole_batches
+from shardwise.checkpoint.state import objects
+from shardwise.comm.mesh.device_mesh import DeviceMesh
+from shardwise.integrations.strategies import folders
+from shardwise.integrations.strategies.common import OneProgram, lay_out_state
+from shardwise.integrations.strategies.stock import plain
+from shardwise.models.data.batches import batch_layout, whole_batches
 from shardwise.models.parallelize import parallelize
 
 

@@ -13,12 +13,12 @@ from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from torch.utils.data import DataLoader
 
 from shardwise.base.errors import ShardwiseValueError
-from shardwise.comm.device_mesh import DeviceMesh
-from shardwise.integrations import lightning_folders as folders
-from shardwise.integrations.lightning_common import OneProgram, lay_out_state
-from shardwise.integrations.lightning_stock import one_program, plain
-from shardwise.models.batches import batch_layout, whole_batches
-from shardwise.models.loader import with_merged_batches
+from shardwise.comm.mesh.device_mesh import DeviceMesh
+from shardwise.integrations.strategies import folders
+from shardwise.integrations.strategies.common import OneProgram, lay_out_state
+from shardwise.integrations.strategies.stock import one_program, plain
+from shardwise.models.data.batches import batch_layout, whole_batches
+from shardwise.models.data.loader import with_merged_batches
 
 _OPTIMIZERS = "optimizer_states"
 

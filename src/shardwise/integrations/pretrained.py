@@ -8,9 +8,8 @@ from typing import Any
 
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.base.text import listed
-from shardwise.checkpoint import deferred, one_writer
-from shardwise.tensor.dtensor import held_by
-from shardwise.tensor.raw_memory import is_whole
+from shardwise.checkpoint.huggingface import deferred, one_writer
+from shardwise.tensor.inner import held_by, is_whole
 
 
 def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -17,14 +17,17 @@ from shardwise.base import memory, torch_private
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseValueError
 from shardwise.base.memory import HOST
 from shardwise.base.text import name_ranks, show_type
-from shardwise.checkpoint import loading, manifest, objects, one_writer, saving
-from shardwise.comm import agreement
-from shardwise.comm.group import group_of
+from shardwise.checkpoint import loading, saving
+from shardwise.checkpoint.format import manifest
+from shardwise.checkpoint.huggingface import one_writer
+from shardwise.checkpoint.state import objects
+from shardwise.comm.collectives import agreement
+from shardwise.comm.collectives.group import group_of
 from shardwise.fsdp.containers import tensors_in
 from shardwise.integrations.classes import adapt
 from shardwise.integrations.pretrained import writes_shards
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.raw_memory import is_whole
+from shardwise.tensor.inner import is_whole, spec_of
 
 OPTIMIZER = "optimizer"  # the folder of the optimizer's shards within a Trainer's checkpoint
 
@@ -53,7 +56,7 @@ def _watch_batches(model: nn.Module, ranks: Iterable[int]) -> None:
     """Each of `ranks` is about to get a batch of its own. Where that would be wrong, the batches are compared."""
     ranks, groups = set(ranks), set()
     for parameter in (x for x in model.parameters() if isinstance(x, DTensor)):
-        mesh, own_batches = parameter.device_mesh, set(parameter._spec.batch_axes)
+        mesh, own_batches = parameter.device_mesh, set(spec_of(parameter).batch_axes)
         one_batch = mesh.group(tuple(axis for axis, span in enumerate(mesh.root_axes) if own_batches.isdisjoint(span)))
         is_unaveraged = parameter.requires_grad and not ranks <= set(mesh.grid.ranks)  # DDP never sees its gradient
         groups.add(tuple(sorted(ranks if is_unaveraged else ranks.intersection(one_batch.ranks))))

@@ -19,10 +19,12 @@ from transformers import Trainer, TrainingArguments
 
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.text import listed
-from shardwise.checkpoint import huggingface, loading, random_state
+from shardwise.checkpoint import loading
 from shardwise.checkpoint.errors import CheckpointError
+from shardwise.checkpoint.huggingface import weights
+from shardwise.checkpoint.state import random_state
 from shardwise.integrations import accelerate
-from shardwise.models.batches import BatchLayout, batch_layout, whole_batches
+from shardwise.models.data.batches import BatchLayout, batch_layout, whole_batches
 
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size")
 
@@ -130,7 +132,7 @@ class Adapted(Trainer):
 
     def _load_own_shards(self, folder: str) -> bool:
         """The stock way reads the whole model on every rank. Adapters are small enough for it."""
-        if self._layout is None or huggingface.weights_at(Path(folder)) is None:
+        if self._layout is None or weights.weights_at(Path(folder)) is None:
             return False
         result = loading.load(self.model, Path(folder), strict=False, random_state=False)
         unsaved = getattr(self.model, "_keys_to_ignore_on_save", None) or ()

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardwise.base.errors import ShardwiseNotImplementedError, ShardwiseValueError
 from shardwise.integrations import accelerate, trainer
-from shardwise.models.batches import BatchLayout
+from shardwise.models.data.batches import BatchLayout
 
 
 class WithReference(trainer.Adapted):

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardwise.base.errors import ShardwiseError, ShardwiseValueError
 from shardwise.checkpoint import inspection
-from shardwise.debug import command as plan
+from shardwise.planner import command as plan
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import IO, Any
 
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError, ShardwiseValueError
-from shardwise.comm.environment import LOOPBACK_INTERFACE
+from shardwise.comm.job.environment import LOOPBACK_INTERFACE
 from shardwise.launch import forkserver, pickling
 from shardwise.launch.rank import Raised, Setting
 

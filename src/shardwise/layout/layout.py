@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardwise.layout import cut as cuts
-from shardwise.layout.cut import WHOLE, Cut
+from shardwise.layout import sharding as shardings
 from shardwise.layout.mesh import Axes, Coordinate, Mesh
 from shardwise.layout.runs import Runs
+from shardwise.layout.sharding import WHOLE, DimSharding
 
 Shape = tuple[int, ...]
 Pending = tuple[tuple[int, str], ...]
@@ -28,9 +28,9 @@ class Layout(NamedTuple):
 
     mesh: Mesh
     shape: Shape
-    cuts: tuple[Cut, ...]  # one for each dim
+    shardings: tuple[DimSharding, ...]  # one for each dim
     partial: Pending = ()  # (axis, reduction), by axis
-    marked: Axes = ()  # ascending
+    reduced: Axes = ()  # ascending
 
     @staticmethod
     def replicated(mesh: Mesh, shape: Sequence[int]) -> Layout:
@@ -38,38 +38,48 @@ class Layout(NamedTuple):
 
     @property
     def is_replicated(self) -> bool:
-        return not (self.partial or self.marked or any(self.cuts))
+        return not (self.partial or self.reduced or any(self.shardings))
 
     @property
     def partial_axes(self) -> Axes:
         return tuple([axis for axis, _ in self.partial])
 
     @property
-    def cut_axes(self) -> Axes:
-        return tuple([axis for cut in self.cuts for factor in cut for axis in factor.axes])
+    def sharded_axes(self) -> Axes:
+        return tuple([axis for sharding in self.shardings for factor in sharding for axis in factor.axes])
 
     def runs(self, coordinate: Coordinate) -> tuple[Runs, ...]:
         """For each dim, the global indices that `coordinate` holds. Its local tensor is their product."""
-        return tuple([cuts.held(cut, size, self.mesh, coordinate) for cut, size in zip(self.cuts, self.shape)])
+        return tuple(
+            [
+                shardings.held(sharding, size, self.mesh, coordinate)
+                for sharding, size in zip(self.shardings, self.shape)
+            ]
+        )
 
     def local_shape(self, coordinate: Coordinate | None) -> Shape:
         """A rank outside the mesh holds a tensor of shape (0,)."""
         if coordinate is None:
             return (0,)
-        return tuple([cuts.local_size(cut, size, self.mesh, coordinate) for cut, size in zip(self.cuts, self.shape)])
+        return tuple(
+            [
+                shardings.local_size(sharding, size, self.mesh, coordinate)
+                for sharding, size in zip(self.shardings, self.shape)
+            ]
+        )
 
     def dual(self) -> Layout:
         """The layout of the gradient."""
-        if not (self.partial or self.marked):
+        if not (self.partial or self.reduced):
             return self
-        return Layout(self.mesh, self.shape, self.cuts, summed_over(self.marked), self.partial_axes)
+        return Layout(self.mesh, self.shape, self.shardings, summed_over(self.reduced), self.partial_axes)
 
-    def settled(self) -> Layout:
+    def without_pending(self) -> Layout:
         """The same cuts, replicated on every other axis."""
-        return Layout(self.mesh, self.shape, self.cuts)
+        return Layout(self.mesh, self.shape, self.shardings)
 
-    def with_cut(self, dim: int, cut: Cut) -> Layout:
-        return self._replace(cuts=(*self.cuts[:dim], cut, *self.cuts[dim + 1 :]))
+    def with_sharding(self, dim: int, sharding: DimSharding) -> Layout:
+        return self._replace(shardings=(*self.shardings[:dim], sharding, *self.shardings[dim + 1 :]))
 
     def lifted(self, parent: Mesh, parent_axes: Sequence[Axes]) -> Layout:
         """The same tensor on the mesh that this one was sliced from, replicated over the other axes."""
@@ -80,9 +90,9 @@ class Layout(NamedTuple):
         return Layout(
             parent,
             self.shape,
-            tuple(tuple(factor._replace(axes=lift(factor.axes)) for factor in cut) for cut in self.cuts),
+            tuple(tuple(factor._replace(axes=lift(factor.axes)) for factor in sharding) for sharding in self.shardings),
             tuple(sorted((lifted, op) for axis, op in self.partial for lifted in parent_axes[axis])),
-            tuple(sorted(lift(self.marked))),
+            tuple(sorted(lift(self.reduced))),
         )
 
 

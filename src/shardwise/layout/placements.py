@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwise.base.errors import ShardwiseAssertionError, ShardwiseTypeError, ShardwiseValueError
-from shardwise.layout import cut as cuts
-from shardwise.layout.cut import Cut
+from shardwise.layout import sharding as shardings
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Axes, Mesh
+from shardwise.layout.sharding import DimSharding
 
 REDUCTIONS = ("sum", "avg", "max", "min", "product")
 IDENTITIES = {"sum": 0, "product": 1}  # for the other reductions, equal terms give that term
@@ -59,7 +59,7 @@ class Shard(Placement):
 class CustomShard(Shard):
     """A dim that is cut otherwise than `Shard` would cut it. Pass it back to get the same cut."""
 
-    cut: Cut
+    cut: DimSharding
 
     @staticmethod
     def local_shard_size_and_offset(curr_local_size: int, num_chunks: int, rank: int) -> tuple[int, int]:
@@ -69,9 +69,9 @@ class CustomShard(Shard):
         )
 
     def __repr__(self) -> str:
-        def show(factor: cuts.Factor) -> str:
-            pieces = [",".join(f"{a}:{b}" for a, b in piece) or "-" for piece in factor.pieces]
-            shown = " | ".join(pieces if len(pieces) <= 8 else [*pieces[:7], "..."])
+        def show(factor: shardings.Factor) -> str:
+            shards = [",".join(f"{a}:{b}" for a, b in shard) or "-" for shard in factor.shards]
+            shown = " | ".join(shards if len(shards) <= 8 else [*shards[:7], "..."])
             return f"[{shown}]" if factor.axes else str(factor.size)
 
         return f"CustomShard(dim={self.dim}, {' x '.join(map(show, self.cut))})"
@@ -137,16 +137,16 @@ def to_layout(placements: Sequence[Placement] | None, mesh: Mesh, shape: Sequenc
     for dim, size in enumerate(shape):
         axes = tuple([axis for axis, placement in enumerate(checked) if placement.is_shard(dim)])
         custom = next((p for p in checked if isinstance(p, CustomShard) and p.dim == dim), None)
-        dims.append(_fitted(custom, size, mesh, axes) if custom else cuts.chunked(size, mesh, axes))
+        dims.append(_fitted(custom, size, mesh, axes) if custom else shardings.chunked(size, mesh, axes))
     partial = tuple([(axis, p.reduce_op) for axis, p in enumerate(checked) if isinstance(p, Partial)])
     return Layout(mesh, tuple(shape), tuple(dims), partial)
 
 
-def _fitted(custom: CustomShard, size: int, mesh: Mesh, axes: Axes) -> Cut:
+def _fitted(custom: CustomShard, size: int, mesh: Mesh, axes: Axes) -> DimSharding:
     fits = (
         math.prod(factor.size for factor in custom.cut) == size
-        and tuple(sorted(cuts.axes_of(custom.cut))) == axes
-        and all(len(factor.pieces) == mesh.size(factor.axes) for factor in custom.cut if factor.axes)
+        and tuple(sorted(shardings.axes_of(custom.cut))) == axes
+        and all(len(factor.shards) == mesh.size(factor.axes) for factor in custom.cut if factor.axes)
     )
     if not fits:
         raise ShardwiseValueError(
@@ -160,9 +160,9 @@ def from_layout(layout: Layout) -> tuple[Placement, ...]:
     placements: list[Placement] = [Replicate()] * layout.mesh.ndim
     for axis, op in layout.partial:
         placements[axis] = Partial(op)
-    for dim, cut in enumerate(layout.cuts):
-        axes = tuple(sorted(cuts.axes_of(cut)))
-        is_default = cut == cuts.chunked(layout.shape[dim], layout.mesh, axes)
+    for dim, sharding in enumerate(layout.shardings):
+        axes = tuple(sorted(shardings.axes_of(sharding)))
+        is_default = sharding == shardings.chunked(layout.shape[dim], layout.mesh, axes)
         for axis in axes:
-            placements[axis] = Shard(dim) if is_default else CustomShard(dim, cut)
+            placements[axis] = Shard(dim) if is_default else CustomShard(dim, sharding)
     return tuple(placements)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout.mesh import Axes
-from shardwise.models.channels import Channels
+from shardwise.models.tp.channels import Channels
 
 InputStep = Callable[[str, Tensor], Tensor]
 

@@ -15,20 +15,20 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from shardwise.base import memory, torch_private
+from shardwise.base.arguments import Args, Kwargs, leaves, map_leaves
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.modes import state
 from shardwise.base.text import show_type
-from shardwise.comm import agreement
-from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.comm.collectives import agreement
+from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.fsdp.module import FSDPModule, run_part
 from shardwise.fsdp.schedule import in_backward
 from shardwise.layout.mesh import Axes
 from shardwise.layout.placements import Placement, Replicate, Shard
 from shardwise.models import inputs
 from shardwise.models.build import InputStep, blocks_of
-from shardwise.tensor.arguments import Args, Kwargs, leaves, map_leaves
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.random.stream import first_rank_stream
+from shardwise.tensor.ops.random.stream import first_rank_stream
 
 COMPARED_CALLS = 3
 _ENTRY = "_shardwise_entry"
@@ -196,7 +196,7 @@ class Entry:
         if self.batch_axes and lead is not None and x.ndim:
             rows = lead.shape[self._dim(lead)]
             if x is lead or (rows > 1 and x.shape[self._dim(x)] == rows):
-                x = inputs.cut_rows(x, lead, self.mesh, self.batch_dim, self.batch_axes)
+                x = inputs.shard_rows(x, lead, self.mesh, self.batch_dim, self.batch_axes)
         for step in self.input_steps:
             x = step(name, x)
         return x

@@ -8,8 +8,8 @@ from torch import nn
 from shardwise.base import memory
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.text import show_type
-from shardwise.comm import agreement
-from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.comm.collectives import agreement
+from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.tensor.dtensor import DTensor
 
 _DIGEST_BYTES = 16

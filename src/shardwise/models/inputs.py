@@ -11,15 +11,16 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from shardwise.comm.device_mesh import DeviceMesh
-from shardwise.layout import cut as cuts
+from shardwise.base.arguments import rebuild
+from shardwise.comm.mesh.device_mesh import DeviceMesh
+from shardwise.layout import sharding as shardings
 from shardwise.layout.mesh import Axes
 from shardwise.parallel.activations import distributed, on_mesh
-from shardwise.tensor import aliasing
-from shardwise.tensor.arguments import rebuild
-from shardwise.tensor.compiler.nodes import one_node
+from shardwise.tensor.compile.nodes import one_node
+from shardwise.tensor.core import aliasing
+from shardwise.tensor.core.meshes import layout_on
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.meshes import layout_on
+from shardwise.tensor.inner import spec_of
 
 Named = Sequence[tuple[str, Any]]
 Change = Callable[[str, Tensor], Tensor]
@@ -146,28 +147,28 @@ def leading(tensors: Sequence[tuple[str, Tensor]]) -> Tensor | None:
 
 
 @one_node
-def cut_rows(x: Tensor, lead: Tensor, mesh: DeviceMesh, dim: int, axes: Axes) -> Tensor:
+def shard_rows(x: Tensor, lead: Tensor, mesh: DeviceMesh, dim: int, axes: Axes) -> Tensor:
     """`x` cut over `axes` as `lead` is, or else evenly. A DTensor that they cut already stays as it is."""
     if is_split(x, mesh, axes) or x.layout is not lead.layout:
         return x
     whole = x if isinstance(x, DTensor) else distributed(x.to(mesh.device), mesh)
-    layout, dim_of_x = layout_on(whole._spec, mesh), min(dim, x.ndim - 1)
-    if layout is None or layout.cuts[dim_of_x]:
+    layout, dim_of_x = layout_on(spec_of(whole), mesh), min(dim, x.ndim - 1)
+    if layout is None or layout.shardings[dim_of_x]:
         return x
-    cut = cuts.chunked(x.shape[dim_of_x], mesh.grid, axes)
-    if isinstance(lead, DTensor) and (theirs := layout_on(lead._spec, mesh)):
-        given = theirs.cuts[min(dim, lead.ndim - 1)]
-        cut = given if tuple(sorted(cuts.axes_of(given))) == axes else cut
+    sharding = shardings.chunked(x.shape[dim_of_x], mesh.grid, axes)
+    if isinstance(lead, DTensor) and (theirs := layout_on(spec_of(lead), mesh)):
+        given = theirs.shardings[min(dim, lead.ndim - 1)]
+        sharding = given if tuple(sorted(shardings.axes_of(given))) == axes else sharding
     layout = layout._replace(
         partial=tuple(entry for entry in layout.partial if entry[0] not in axes),
-        marked=tuple(axis for axis in layout.marked if axis not in axes),
+        reduced=tuple(axis for axis in layout.reduced if axis not in axes),
     )
     # A copy, since a write to a slice would reach only this rank's rows of the caller's tensor.
-    return on_mesh(whole, mesh)._relayout(layout.with_cut(dim_of_x, cut)).clone()
+    return on_mesh(whole, mesh)._relayout(layout.with_sharding(dim_of_x, sharding)).clone()
 
 
 def is_split(x: Tensor, mesh: DeviceMesh, axes: Axes) -> bool:
     if not isinstance(x, DTensor):
         return False
-    layout = layout_on(x._spec, mesh)
-    return layout is None or not set(axes).isdisjoint(layout.cut_axes)
+    layout = layout_on(spec_of(x), mesh)
+    return layout is None or not set(axes).isdisjoint(layout.sharded_axes)

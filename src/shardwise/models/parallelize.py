@@ -11,30 +11,23 @@ import torch
 from torch import nn
 
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
-from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.fsdp.api import shard_modules
 from shardwise.fsdp.module import FSDPModule
 from shardwise.fsdp.policies import MixedPrecisionPolicy
 from shardwise.layout.mesh import Axes
-from shardwise.models import (
-    context_parallel,
-    entry,
-    expert_parallel,
-    first_values,
-    probe,
-    report,
-    resizing,
-    tensor_parallel,
-)
+from shardwise.models import context_parallel, entry, first_values, report, resizing
 from shardwise.models.build import Build, blocks_of, usual_batch_dim
-from shardwise.models.channels import Channels
+from shardwise.models.ep import expert_parallel
 from shardwise.models.recompute import recompute_blocks
+from shardwise.models.tp import probe, tensor_parallel
+from shardwise.models.tp.channels import Channels
 from shardwise.parallel import buckets
 from shardwise.parallel.apply import checked_steps, matching, parallelize_module
 from shardwise.parallel.styles import ParallelStyle
 from shardwise.parallel.weights import lay_out
+from shardwise.tensor.core.meshes import given_or_current
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.meshes import given_or_current
 
 M = TypeVar("M", bound=nn.Module)
 Overrides = Mapping[str, ParallelStyle | None]
@@ -114,7 +107,7 @@ def parallelize(
     resizing.install(model, mesh)
     model.parallel_plan = report.describe(model, mesh)  # type: ignore[assignment]
     if "tp" in active and not overrides:
-        _warn_if_little_is_cut(model)
+        _warn_if_little_is_sharded(model)
     return model
 
 
@@ -210,7 +203,7 @@ def _move_plain_tensors(module: nn.Module, device: torch.device) -> None:
             tensor.data = tensor.data.to(device)
 
 
-def _warn_if_little_is_cut(model: Any) -> None:
+def _warn_if_little_is_sharded(model: Any) -> None:
     parameters = dict(model.named_parameters())
     whole = sum(parameters[name].numel() for name in model.parallel_plan.unrecognized)
     if whole > sum(parameter.numel() for parameter in parameters.values()) / 2:

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise.base import torch_private
 from shardwise.models.build import blocks_of
-from shardwise.tensor.dtensor import held_by
+from shardwise.tensor.inner import held_by
 
 _SMALL_BUFFER = 1 << 16  # elements
 

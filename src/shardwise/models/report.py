@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from shardwise.base.text import table
-from shardwise.comm.device_mesh import DeviceMesh
-from shardwise.layout import cut as cuts
+from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout import runs
+from shardwise.layout import sharding as shardings
 from shardwise.layout.layout import Layout
+from shardwise.tensor.core.meshes import layout_on
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.meshes import layout_on
+from shardwise.tensor.inner import spec_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,7 +50,7 @@ def describe(model: nn.Module, mesh: DeviceMesh) -> ModelPlan:
         totals = [total + size for total, size in zip(totals, held)]
         whole += parameter.numel() * parameter.dtype.itemsize
         words[name] = _in_words(layout, names)
-        if tp is not None and sum(size > 1 for size in layout.shape) > 1 and tp not in layout.cut_axes:
+        if tp is not None and sum(size > 1 for size in layout.shape) > 1 and tp not in layout.sharded_axes:
             unrecognized.append(name)
         rows[_pattern(name), " x ".join(map(str, layout.shape)), words[name]].append((name, max(held)))
 
@@ -70,7 +71,7 @@ def _bytes_by_rank(layout: Layout, itemsize: int) -> list[int]:
 
 
 def _layout(parameter: Tensor, mesh: DeviceMesh) -> Layout:
-    found = layout_on(parameter._spec, mesh) if isinstance(parameter, DTensor) else None
+    found = layout_on(spec_of(parameter), mesh) if isinstance(parameter, DTensor) else None
     return found or Layout.replicated(mesh.grid, parameter.shape)
 
 
@@ -81,11 +82,11 @@ def _pattern(name: str) -> str:
 def _in_words(layout: Layout, names: tuple[str, ...]) -> str:
     """Such as `dim 0 over tp and dp (192|192|96|96)`."""
     parts = []
-    for dim, cut in enumerate(layout.cuts):
-        if cut:
-            factor = cuts.as_one_factor(cut)
-            sizes = [str(runs.length(piece)) for piece in factor.pieces]
+    for dim, sharding in enumerate(layout.shardings):
+        if sharding:
+            factor = shardings.as_one_factor(sharding)
+            sizes = [str(runs.length(shard)) for shard in factor.shards]
             uneven = f" ({'|'.join(sizes if len(sizes) <= 8 else [*sizes[:7], '...'])})" if len(set(sizes)) > 1 else ""
-            packed = ", interleaved" if any(len(piece) > 1 for piece in factor.pieces) else ""
+            packed = ", interleaved" if any(len(shard) > 1 for shard in factor.shards) else ""
             parts.append(f"dim {dim} over {' and '.join(names[axis] for axis in factor.axes)}{uneven}{packed}")
     return "; ".join(parts) or "replicated"

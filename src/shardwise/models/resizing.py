@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.fsdp.module import FSDPModule
 from shardwise.models import report
 from shardwise.models.entry import wrap_method
 from shardwise.parallel import weights
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.random.stream import first_rank_stream
+from shardwise.tensor.inner import layout_of
+from shardwise.tensor.ops.random.stream import first_rank_stream
 
 _METHOD = "resize_token_embeddings"
 
@@ -24,13 +25,13 @@ def install(model: nn.Module, mesh: DeviceMesh) -> None:
 
 
 def _resize(method: Any, model: Any, mesh: DeviceMesh, /, *args: Any, **kwargs: Any) -> Any:
-    dims = {name: _dim_cut_by_tp(parameter) for name, parameter in model.named_parameters(remove_duplicate=False)}
+    dims = {name: _dim_sharded_by_tp(parameter) for name, parameter in model.named_parameters(remove_duplicate=False)}
     with first_rank_stream(mesh, mesh.device, None):
         result = method(*args, **kwargs)
     for name, parameter in model.named_parameters():
         if (dim := dims.get(name)) is not None and not hasattr(parameter, "_sharding"):  # else its unit remembers
-            cut = weights.feature_cut(parameter.shape[dim], mesh["tp"], None, 1)
-            weights.lay_out(parameter, mesh["tp"], None, dim, cut)
+            sharding = weights.feature_sharding(parameter.shape[dim], mesh["tp"], None, 1)
+            weights.lay_out(parameter, mesh["tp"], None, dim, sharding)
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module._unit.catch_up()
@@ -38,8 +39,11 @@ def _resize(method: Any, model: Any, mesh: DeviceMesh, /, *args: Any, **kwargs: 
     return result
 
 
-def _dim_cut_by_tp(parameter: Tensor) -> int | None:
+def _dim_sharded_by_tp(parameter: Tensor) -> int | None:
     if not isinstance(parameter, DTensor) or "tp" not in (names := parameter.device_mesh.mesh_dim_names or ()):
         return None
     axis = names.index("tp")
-    return next((dim for dim, cut in enumerate(parameter._layout.cuts) if any(axis in f.axes for f in cut)), None)
+    return next(
+        (dim for dim, sharding in enumerate(layout_of(parameter).shardings) if any(axis in f.axes for f in sharding)),
+        None,
+    )

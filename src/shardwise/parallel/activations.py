@@ -14,23 +14,26 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.base.modes import strict
-from shardwise.comm.device_mesh import DeviceMesh
-from shardwise.comm.moves import Move, between
-from shardwise.layout import cut as cuts
+from shardwise.base.scope import Scope, scoped
+from shardwise.comm.mesh.device_mesh import DeviceMesh, MeshKey
+from shardwise.comm.redistribute.moves import Move, between
 from shardwise.layout import runs
-from shardwise.layout.cut import Cut, Factor
+from shardwise.layout import sharding as shardings
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Axes, Mesh
 from shardwise.layout.placements import Partial, Placement, Replicate, Shard, normalize
-from shardwise.tensor import aliasing, autograd, rebinding
-from shardwise.tensor.compiler.nodes import one_node
-from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.tensor.meshes import common_mesh, layout_on
-from shardwise.tensor.spec import Spec, spec_of
+from shardwise.layout.sharding import DimSharding, Factor
+from shardwise.tensor.compile.nodes import one_node
+from shardwise.tensor.core import aliasing
+from shardwise.tensor.core.meshes import common_mesh, layout_on
+from shardwise.tensor.core.spec import Spec, make_spec
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.inner import as_replicated, held_by, local_of, spec_of, version_of, view_of, wrap
 
 REPLICATE = Replicate()
 
 _readers = WeakIdKeyDictionary()  # what `for_split_work` made of an activation, and when
+_along_line = scoped(lambda x, line, *_, **__: Scope(mesh=line))
 
 
 @one_node
@@ -39,46 +42,48 @@ def distributed(x: Tensor, line: DeviceMesh, placement: Placement = REPLICATE) -
     if isinstance(x, DTensor):
         return x
     if placement == REPLICATE:
-        return rebinding.as_replicated(x, _scalar_on(line, id(line)))
+        return as_replicated(x, _scalar_on(line.key))
     return DTensor.from_local(x, line, [placement])
 
 
 @one_node
-def arranged(x: DTensor, line: DeviceMesh, placement: Placement, *, marked: bool = False) -> DTensor:
+@_along_line
+def arranged(x: DTensor, line: DeviceMesh, placement: Placement, *, reduced: bool = False) -> DTensor:
     """`x` with `placement` along `line`. If it is cut on the right dim already, it keeps that cut.
 
     `marked` says that the ranks will do different work with a gathered `x`, so that its backward is a reduce-scatter.
     """
-    target, move = _resolve(x._spec, line, id(line), placement, marked)
+    target, move = _resolve(spec_of(x), line.key, placement, reduced)
     if move is None:
         return x
-    local = move(autograd.local_of(x))
+    local = move(local_of(x))
     # A slice would keep the whole tensor alive, and a write to it would reach one replica only.
     return wrap(local.clone() if move.aliases else local, target)
 
 
 @one_node
+@_along_line
 def for_split_work(x: Tensor, line: DeviceMesh) -> Tensor:
     """`x` whole along `line` and marked, to be read only. All readers share one gather, and one sum in backward."""
     tracked = torch.is_grad_enabled() and x.requires_grad
     if not isinstance(x, DTensor):
         if not tracked or x.is_leaf:
             return distributed(x, line)
-        return _remembered(x, (id(line), _state_of(x)), lambda: for_split_work(distributed(x, line), line))
-    target, move = _resolve(x._spec, line, id(line), REPLICATE, tracked)
+        return _remembered(x, (line.key, _state_of(x)), lambda: for_split_work(distributed(x, line), line))
+    target, move = _resolve(spec_of(x), line.key, REPLICATE, tracked)
     if move is None:
         return x
     cell = aliasing.cell_of(x)
     if tracked or cell.exposed or isinstance(x, nn.Parameter):
         with strict(False):  # the style asks for this move
             return on_mesh(x, target.mesh)._relayout(target.layout)  # which remembers a result that has a graph
-    stamp = target, cell.writes, _state_of(autograd.local_of(x)), torch.is_inference_mode_enabled()
-    return _remembered(x, stamp, lambda: wrap(move.run(x._local.detach()), target))
+    stamp = target, cell.writes, _state_of(local_of(x)), torch.is_inference_mode_enabled()
+    return _remembered(x, stamp, lambda: wrap(move.run(held_by(x).detach()), target))
 
 
 def _state_of(local: Tensor) -> object:
     """Changes with a write, and with an assignment to `.data`."""
-    return aliasing.version_of(local), local.untyped_storage(), local.shape
+    return version_of(local), local.untyped_storage(), local.shape
 
 
 def _remembered(x: Tensor, stamp: object, make: Callable[[], Tensor]) -> Tensor:
@@ -89,21 +94,22 @@ def _remembered(x: Tensor, stamp: object, make: Callable[[], Tensor]) -> Tensor:
 
 
 @one_node
+@_along_line
 def handed_out(x: Tensor, line: DeviceMesh, placement: Placement, use_local: bool | None) -> Tensor:
     """`arranged`, and then local if `use_local`. With None, only if replicated: that is what plain tensors mean."""
     x = distributed(x, line)
-    target, move = _resolve(x._spec, line, id(line), placement, False)
+    target, move = _resolve(spec_of(x), line.key, placement, False)
     if not (use_local or (use_local is None and target.layout.is_replicated)):
         return arranged(x, line, placement)
-    if move is None or move.aliases or target.layout.marked:
+    if move is None or move.aliases or target.layout.reduced:
         return arranged(x, line, placement).to_local()
-    return move(autograd.local_of(x))
+    return move(local_of(x))
 
 
 def on_mesh(x: DTensor, mesh: DeviceMesh) -> DTensor:
     """The same tensor, seen from a mesh that contains its own."""
-    spec = x._spec
-    return x if spec.mesh is mesh else aliasing.view_of(x, autograd.local_of(x), lifted(spec, mesh))
+    spec = spec_of(x)
+    return x if spec.mesh is mesh else view_of(x, local_of(x), lifted(spec, mesh))
 
 
 def lifted(spec: Spec, mesh: DeviceMesh) -> Spec:
@@ -112,55 +118,59 @@ def lifted(spec: Spec, mesh: DeviceMesh) -> Spec:
 
 def meeting(spec: Spec, part: DeviceMesh) -> tuple[Spec, Axes]:
     """`spec` on a mesh that contains `part` too, and the axes of that mesh which `part` spans."""
-    cut_by_all = Layout(part.grid, (0,), (cuts.chunked(0, part.grid, tuple(range(part.ndim))),))
-    probe = spec_of(part, cut_by_all, None, spec.dtype, spec.device)
+    sharded_by_all = Layout(part.grid, (0,), (shardings.chunked(0, part.grid, tuple(range(part.ndim))),))
+    probe = make_spec(part, sharded_by_all, None, spec.dtype, spec.device)
     mesh = common_mesh([spec, probe], "a parallel style")
-    return lifted(spec, mesh), lifted(probe, mesh).layout.cut_axes
+    return lifted(spec, mesh), lifted(probe, mesh).layout.sharded_axes
 
 
 @functools.lru_cache(64)
-def _scalar_on(mesh: DeviceMesh, _: int) -> Spec:
-    return spec_of(mesh, Layout.replicated(mesh.grid, ()), None, torch.float32, mesh.device)
+def _scalar_on(key: MeshKey) -> Spec:
+    mesh = key.mesh
+    return make_spec(mesh, Layout.replicated(mesh.grid, ()), None, torch.float32, mesh.device)
 
 
 @functools.lru_cache(4096)
-def _resolve(spec: Spec, line: DeviceMesh, _: int, placement: Placement, marked: bool) -> tuple[Spec, Move | None]:
+def _resolve(spec: Spec, key: MeshKey, placement: Placement, reduced: bool) -> tuple[Spec, Move | None]:
+    line = key.mesh
     spec, axes = meeting(spec, line)
     (placement,) = normalize([placement], line.grid, spec.shape)
-    layout = _placed(spec.layout, axes, placement, marked)
+    layout = _placed(spec.layout, axes, placement, reduced)
     return spec.with_layout(layout), between(spec.layout, layout, line.rank, spec.device, spec.device)
 
 
-def _placed(layout: Layout, axes: Axes, placement: Placement, marked: bool) -> Layout:
-    if isinstance(placement, Shard) and set(axes) <= set(cuts.axes_of(layout.cuts[placement.dim])):
+def _placed(layout: Layout, axes: Axes, placement: Placement, reduced: bool) -> Layout:
+    if isinstance(placement, Shard) and set(axes) <= set(shardings.axes_of(layout.shardings[placement.dim])):
         return layout
     whole = Layout(
         layout.mesh,
         layout.shape,
-        tuple(_without(cut, axes, layout.mesh) for cut in layout.cuts),
+        tuple(_without(sharding, axes, layout.mesh) for sharding in layout.shardings),
         tuple(entry for entry in layout.partial if entry[0] not in axes),
-        tuple(axis for axis in layout.marked if axis not in axes),
+        tuple(axis for axis in layout.reduced if axis not in axes),
     )
     if isinstance(placement, Shard):
         dim = placement.dim
-        return whole.with_cut(dim, cuts.subdivided(whole.cuts[dim], layout.shape[dim], layout.mesh, axes))
+        return whole.with_sharding(
+            dim, shardings.subdivided(whole.shardings[dim], layout.shape[dim], layout.mesh, axes)
+        )
     if isinstance(placement, Partial):
         return whole._replace(partial=tuple(sorted([*whole.partial, *((axis, placement.reduce_op) for axis in axes)])))
-    return whole._replace(marked=tuple(sorted(whole.marked + axes))) if marked else whole
+    return whole._replace(reduced=tuple(sorted(whole.reduced + axes))) if reduced else whole
 
 
-def _without(cut: Cut, axes: Axes, mesh: Mesh) -> Cut:
+def _without(sharding: DimSharding, axes: Axes, mesh: Mesh) -> DimSharding:
     """The cut after a gather along `axes`."""
-    if set(axes).isdisjoint(cuts.axes_of(cut)):
-        return cut
+    if set(axes).isdisjoint(shardings.axes_of(sharding)):
+        return sharding
 
     def gathered(factor: Factor) -> Factor:
         kept = tuple(axis for axis in factor.axes if axis not in axes)
         if not kept:
             return Factor(factor.size)
-        pieces: dict[int, set[runs.Run]] = defaultdict(set)
+        shards: dict[int, set[runs.Run]] = defaultdict(set)
         for coordinate in filter(None, map(mesh.coordinate, mesh.ranks)):
-            pieces[mesh.index(coordinate, kept)].update(factor.piece(mesh, coordinate))
-        return Factor(factor.size, kept, tuple(runs.coalesce(sorted(pieces[index])) for index in sorted(pieces)))
+            shards[mesh.index(coordinate, kept)].update(factor.shard(mesh, coordinate))
+        return Factor(factor.size, kept, tuple(runs.coalesce(sorted(shards[index])) for index in sorted(shards)))
 
-    return cuts.join(((gathered(factor),), factor.size) for factor in cut)
+    return shardings.join(((gathered(factor),), factor.size) for factor in sharding)

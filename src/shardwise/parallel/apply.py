@@ -12,10 +12,10 @@ from typing import TypeVar
 from torch import nn
 
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
-from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.parallel import buckets
 from shardwise.parallel.styles import ParallelStyle, SequenceParallel
-from shardwise.tensor.meshes import given_or_current
+from shardwise.tensor.core.meshes import given_or_current
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from shardwise.base import torch_private
-from shardwise.comm.caller import remember_site
-from shardwise.comm.device_mesh import DeviceMesh
-from shardwise.comm.moves import Move, between
+from shardwise.comm.job.caller import remember_site
+from shardwise.comm.mesh.device_mesh import DeviceMesh, MeshKey
+from shardwise.comm.redistribute.moves import Move, between
 from shardwise.layout.layout import Layout, summed_over
 from shardwise.parallel.activations import meeting
-from shardwise.tensor import aliasing
+from shardwise.tensor.core.spec import Spec
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.spec import Spec
+from shardwise.tensor.inner import held_by, layout_of, spec_of, view_of
 
 Slot = tuple[nn.Module, str]
 
@@ -68,7 +68,7 @@ class Bucket:
             table = torch_private.parameters_of(owner)
             if self._takes(table.get(name)):
                 lent.append((table, name, table[name]))
-        aliases = _marked_aliases(list({id(parameter): parameter for *_, parameter in lent}.values()), self.mesh)
+        aliases = _reduced_aliases(list({id(parameter): parameter for *_, parameter in lent}.values()), self.mesh)
         for table, name, parameter in lent:
             table[name] = aliases[id(parameter)]
 
@@ -79,33 +79,33 @@ class Bucket:
             table[name] = parameter
 
     def _takes(self, parameter: Any) -> bool:
-        if not isinstance(parameter, DTensor) or not parameter.requires_grad or any(parameter._layout.cuts):
+        if not isinstance(parameter, DTensor) or not parameter.requires_grad or any(layout_of(parameter).shardings):
             return False
-        return _marked(parameter._spec, self.mesh, id(self.mesh)) is not None
+        return _reduced(spec_of(parameter), self.mesh.key) is not None
 
 
 @functools.lru_cache(4096)
-def _marked(spec: Spec, mesh: DeviceMesh, _: int) -> tuple[Spec, tuple[int, ...]] | None:
+def _reduced(spec: Spec, key: MeshKey) -> tuple[Spec, tuple[int, ...]] | None:
     """`spec` marked along those axes of `mesh` on which it is replicated, and these axes; None if there are none."""
-    spec, axes = meeting(spec, mesh)
+    spec, axes = meeting(spec, key.mesh)
     layout = spec.layout
-    axes = tuple(sorted(set(axes).difference(layout.cut_axes, layout.partial_axes, layout.marked)))
-    return (spec.with_layout(layout._replace(marked=tuple(sorted(layout.marked + axes)))), axes) if axes else None
+    axes = tuple(sorted(set(axes).difference(layout.sharded_axes, layout.partial_axes, layout.reduced)))
+    return (spec.with_layout(layout._replace(reduced=tuple(sorted(layout.reduced + axes)))), axes) if axes else None
 
 
-def _marked_aliases(parameters: list[DTensor], mesh: DeviceMesh) -> dict[int, DTensor]:
+def _reduced_aliases(parameters: list[DTensor], mesh: DeviceMesh) -> dict[int, DTensor]:
     """By the parameter's id. Buckets are filled by global sizes, so that all ranks fill them alike."""
     buckets: dict[tuple[Any, ...], list[tuple[DTensor, Spec]]] = defaultdict(list)
     filled = 0
     for parameter in parameters:
-        spec, axes = _marked(parameter._spec, mesh, id(mesh))  # type: ignore[misc]
+        spec, axes = _reduced(spec_of(parameter), mesh.key)  # type: ignore[misc]
         filled += spec.shape.numel() * spec.dtype.itemsize
         buckets[spec.mesh, axes, spec.dtype, spec.device, filled // BUCKET_BYTES].append((parameter, spec))
     aliases = {}
     for (on, axes, _, device, _), members in buckets.items():
-        pieces = _MarkTogether.apply((on, axes, device), *(parameter._local for parameter, _ in members))
-        for (parameter, spec), piece in zip(members, pieces):
-            aliases[id(parameter)] = aliasing.view_of(parameter, piece, spec)
+        shards = _MarkTogether.apply((on, axes, device), *(held_by(parameter) for parameter, _ in members))
+        for (parameter, spec), shard in zip(members, shards):
+            aliases[id(parameter)] = view_of(parameter, shard, spec)
     return aliases
 
 
@@ -118,11 +118,11 @@ class _MarkTogether(torch.autograd.Function):
     """The identity. Backward sums the gradients over the ranks in one flat message."""
 
     @staticmethod
-    def forward(ctx: Any, where: tuple[Any, ...], *pieces: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, where: tuple[Any, ...], *shards: Tensor) -> tuple[Tensor, ...]:
         ctx.where = where
         remember_site(ctx)
         ctx.set_materialize_grads(False)  # an unused parameter keeps grad=None
-        return tuple([piece.detach() for piece in pieces])
+        return tuple([shard.detach() for shard in shards])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -20,8 +20,8 @@ import torch
 from torch import Tensor
 
 from shardwise.base.errors import ShardwiseIndexError
-from shardwise.comm.caller import remember_site
-from shardwise.comm.group import Group
+from shardwise.comm.collectives.group import Group
+from shardwise.comm.job.caller import remember_site
 
 # Tokens (n, width), the experts that each has chosen (n, k) and their weights (n, k) give the weighted sums (n, width).
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise.base.errors import ShardwiseAssertionError, ShardwiseValueError
-from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout.placements import Placement
 from shardwise.parallel.activations import arranged, distributed, handed_out
 from shardwise.parallel.styles import ParallelStyle, checked_placement
@@ -53,7 +53,7 @@ class PrepareModuleInput(ParallelStyle):
 
     def _prepare(self, line: DeviceMesh, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         def prepared(value: Any, change: Change) -> Any:
-            return _changed(value, change, line, self.use_local_output, marked=not self.use_local_output)
+            return _changed(value, change, line, self.use_local_output, reduced=not self.use_local_output)
 
         if self._positional:
             _check_count(module, "positional inputs", args, self._positional)
@@ -137,7 +137,7 @@ def _check_count(module: nn.Module, what: str, values: Sequence[Any], changes: S
         )
 
 
-def _changed(value: Any, change: Change, line: DeviceMesh, use_local: bool | None, marked: bool = False) -> Any:
+def _changed(value: Any, change: Change, line: DeviceMesh, use_local: bool | None, reduced: bool = False) -> Any:
     given, desired = change
     if given is None or value is None:
         return value
@@ -146,7 +146,7 @@ def _changed(value: Any, change: Change, line: DeviceMesh, use_local: bool | Non
             f"A {type(value).__name__} cannot have the layout {given}. Put None in its place."
         )
     tensor = distributed(value, line, given)
-    if marked and desired is not None and tensor.requires_grad and not given.is_replicate():
+    if reduced and desired is not None and tensor.requires_grad and not given.is_replicate():
         # What is gathered for a module is most likely for its column-cut layers. Other uses stay correct.
-        return arranged(tensor, line, desired, marked=True)
+        return arranged(tensor, line, desired, reduced=True)
     return handed_out(tensor, line, desired or given, use_local)

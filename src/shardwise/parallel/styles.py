@@ -10,16 +10,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardwise.base.arguments import Args, Kwargs, map_leaves
 from shardwise.base.errors import ShardwiseNotImplementedError, ShardwiseTypeError, ShardwiseValueError
-from shardwise.comm.device_mesh import DeviceMesh
-from shardwise.layout import cut as cuts
-from shardwise.layout.cut import Cut
+from shardwise.comm.mesh.device_mesh import DeviceMesh
+from shardwise.layout import sharding as shardings
 from shardwise.layout.placements import CustomShard, Placement, Shard, from_pytorch
+from shardwise.layout.sharding import DimSharding
 from shardwise.parallel import weights
 from shardwise.parallel.activations import REPLICATE, arranged, distributed, for_split_work, handed_out
-from shardwise.tensor.arguments import Args, Kwargs, map_leaves
-from shardwise.tensor.compiler.nodes import one_node
+from shardwise.tensor.compile.nodes import one_node
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.inner import layout_of
 
 
 class ParallelStyle(ABC):
@@ -70,7 +71,7 @@ class _MatrixStyle(ParallelStyle):
         self._cut(module, device_mesh)
         weights.check_mesh(module, device_mesh)
 
-    def _cut(self, module: Any, line: DeviceMesh) -> tuple[int, Cut]:
+    def _cut(self, module: Any, line: DeviceMesh) -> tuple[int, DimSharding]:
         output_dim = weights.output_dim(module)
         if output_dim is None or not isinstance(module.weight, nn.Parameter):
             inner = [name for name, child in module.named_modules() if name and weights.output_dim(child) is not None]
@@ -81,16 +82,16 @@ class _MatrixStyle(ParallelStyle):
                 + " shardwise.parallelize."
             )
         dim = self._dim(output_dim)
-        return dim, weights.feature_cut(module.weight.shape[dim], line, self.heads, self.packed)
+        return dim, weights.feature_sharding(module.weight.shape[dim], line, self.heads, self.packed)
 
-    def _cut_parameters(self, module: Any, line: DeviceMesh) -> Cut:
-        dim, cut = self._cut(module, line)
-        weights.lay_out(module.weight, line, self.src_data_rank, dim, cut)
+    def _shard_parameters(self, module: Any, line: DeviceMesh) -> DimSharding:
+        dim, sharding = self._cut(module, line)
+        weights.lay_out(module.weight, line, self.src_data_rank, dim, sharding)
         if getattr(module, "bias", None) is not None and dim == weights.output_dim(module):
-            weights.lay_out(module.bias, line, self.src_data_rank, 0, cut)
+            weights.lay_out(module.bias, line, self.src_data_rank, 0, sharding)
         for parameter in module.parameters():
             weights.lay_out(parameter, line, self.src_data_rank)
-        return cut
+        return sharding
 
 
 class ColwiseParallel(_MatrixStyle):
@@ -109,7 +110,7 @@ class ColwiseParallel(_MatrixStyle):
         return output_dim
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        self._cut_parameters(module, device_mesh)
+        self._shard_parameters(module, device_mesh)
         gather_input(module, device_mesh, self.input_layouts or REPLICATE)
         if self.output_layouts or self.use_local_output:
             arrange_output(module, device_mesh, self.output_layouts or Shard(-1), self.use_local_output)
@@ -131,12 +132,12 @@ class RowwiseParallel(_MatrixStyle):
         return 1 - output_dim
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        cut = self._cut_parameters(module, device_mesh)
+        sharding = self._shard_parameters(module, device_mesh)
         if isinstance(module, nn.Embedding):
             gather_input(module, device_mesh, self.input_layouts or REPLICATE)
         else:
             given = self.input_layouts or Shard(-1)
-            _map_input(module, _with_cut_features, device_mesh, given, cut)
+            _map_input(module, _with_sharded_features, device_mesh, given, sharding)
         arrange_output(module, device_mesh, self.output_layouts or REPLICATE, self.use_local_output)
         return module
 
@@ -160,7 +161,7 @@ class SequenceParallel(ParallelStyle):
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         for parameter in module.parameters():
             weights.lay_out(parameter, device_mesh, self.src_data_rank)
-        module.register_forward_pre_hook(functools.partial(_cut_sequence, device_mesh, Shard(self.sequence_dim)))
+        module.register_forward_pre_hook(functools.partial(_shard_sequence, device_mesh, Shard(self.sequence_dim)))
         if self.use_local_output:
             module.register_forward_hook(_to_local)
         return module
@@ -197,19 +198,19 @@ def _arrange(line: DeviceMesh, placement: Placement, use_local: bool | None, mod
 
 
 @one_node
-def _with_cut_features(x: Tensor, line: DeviceMesh, given: Placement, cut: Cut) -> DTensor:
+def _with_sharded_features(x: Tensor, line: DeviceMesh, given: Placement, sharding: DimSharding) -> DTensor:
     if not isinstance(x, DTensor):
-        is_piece = given.is_shard(-1) or given.is_shard(x.ndim - 1)
-        x = _from_features(x, line, cut) if is_piece else distributed(x, line, given)
-    if x._layout.cuts[-1] or x._layout.is_replicated:
+        is_shard = given.is_shard(-1) or given.is_shard(x.ndim - 1)
+        x = _from_features(x, line, sharding) if is_shard else distributed(x, line, given)
+    if layout_of(x).shardings[-1] or layout_of(x).is_replicated:
         return x  # the weight's cut decides
     return arranged(x, line, Shard(-1))
 
 
-def _from_features(x: Tensor, line: DeviceMesh, cut: Cut) -> DTensor:
+def _from_features(x: Tensor, line: DeviceMesh, sharding: DimSharding) -> DTensor:
     """The input of which `x` holds this rank's features. The weight says how many those are, so nothing is sent."""
-    size = cut[0].size
-    widths = [cuts.local_size(cut, size, line.grid, (index,)) for index in range(line.size())]
+    size = sharding[0].size
+    widths = [shardings.local_size(sharding, size, line.grid, (index,)) for index in range(line.size())]
     if x.shape[-1] == size and size not in widths:
         return distributed(x, line)
     if line.coordinate and x.shape[-1] != widths[line.coordinate[0]]:
@@ -218,10 +219,10 @@ def _from_features(x: Tensor, line: DeviceMesh, cut: Cut) -> DTensor:
             f"passed a plain tensor of shape {tuple(x.shape)}. Give it the same heads= and packed= as the layer before "
             "it, or pass it a DTensor."
         )
-    return DTensor.from_local(x, line, [CustomShard(x.ndim - 1, cut)], shape=(*x.shape[:-1], size))
+    return DTensor.from_local(x, line, [CustomShard(x.ndim - 1, sharding)], shape=(*x.shape[:-1], size))
 
 
-def _cut_sequence(line: DeviceMesh, along: Shard, module: nn.Module, args: tuple[Any, ...]) -> Any:
+def _shard_sequence(line: DeviceMesh, along: Shard, module: nn.Module, args: tuple[Any, ...]) -> Any:
     if not args or not isinstance(args[0], Tensor):
         raise ShardwiseValueError(
             f"This {type(module).__name__} is SequenceParallel, so its first positional argument must be a tensor."

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.base.errors import ShardwiseValueError
-from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout import runs
-from shardwise.layout.cut import WHOLE, Cut, Factor, chunked
 from shardwise.layout.layout import Layout
-from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.tensor.placing import place
-from shardwise.tensor.rebinding import adopt
+from shardwise.layout.sharding import WHOLE, DimSharding, Factor, chunked
+from shardwise.tensor.api.placing import place
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.inner import adopt, held_by, layout_of, relayout, spec_of, wrap
 
 
 def output_dim(module: nn.Module) -> int | None:
@@ -27,7 +27,7 @@ def output_dim(module: nn.Module) -> int | None:
     return 1 if isinstance(module, (nn.Embedding, conv1d)) else None
 
 
-def feature_cut(size: int, line: DeviceMesh, heads: int | None, packed: int | Sequence[int]) -> Cut:
+def feature_sharding(size: int, line: DeviceMesh, heads: int | None, packed: int | Sequence[int]) -> DimSharding:
     """Each packed part cut on its own, between heads. Q, K and V of 2 heads each, on two ranks:
 
     feature   q0 q1 k0 k1 v0 v1
@@ -38,13 +38,13 @@ def feature_cut(size: int, line: DeviceMesh, heads: int | None, packed: int | Se
         raise ShardwiseValueError(f"packed={packed} does not divide the layer's {size} features.")
     if heads and any(part % heads for part in parts):
         raise ShardwiseValueError(f"heads={heads} does not divide the layer's features, which are {parts}.")
-    pieces: list[list[runs.Run]] = [[] for _ in range(line.size())]
+    shards: list[list[runs.Run]] = [[] for _ in range(line.size())]
     for start, part in zip(itertools.accumulate(parts, initial=0), parts):
         width = part // heads if heads else 1
-        dealt = shares(heads, len(pieces)) if heads else chunked(part, line.grid, (0,))[0].pieces
-        for piece, share in zip(pieces, dealt):
-            piece += [(start + first * width, start + last * width) for first, last in share]
-    return (Factor(size, (0,), tuple(map(runs.coalesce, pieces))),)
+        dealt = shares(heads, len(shards)) if heads else chunked(part, line.grid, (0,))[0].shards
+        for shard, share in zip(shards, dealt):
+            shard += [(start + first * width, start + last * width) for first, last in share]
+    return (Factor(size, (0,), tuple(map(runs.coalesce, shards))),)
 
 
 def shares(count: int, ranks: int) -> list[runs.Runs]:
@@ -66,15 +66,17 @@ def check_mesh(module: nn.Module, line: DeviceMesh) -> None:
             )
 
 
-def lay_out(parameter: Tensor, line: DeviceMesh, src_data_rank: int | None, dim: int = 0, cut: Cut = WHOLE) -> None:
+def lay_out(
+    parameter: Tensor, line: DeviceMesh, src_data_rank: int | None, dim: int = 0, sharding: DimSharding = WHOLE
+) -> None:
     """Cuts `dim` of a parameter, in place. A tied one that is cut already stays so: any layout is correct."""
     layout = Layout.replicated(line.grid, parameter.shape)
-    layout = layout.with_cut(dim, cut) if cut else layout
+    layout = layout.with_sharding(dim, sharding) if sharding else layout
     if not isinstance(parameter, DTensor):
         adopt(parameter, place(parameter, line, layout, src_data_rank))
-    elif cut and parameter._layout.is_replicated:
+    elif sharding and layout_of(parameter).is_replicated:
         with torch.no_grad():
-            piece = parameter._relayout(layout)
-            value = wrap(piece._local.clone(memory_format=torch.contiguous_format), piece._spec)
-        del piece
+            shard = relayout(parameter, layout)
+            value = wrap(held_by(shard).clone(memory_format=torch.contiguous_format), spec_of(shard))
+        del shard
         adopt(parameter, value)

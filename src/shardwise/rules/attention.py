@@ -10,12 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwise.layout import cut as cuts
 from shardwise.layout import runs
-from shardwise.layout.cut import WHOLE
+from shardwise.layout import sharding as shardings
 from shardwise.layout.layout import Layout
+from shardwise.layout.sharding import WHOLE
 from shardwise.rules.form import Call, Dim, Function, Misfit, Operand, Rule, Site
-from shardwise.rules.registry import rule
 from shardwise.rules.tools.arguments import by_name
 from shardwise.rules.tools.dtypes import is_autocast, product_dtype, wide
 from shardwise.rules.tools.shapes import broadcast, memory_order
@@ -25,8 +24,8 @@ _BLOCK_ROWS = 512  # of a causal call: fewer waste less work above the diagonal,
 _LONG_RUN = 64  # rows that are worth a call of their own
 
 
-@rule("scaled_dot_product_attention", always=True)
 def attention(call: Call) -> Rule | Function:
+    """Registered by `tensor/ops/attention.py`, which adds a leaner way for keys that are sharded by position."""
     query, key, value, mask = call.query, call.key, call.value, call.attn_mask
     grouped = call.enable_gqa and any(x.shape[x.dim(-3)] != query.shape[query.dim(-3)] for x in (key, value))
     if grouped and any(not x.shape[-3] or query.shape[-3] % x.shape[-3] for x in (key, value)):
@@ -35,8 +34,8 @@ def attention(call: Call) -> Rule | Function:
         return by_name(call, _with_dropout)
     shares_heads = grouped and not _groups_stay_together(query, key, value)
     # The queries stay where they are: moving them may be cheaper here, but the next operator would move them back.
-    gathered = [dim for dim in ([-3, -2] if shares_heads else [-2]) if query.is_cut(dim)]
-    if key.is_cut(*gathered) or value.is_cut(*gathered):
+    gathered = [dim for dim in ([-3, -2] if shares_heads else [-2]) if query.is_sharded(dim)]
+    if key.is_sharded(*gathered) or value.is_sharded(*gathered):
         return by_name(call, lambda **arguments: _after_gathering(call.op, gathered, **arguments))
 
     labels, result = broadcast([x.shape[: -3 if grouped else -2] for x in call.operands])
@@ -64,7 +63,7 @@ def attention(call: Call) -> Rule | Function:
 def _groups_stay_together(query: Operand, key: Operand, value: Operand) -> bool:
     """Whether each key head has all its query heads on one rank."""
     count = key.shape[-3]
-    parts = cuts.split(query.layout.cuts[-3], [count, query.shape[-3] // count])
+    parts = shardings.split(query.layout.shardings[-3], [count, query.shape[-3] // count])
     return count == value.shape[-3] and parts is not None and not parts[1]
 
 
@@ -73,17 +72,17 @@ def _after_gathering(op: Any, dims: list[int], key: Tensor, value: Tensor, **arg
         layout = layout_of(x)
         if layout is None:
             return x
-        axes = sorted(axis for dim in dims for axis in cuts.axes_of(layout.cuts[dim]))
-        kept = tuple(WHOLE if dim in dims else cut for dim, cut in enumerate(layout.cuts, -x.ndim))
+        axes = sorted(axis for dim in dims for axis in shardings.axes_of(layout.shardings[dim]))
+        kept = tuple(WHOLE if dim in dims else sharding for dim, sharding in enumerate(layout.shardings, -x.ndim))
         # Marked at once, so that the backward is one reduce-scatter.
-        return relayout(x, Layout(layout.mesh, layout.shape, kept, marked=tuple(axes)))
+        return relayout(x, Layout(layout.mesh, layout.shape, kept, reduced=tuple(axes)))
 
     return op(key=gather(key), value=gather(value), **arguments)
 
 
 def _kernel(call: Call, site: Site, shares_heads: bool) -> Function | None:
-    picks_heads = shares_heads and site.is_cut("heads")
-    offsets_rows = call.is_causal and site.is_cut("rows")
+    picks_heads = shares_heads and site.is_sharded("heads")
+    offsets_rows = call.is_causal and site.is_sharded("rows")
     if not (picks_heads or offsets_rows):
         return None
     heads = [head for run in site.runs("heads") for head in range(*run)] if picks_heads else []

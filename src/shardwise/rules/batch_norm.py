@@ -34,7 +34,7 @@ def batch_norm(call: Call) -> Rule | Function:
     _check_channels(call)
     x = call.input
     dims = [0, *range(2, x.ndim)] if call.training else []
-    if x.is_cut(*dims) and x.numel:
+    if x.is_sharded(*dims) and x.numel:
         return by_name(call, lambda **arguments: in_order(_across_the_batch(**arguments), image_order(x)))
     return _by_channel(call, dims, call.training, image_order(x))
 
@@ -45,17 +45,19 @@ def _across_the_batch(input: Tensor, weight: Tensor | None, bias: Tensor | None,
     _update(mean, variance, x.numel() // x.shape[1], **running)
     scale = affine((variance + eps).rsqrt(), weight, None)
     shift = affine(torch.zeros_like(mean), None, bias)
-    mean, scale, shift = _marked(torch.stack([mean, scale, shift]), x).view(3, -1, *[1] * (x.ndim - 2)).unbind()
+    mean, scale, shift = _reduced(torch.stack([mean, scale, shift]), x).view(3, -1, *[1] * (x.ndim - 2)).unbind()
     return torch.addcmul(shift, x - mean, scale).to(input.dtype)
 
 
-def _marked(coefficients: Tensor, x: Tensor) -> Tensor:
+def _reduced(coefficients: Tensor, x: Tensor) -> Tensor:
     """`coefficients` cut like the channels of `x`, and marked together, so that one all-reduce sums their gradients."""
     own, other = layout_of(coefficients), layout_of(x)
     if own is None or other is None or own.mesh != other.mesh:
         return coefficients
-    layout = own.settled().with_cut(0, ()).with_cut(1, other.cuts[1])
-    return relayout(coefficients, layout._replace(marked=tuple(sorted({*other.cut_axes} - {*layout.cut_axes}))))
+    layout = own.without_pending().with_sharding(0, ()).with_sharding(1, other.shardings[1])
+    return relayout(
+        coefficients, layout._replace(reduced=tuple(sorted({*other.sharded_axes} - {*layout.sharded_axes})))
+    )
 
 
 def _update(mean: Tensor, variance: Tensor, count: int, momentum: float, **running: Any) -> None:
@@ -81,7 +83,7 @@ def instance_norm(call: Call) -> Rule | Function:
             _update(averages[0], averages[1], x.numel // (x.shape[0] * x.shape[1]), **running)
         return affine(result, weight, bias, x.ndim - 2).to(input.dtype).contiguous()
 
-    if dims and x.numel and (x.is_cut(*dims) or (updates and x.is_cut(0))):
+    if dims and x.numel and (x.is_sharded(*dims) or (updates and x.is_sharded(0))):
         return by_name(call, across_ranks)
     return _by_channel(call, [0, *dims] if updates else dims, updates)
 

@@ -34,7 +34,7 @@ def convolution(call: Call) -> Rule | Function:
     if spatial < 1 or x.ndim - spatial not in (1, 2) or groups < 1 or weight.shape[0] % groups:
         raise Misfit
     points = _pointwise_dims(call, spatial)
-    if (dim := halo.cut_spatial_dim(x, spatial, but=[dim for dim in points if dim is not None])) is not None:
+    if (dim := halo.sharded_spatial_dim(x, spatial, but=[dim for dim in points if dim is not None])) is not None:
         return _with_halo(call, dim, transposed) if x.ndim == weight.ndim else _as_a_batch(call)
 
     outer, inner = ("in", "out") if transposed else ("out", "in")
@@ -46,13 +46,13 @@ def convolution(call: Call) -> Rule | Function:
         return ("group", label) if groups > 1 else label
 
     def kernel(site: Site) -> Function | None:
-        return with_arguments(call, groups=site.size("group")) if site.is_cut("group") else None
+        return with_arguments(call, groups=site.size("group")) if site.is_sharded("group") else None
 
     batch = ["batch"] * (x.ndim == weight.ndim)
     return Rule(
         {x: [*batch, channels("in"), *points], weight: [channels(outer), inner], call.bias: [channels("out")]},
         [[*batch, channels("out"), *points]],
-        reduced=["in"] if sums_exactly(x.dtype) else [],
+        summed=["in"] if sums_exactly(x.dtype) else [],
         sizes=sizes,
         addends=[call.bias],
         order=image_order(x, weight) if batch else None,
@@ -112,7 +112,7 @@ def _transposed_with_halo(call: Call, dim: int, extent: int, stride: int, paddin
     size = (x.shape[dim] - 1) * stride - 2 * padding + extent + extras[at]
     if size < 1 or not 0 <= extras[at] < max(stride, for_each_dim(call.dilation, x.ndim - 2)[at]):
         raise Misfit
-    step = -(-size // (stride * halo.piece_count(x, dim)))
+    step = -(-size // (stride * halo.shard_count(x, dim)))
     share = step * stride
     start = min(-((extent - 1 - padding) // stride), padding // stride)
     skipped = padding - start * stride

@@ -15,7 +15,7 @@ from shardwise.rules.reductions import finite_or_zero
 from shardwise.rules.registry import rule
 from shardwise.rules.tools.arguments import by_name, with_arguments
 from shardwise.rules.tools.dtypes import result_dtype, wide
-from shardwise.rules.tools.stages import settled, summaries, whole_along
+from shardwise.rules.tools.stages import summaries, whole_along, without_pending
 
 _CHUNKS = 8
 
@@ -31,20 +31,20 @@ def classification(call: Call) -> Rule | Function:
     batch = [dim for dim in range(x.ndim) if dim != classes]
     if target.shape != x.shape[:classes] + x.shape[classes + 1 :] or target.dtype not in (torch.int64, torch.uint8):
         raise Misfit
-    if x.is_cut(classes) and x.numel:
-        return _over_cut_classes(call, classes, batch) if of_logits else _picked(call, classes)
+    if x.is_sharded(classes) and x.numel:
+        return _over_sharded_classes(call, classes, batch) if of_logits else _picked(call, classes)
     dims = {x: x.labels([classes]), target: batch}
     if call.reduction == NONE:
         return Rule(dims, [batch])
     unreduced, op, reduction = with_arguments(call, reduction=NONE), call.op, call.reduction
 
-    def of_piece(**arguments: Any) -> Tensor:
+    def of_shard(**arguments: Any) -> Tensor:
         return _sums(unreduced(**arguments), _shares(**arguments), reduction)
 
     def finish(sums: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return _finished(sums, reduction).to(result_dtype(op, args[0] if args else kwargs["self"]))
 
-    return Rule(dims, [()], reduced=batch, kernel=lambda site: by_name(call, of_piece), then=finish)
+    return Rule(dims, [()], summed=batch, kernel=lambda site: by_name(call, of_shard), then=finish)
 
 
 def _labels(target: Tensor, ignore_index: int) -> Tensor:
@@ -69,13 +69,13 @@ def _sums(losses: Tensor, shares: Tensor, reduction: int) -> Tensor:
 
 def _finished(sums: Tensor, reduction: int) -> Tensor:
     if reduction == SUM:
-        return settled(sums)
-    total, count = settled(sums).unbind()
+        return without_pending(sums)
+    total, count = without_pending(sums).unbind()
     return total / count.detach()
 
 
 def _reduced(losses: Tensor, shares: Tensor, reduction: int) -> Tensor:
-    return settled(losses) if reduction == NONE else _finished(_sums(losses, shares, reduction), reduction)
+    return without_pending(losses) if reduction == NONE else _finished(_sums(losses, shares, reduction), reduction)
 
 
 def _picked(call: Call, classes: int) -> Function:
@@ -88,7 +88,7 @@ def _picked(call: Call, classes: int) -> Function:
     return by_name(call, pick)
 
 
-def _over_cut_classes(call: Call, classes: int, batch: list[int]) -> Rule:
+def _over_sharded_classes(call: Call, classes: int, batch: list[int]) -> Rule:
     x, smoothing, count = call.self, call.label_smoothing, call.self.shape[classes]
 
     def kernel(site: Site) -> Function:

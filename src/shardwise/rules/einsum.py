@@ -24,13 +24,15 @@ def einsum(call: Call) -> Rule | None:
     if not arrow:
         output = "..." + "".join(sorted(x for x, count in counts.items() if isinstance(x, str) and count == 1))
     found = _contraction(call.tensors, labels, _parse(output, sum(isinstance(label, int) for label in counts)))
-    contracted = [x for x in found.reduced if sum(x in dims for dims in found.operands.values()) > 1]
+    contracted = [x for x in found.summed if sum(x in dims for dims in found.operands.values()) > 1]
 
     def as_a_product(equation: str, tensors: list[Tensor], **options: Any) -> Tensor:
         # Over a piece of one element PyTorch just multiplies, and autocast would give this rank another dtype.
         return call.op(equation, [x.to(product_dtype(x)) for x in tensors], **options)
 
-    found.kernel = lambda site: as_a_product if any(site.is_cut(x) and site.sizes[x] > 1 for x in contracted) else None
+    found.kernel = lambda site: (
+        as_a_product if any(site.is_sharded(x) and site.sizes[x] > 1 for x in contracted) else None
+    )
     return found
 
 
@@ -75,4 +77,4 @@ def _contraction(operands: Sequence[Operand], labels: Sequence[Sequence[Label]],
         for x, term in zip(operands, labels)
     }
     exact = all(sums_exactly(x.dtype) for x in operands)
-    return Rule(dims, [result], reduced=[label for label in sizes if exact and label not in result])
+    return Rule(dims, [result], summed=[label for label in sizes if exact and label not in result])

@@ -32,8 +32,8 @@ def extremum(call: Call) -> Rule:
         return staged
     dims, finish, credits_nan = reduced_dims(call), staged.then, "dim" not in call.arguments
 
-    def with_gradient(pieces: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        best = finish(pieces)
+    def with_gradient(shards: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        best = finish(shards)
         if not (x.requires_grad and torch.is_grad_enabled()):
             return best
         # Ties share the gradient equally, on whichever ranks they lie.
@@ -69,11 +69,11 @@ def position_of_extremum(call: Call) -> Rule:
     def kernel(site: Site) -> Function:
         local_shape = [1 if dim in dims else site.size(dim) for dim in range(x.ndim)]
 
-        def local_winner(piece: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-            value, position = select((piece.detach() if only_index else piece).flatten(first, last), first)
+        def local_winner(shard: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+            value, position = select((shard.detach() if only_index else shard).flatten(first, last), first)
             index = torch.zeros_like(position)
             for dim in reversed(dims):
-                held = site.indices(dim, piece.device)
+                held = site.indices(dim, shard.device)
                 index += held[position % len(held)] * math.prod(x.shape[dim + 1 : last + 1])
                 position = position // len(held)
             return value.reshape(local_shape), index.reshape(local_shape)

@@ -2,10 +2,10 @@
 
 A rule names the dims of the operands and the results, as an einsum does:
 
-    Rule({x: ("m", "k"), w: ("k", "n")}, [("m", "n")], reduced={"k"})
+    Rule({x: ("m", "k"), w: ("k", "n")}, [("m", "n")], summed={"k"})
 
 A label that stands in a result passes through: it may be cut, alike wherever it stands. A label in
-`reduced` may be cut too, which leaves the result a partial sum. Every other dim must be whole. A
+`summed` may be cut too, which leaves the result a partial sum. Every other dim must be whole. A
 rule states facts about the operator alone; the solver chooses the layouts.
 """
 
@@ -19,12 +19,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shardwise.layout import cut as cuts
 from shardwise.layout import runs
-from shardwise.layout.cut import WHOLE, Cut
+from shardwise.layout import sharding as shardings
 from shardwise.layout.layout import Layout, Shape
 from shardwise.layout.mesh import Axes, Coordinate, Mesh
 from shardwise.layout.runs import Runs
+from shardwise.layout.sharding import WHOLE, DimSharding
 
 Label = str | int
 
@@ -37,7 +37,7 @@ class Derived:
     """
 
     label: Label
-    cut: Callable[[Cut], Cut | None]
+    sharding: Callable[[DimSharding], DimSharding | None]
 
 
 # One dim: a label; a tuple of labels, if it is their product, outermost first; or None, if it is whole.
@@ -77,8 +77,8 @@ class Operand:
             raise Misfit
         return index % self.ndim
 
-    def is_cut(self, *dims: int) -> bool:
-        return any(self.layout.cuts[self.dim(dim)] for dim in dims)
+    def is_sharded(self, *dims: int) -> bool:
+        return any(self.layout.shardings[self.dim(dim)] for dim in dims)
 
     def labels(self, whole: Collection[int] = ()) -> list[Dim]:
         """Each dim labelled by its number, except those in `whole`."""
@@ -116,12 +116,12 @@ class Rule:
             optional tensor that was left out, is ignored.
         results: The dims of each tensor that the operator returns. The last entry serves any further
             ones. Sizes of dims that are not cut are read off the local result.
-        reduced: The labels that are summed away.
+        summed: The labels that are summed away.
         sizes: The sizes of the labels that stand in products.
         linear: The operands in which the operator is linear, jointly. A pending sum stays pending if
             all of them have it; any other is reduced first.
         rearranges: The operator only moves elements, so any kind of pending reduction may stay.
-        addends: Operands that are added after the sum over `reduced`, as a bias is, and so count once.
+        addends: Operands that are added after the sum over `summed`, as a bias is, and so count once.
         unread: Operands that only lend their metadata. They are never moved.
         mutates: Operands that the operator writes although its schema does not say so.
         order: The results' dims from outermost to innermost in memory, if they are not contiguous.
@@ -136,7 +136,7 @@ class Rule:
 
     operands: Mapping[Any, Dims]
     results: Sequence[Dims]
-    reduced: Collection[Label] = ()
+    summed: Collection[Label] = ()
     sizes: Mapping[Any, int] = field(default_factory=dict)
     linear: Sequence[Operand] = ()
     rearranges: bool = False
@@ -153,23 +153,25 @@ class Rule:
 class Site:
     """Where one rank stands in a solved rule: what a kernel needs to know of its position."""
 
-    def __init__(self, mesh: Mesh, coordinate: Coordinate, sizes: Mapping[Label, int], chosen: Mapping[Label, Cut]):
-        self.mesh, self.coordinate, self.sizes, self.cuts = mesh, coordinate, sizes, chosen
+    def __init__(
+        self, mesh: Mesh, coordinate: Coordinate, sizes: Mapping[Label, int], chosen: Mapping[Label, DimSharding]
+    ):
+        self.mesh, self.coordinate, self.sizes, self.shardings = mesh, coordinate, sizes, chosen
         self.padded: Collection[Label] = ()  # empty here, and so made to look like index 0
 
-    def is_cut(self, label: Label) -> bool:
-        return label in self.cuts
+    def is_sharded(self, label: Label) -> bool:
+        return label in self.shardings
 
     def runs(self, label: Label) -> Runs:
         """The global indices of `label` that this rank holds."""
         if label in self.padded:
             return runs.span(0, 1)
-        return cuts.held(self.cuts.get(label, WHOLE), self.sizes[label], self.mesh, self.coordinate)
+        return shardings.held(self.shardings.get(label, WHOLE), self.sizes[label], self.mesh, self.coordinate)
 
     def size(self, label: Label) -> int:
         if label in self.padded:
             return 1
-        return cuts.local_size(self.cuts.get(label, WHOLE), self.sizes[label], self.mesh, self.coordinate)
+        return shardings.local_size(self.shardings.get(label, WHOLE), self.sizes[label], self.mesh, self.coordinate)
 
     def shape(self, dims: Sequence[Any]) -> Shape:
         """The local shape of dims that are all labels or products of labels."""

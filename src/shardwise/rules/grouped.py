@@ -28,4 +28,4 @@ def grouped_product(call: Call) -> Rule:
         return aligned if site.size("inner") % multiple or site.size("columns") % multiple else None
 
     dims = {rows: [None, "inner"], matrices: [None, "inner", "columns"]}
-    return Rule(dims, [[None, "columns"]], reduced=["inner"], kernel=kernel)
+    return Rule(dims, [[None, "columns"]], summed=["inner"], kernel=kernel)

@@ -43,10 +43,10 @@ def embedding(call: Call) -> Rule:
         def dense(table: Tensor, ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             return torch.embedding(table, ids, padding, by_frequency)
 
-        return look_up if site.is_cut("rows") else dense if call.sparse else None
+        return look_up if site.is_sharded("rows") else dense if call.sparse else None
 
     batch: list[Dim] = [None] * ids.ndim if by_frequency else ids.labels()
-    return Rule({table: ["rows", "width"], ids: batch}, [[*batch, "width"]], reduced=["rows"], kernel=kernel)
+    return Rule({table: ["rows", "width"], ids: batch}, [[*batch, "width"]], summed=["rows"], kernel=kernel)
 
 
 def _local_row(site: Site, row: int | None) -> int:
@@ -75,7 +75,7 @@ def embedding_bag(call: Call) -> Rule:
     def kernel(site: Site) -> Function:
         def pool(table: Tensor, ids: Tensor, offsets: Tensor, *args: Any) -> Any:
             weights = args[3] if len(args) > 3 else None
-            if not site.is_cut("rows"):
+            if not site.is_sharded("rows"):
                 out = aten.embedding_bag(table, ids, offsets, by_frequency, mode, False, weights, last, padding)
                 return (out[0], out[3]) if mode == MAX else out[0]
             # Ids held elsewhere become padding. Only the rows in use are copied, to make room for that.
@@ -93,8 +93,8 @@ def embedding_bag(call: Call) -> Rule:
         return (out[0], *kept[:2], out[1]) if mode == MAX else (out, *kept)
 
     by_frequency = call.scale_grad_by_freq
-    reduced = [] if mode == MAX or by_frequency else ["rows"]
-    return Rule({table: ["rows", "width"]}, [[None, "width"]], reduced=reduced, kernel=kernel, then=with_bookkeeping)
+    summed = [] if mode == MAX or by_frequency else ["rows"]
+    return Rule({table: ["rows", "width"]}, [[None, "width"]], summed=summed, kernel=kernel, then=with_bookkeeping)
 
 
 @rule("index_select")
@@ -110,9 +110,9 @@ def index_select(call: Call) -> Rule | Function:
             position, here = positions.locate(site, dim, index, positions.selecting)
             return positions.as_term(x.index_select(dim, position), here, x.ndim - dim - 1)
 
-        return pick if site.is_cut(dim) else None
+        return pick if site.is_sharded(dim) else None
 
-    return Rule({x: x.labels(), call.index: ["picked"]}, [result], reduced=[dim], kernel=kernel)
+    return Rule({x: x.labels(), call.index: ["picked"]}, [result], summed=[dim], kernel=kernel)
 
 
 @rule("gather")
@@ -128,9 +128,9 @@ def gather(call: Call) -> Rule | Function:
             position, here = positions.locate(site, dim, index, positions.gathering)
             return positions.as_term(x.gather(dim, position), here)
 
-        return pick if site.is_cut(dim) else None
+        return pick if site.is_sharded(dim) else None
 
-    return Rule({x: x.labels(), index: result}, [result], reduced=[dim], kernel=kernel)
+    return Rule({x: x.labels(), index: result}, [result], summed=[dim], kernel=kernel)
 
 
 def overhangs(x: Operand, index: Operand, dim: int | None) -> bool:
@@ -172,7 +172,7 @@ class Indexed:
     def locate(self, site: Site, indices: Sequence[Any]) -> tuple[list[Any], Tensor]:
         """The local indices, and where this rank holds the element that they name."""
         local, held = list(indices), []
-        for dim in filter(site.is_cut, self.dims):
+        for dim in filter(site.is_sharded, self.dims):
             local[dim], here = positions.locate(site, dim, indices[dim], positions.wrapping)
             held.append(here)
         return local, held[0] if len(held) == 1 else torch.stack(torch.broadcast_tensors(*held)).all(0)
@@ -189,15 +189,15 @@ def index(call: Call) -> Rule | Function:
             local, here = indexed.locate(site, indices)
             return positions.as_term(aten.index.Tensor(x, local), here, indexed.trailing)
 
-        return pick if any(map(site.is_cut, indexed.dims)) else None
+        return pick if any(map(site.is_sharded, indexed.dims)) else None
 
-    return Rule(indexed.operands, [indexed.result], reduced=indexed.dims, kernel=kernel)
+    return Rule(indexed.operands, [indexed.result], summed=indexed.dims, kernel=kernel)
 
 
 def _is_row_by_row(x: Operand, indices: Sequence[Operand | None], indexed: Indexed) -> bool:
     """Whether this looks like `mask[rows[:, None], columns]`, on integers or booleans that are cut by rows."""
     rows = indices[0]
-    if rows is None or x.dtype.is_floating_point or x.dtype.is_complex or x.layout.partial or not x.layout.cuts[0]:
+    if rows is None or x.dtype.is_floating_point or x.dtype.is_complex or x.layout.partial or not x.layout.shardings[0]:
         return False
     is_outer = len(indexed.dims) == x.ndim > 1 and rows.ndim == len(indexed.shape) > 1
     is_whole = all(index is None or index.layout.is_replicated for index in indices)
@@ -209,7 +209,7 @@ def _row_by_row(x: Any, indices: Sequence[Any]) -> Tensor:
     picked: Any = aten.index.Tensor(whole_along(x, range(x.ndim)), indices)
     if picked._layout.mesh != x._layout.mesh:
         return picked
-    return relayout(picked, picked._layout.with_cut(0, x._layout.cuts[0])).clone()
+    return relayout(picked, picked._layout.with_sharding(0, x._layout.shardings[0])).clone()
 
 
 def unravelled(index: Tensor, shape: Sequence[int]) -> list[Tensor]:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.layout import cut as cuts
 from shardwise.layout import runs
-from shardwise.layout.cut import Cut, Factor
+from shardwise.layout import sharding as shardings
 from shardwise.layout.runs import Runs
+from shardwise.layout.sharding import DimSharding, Factor
 from shardwise.rules.form import Call, Derived, Dim, Function, Misfit, Operand, Rule, Site
 from shardwise.rules.registry import rule
 
@@ -25,32 +25,32 @@ def concatenation(call: Call) -> Rule:
     others = parts[0].labels([dim])
     if any(x.ndim != parts[0].ndim for x in parts):
         raise Misfit
-    if not any(x.is_cut(dim) for x in parts):
+    if not any(x.is_sharded(dim) for x in parts):
         return Rule(dict.fromkeys(parts, others), [others], unread=skipped, takes_empty=True)
     # One part carries the label. The others follow it onto the same axes, each with bounds of its own.
-    leader = max((x for x in parts if x.is_cut(dim)), key=lambda x: x.shape[dim])
+    leader = max((x for x in parts if x.is_sharded(dim)), key=lambda x: x.shape[dim])
 
-    def cut_of(x: Operand, cut: Cut) -> Cut:
-        own, axes = x.layout.cuts[dim], cuts.axes_of(cut)
+    def sharding_of(x: Operand, sharding: DimSharding) -> DimSharding:
+        own, axes = x.layout.shardings[dim], shardings.axes_of(sharding)
         if x is leader:
-            return cut
-        return own if cuts.axes_of(own) == axes else cuts.chunked(x.shape[dim], x.layout.mesh, axes)
+            return sharding
+        return own if shardings.axes_of(own) == axes else shardings.chunked(x.shape[dim], x.layout.mesh, axes)
 
-    def joined(cut: Cut) -> Cut | None:
-        if cuts.as_one_factor(cut).size != leader.shape[dim]:
+    def joined(sharding: DimSharding) -> DimSharding | None:
+        if shardings.as_one_factor(sharding).size != leader.shape[dim]:
             return None
-        factors = [cuts.as_one_factor(cut_of(x, cut)) for x in parts]
+        factors = [shardings.as_one_factor(sharding_of(x, sharding)) for x in parts]
         *starts, size = itertools.accumulate((factor.size for factor in factors), initial=0)
-        pieces = [
-            runs.coalesce((a + start, b + start) for start, piece in zip(starts, held) for a, b in piece)
-            for held in zip(*(factor.pieces for factor in factors))
+        shards = [
+            runs.coalesce((a + start, b + start) for start, shard in zip(starts, held) for a, b in shard)
+            for held in zip(*(factor.shards for factor in factors))
         ]
-        return (Factor(size, factors[0].axes, tuple(pieces)),)
+        return (Factor(size, factors[0].axes, tuple(shards)),)
 
     def with_dim(label: Dim) -> list[Dim]:
         return [*others[:dim], label, *others[dim + 1 :]]
 
-    dims = {x: with_dim(dim if x is leader else Derived(dim, functools.partial(cut_of, x))) for x in parts}
+    dims = {x: with_dim(dim if x is leader else Derived(dim, functools.partial(sharding_of, x))) for x in parts}
     return Rule(dims, [with_dim(Derived(dim, joined))], unread=skipped, takes_empty=True)
 
 
@@ -95,22 +95,22 @@ def constant_pad(call: Call) -> Rule | Function:
         kept = [slice(a, size - b) for dim, size in enumerate(x.shape) for a, b in [crops.get(dim, (0, 0))]]
         return lambda x, pad, *args: aten.constant_pad_nd(x[tuple(kept)], [max(width, 0) for width in pad], *args)
 
-    def share(dim: int, piece: Runs) -> tuple[int, int]:
+    def share(dim: int, shard: Runs) -> tuple[int, int]:
         before, after = margins[dim]
-        return (before * (piece[0][0] == 0), after * (piece[-1][1] == x.shape[dim])) if piece else (0, 0)
+        return (before * (shard[0][0] == 0), after * (shard[-1][1] == x.shape[dim])) if shard else (0, 0)
 
-    def grown(dim: int, cut: Cut) -> Cut:
-        factor, (before, after) = cuts.as_one_factor(cut), margins[dim]
+    def grown(dim: int, sharding: DimSharding) -> DimSharding:
+        factor, (before, after) = shardings.as_one_factor(sharding), margins[dim]
         size, end = before + factor.size + after, before + factor.size
-        pieces = [
-            runs.coalesce([(0, first), *((a + before, b + before) for a, b in piece), (end, end + last)])
-            for piece in factor.pieces
-            for first, last in [share(dim, piece)]
+        shards = [
+            runs.coalesce([(0, first), *((a + before, b + before) for a, b in shard), (end, end + last)])
+            for shard in factor.shards
+            for first, last in [share(dim, shard)]
         ]
-        return (Factor(size, factor.axes, tuple(pieces)),)
+        return (Factor(size, factor.axes, tuple(shards)),)
 
     def kernel(site: Site) -> Function:
-        widths = [w for dim in margins for w in (share(dim, site.runs(dim)) if site.is_cut(dim) else margins[dim])]
+        widths = [w for dim in margins for w in (share(dim, site.runs(dim)) if site.is_sharded(dim) else margins[dim])]
         return lambda x, pad, *args: aten.constant_pad_nd.default(x, widths, *args)
 
     dims = x.labels([dim for dim in margins if not x.shape[dim]])

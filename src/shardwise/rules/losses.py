@@ -9,7 +9,7 @@ from shardwise.rules.form import Call, Dims, Function, Operand, Rule, Site
 from shardwise.rules.registry import rule
 from shardwise.rules.tools.arguments import by_name, with_arguments
 from shardwise.rules.tools.shapes import broadcast
-from shardwise.rules.tools.stages import settled
+from shardwise.rules.tools.stages import without_pending
 
 NONE, MEAN, SUM = range(3)  # PyTorch's reductions
 
@@ -20,7 +20,7 @@ _ELEMENTWISE = """
 
 
 def reduced(losses: Tensor, reduction: int) -> Tensor:
-    return settled(losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum())
+    return without_pending(losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum())
 
 
 def _reducing(call: Call) -> Function:
@@ -64,7 +64,7 @@ def alignment(call: Call) -> Rule | Function | None:
         return reduced(losses / lengths.to(losses.device).clamp_min(1), MEAN)
 
     def kernel(site: Site) -> Function | None:
-        if isinstance(call.input_lengths, Operand) or not site.is_cut("batch"):
+        if isinstance(call.input_lengths, Operand) or not site.is_sharded("batch"):
             return None
         held = [sample for run in site.runs("batch") for sample in range(*run)]
         lengths = {name: [call.arguments[name][i] for i in held] for name in ("input_lengths", "target_lengths")}

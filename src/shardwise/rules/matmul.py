@@ -13,7 +13,7 @@ def linear(call: Call) -> Rule | None:
         return None
     batch = x.labels()[:-1]
     dims = {x: [*batch, "in"], weight: ["out", "in"], bias: ["out"]}
-    return Rule(dims, [[*batch, "out"]], reduced=["in"], addends=[bias], takes_empty=True)
+    return Rule(dims, [[*batch, "out"]], summed=["in"], addends=[bias], takes_empty=True)
 
 
 @rule("matmul", "linalg_matmul", "_int_mm", "mm", "bmm", "mv", "dot", "vdot")
@@ -64,7 +64,7 @@ def _plus(call: Call, product: Rule) -> Rule:
 def bilinear(call: Call) -> Rule:
     batch = call.input1.labels()[:-1]
     dims = {call.input1: [*batch, "left"], call.input2: [*batch, "right"], call.weight: ["out", "left", "right"]}
-    return Rule({**dims, call.bias: ["out"]}, [[*batch, "out"]], reduced=["left", "right"], addends=[call.bias])
+    return Rule({**dims, call.bias: ["out"]}, [[*batch, "out"]], summed=["left", "right"], addends=[call.bias])
 
 
 def _product(a: Operand, b: Operand) -> Rule:
@@ -72,5 +72,5 @@ def _product(a: Operand, b: Operand) -> Rule:
     rows: list[Dim] = ["rows"] if a.ndim > 1 else []
     columns: list[Dim] = ["columns"] if b.ndim > 1 else []
     dims = {a: [*batch_a, *rows, "inner"], b: [*batch_b, "inner", *columns]}
-    reduced = ["inner"] if sums_exactly(a.dtype) else []
-    return Rule(dims, [[*batch, *rows, *columns]], reduced=reduced, takes_empty=True, any_floats=True)
+    summed = ["inner"] if sums_exactly(a.dtype) else []
+    return Rule(dims, [[*batch, *rows, *columns]], summed=summed, takes_empty=True, any_floats=True)

@@ -31,13 +31,13 @@ def variance(call: Call) -> Rule | Function:
         real, imag = (torch.var_mean(part, dims, correction=correction, keepdim=keepdim) for part in (z.real, z.imag))
         return results(real[0] + imag[0], torch.complex(real[1], imag[1]))
 
-    def of_piece(piece: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def of_shard(shard: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         # The mean travels as two numbers: one would round away the differences between the pieces.
-        rough = piece.detach().mean(dims, True, dtype=wide(piece.dtype))
-        centred = piece - rough
+        rough = shard.detach().mean(dims, True, dtype=wide(shard.dtype))
+        centred = shard - rough
         rest = centred.mean(dims, True)
         spread = (centred.square().mean(dims, True) - rest.square()).clamp_min(0)
-        weight = torch.full_like(rough, math.prod([piece.shape[dim] for dim in dims]) / count)
+        weight = torch.full_like(rough, math.prod([shard.shape[dim] for dim in dims]) / count)
         return torch.stack([weight, rough, rest, spread], -1)
 
     def merged(moments: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -54,7 +54,7 @@ def variance(call: Call) -> Rule | Function:
 
     if x.dtype.is_complex:
         return of_complex
-    return Rule({x: x.labels()}, [summaries(x, dims)], kernel=lambda site: of_piece, then=merged)
+    return Rule({x: x.labels()}, [summaries(x, dims)], kernel=lambda site: of_shard, then=merged)
 
 
 def _root(spread: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.layout import cut as cuts
+from shardwise.layout import sharding as shardings
 from shardwise.rules.form import Call, Dim, Function, Misfit, Rule, Site
 from shardwise.rules.registry import rule
 from shardwise.rules.tools.arguments import by_name, with_arguments
@@ -18,7 +18,7 @@ from shardwise.rules.tools.shapes import broadcast, image_order, in_order
 def softmax(call: Call) -> Rule | Function:
     x, dim, op = call.self, call.dim, call.op
     dtype = torch.float32 if call.arguments.get("half_to_float") else call.arguments.get("dtype")
-    if not x.is_cut(dim) or not x.numel or not (dtype or x.dtype).is_floating_point:
+    if not x.is_sharded(dim) or not x.numel or not (dtype or x.dtype).is_floating_point:
         return Rule({x: x.labels([dim])}, [x.labels([dim])])
     logarithm, safe = "log" in op.name(), "safe" in op.name()
 
@@ -63,7 +63,7 @@ def layer_norm(call: Call) -> Rule | Function:
     if not shape or x.shape[first:] != shape or any(other.shape != shape for other in call.operands[1:]):
         raise Misfit
     dims = list(range(first, x.ndim))
-    if not x.is_cut(*dims) or not x.numel or not x.dtype.is_floating_point:
+    if not x.is_sharded(*dims) or not x.numel or not x.dtype.is_floating_point:
         return Rule({x: x.labels(dims)}, [x.labels(dims)], takes_empty=True)
 
     def centred(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **_: Any) -> Any:
@@ -106,10 +106,10 @@ def group_norm(call: Call) -> Rule | Function:
         if native:
             count = site.size("group")
             return with_arguments(call, N=site.size("batch"), C=count * sizes["within"], group=count)
-        return with_arguments(call, num_groups=site.size("group")) if site.is_cut("group") else None
+        return with_arguments(call, num_groups=site.size("group")) if site.is_sharded("group") else None
 
-    parts = cuts.split(x.layout.cuts[1], [groups, channels // groups])
-    if x.numel and (x.is_cut(*range(2, x.ndim)) or (parts and parts[1]) or (x.is_cut(1) and groups == 1)):
+    parts = shardings.split(x.layout.shardings[1], [groups, channels // groups])
+    if x.numel and (x.is_sharded(*range(2, x.ndim)) or (parts and parts[1]) or (x.is_sharded(1) and groups == 1)):
         return by_name(call, across_ranks)
     channel: Dim = ("group", "within")
     dims = {x: ["batch", channel], call.weight: [channel], call.bias: [channel]}

@@ -43,7 +43,7 @@ def plane_by_plane(call: Call) -> Rule:
 def adaptive_average(call: Call) -> Rule | Function:
     x, spatial = call.self, spatial_dims(call)
     sizes, wanted = x.shape[-spatial:], for_each_dim(call.output_size, spatial)
-    if halo.cut_spatial_dim(x, spatial) is None or any(not new or old % new for old, new in zip(sizes, wanted)):
+    if halo.sharded_spatial_dim(x, spatial) is None or any(not new or old % new for old, new in zip(sizes, wanted)):
         return plane_by_plane(call)
     if set(wanted) == {1}:
         return lambda x, *args, **kwargs: x.mean(list(range(-spatial, 0)), True)
@@ -65,7 +65,7 @@ class _Slide(NamedTuple):
 def _slide(call: Call) -> _Slide | None:
     """Along the first cut spatial dim, if there is one and the window has no gaps."""
     x, spatial = call.self, spatial_dims(call)
-    dim = halo.cut_spatial_dim(x, spatial)
+    dim = halo.sharded_spatial_dim(x, spatial)
     if dim is None or not x.dtype.is_floating_point:
         return None
     at, paddings = dim - x.ndim + spatial, for_each_dim(call.padding, spatial)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from shardwise.base import torch_private
-from shardwise.layout import cut as cuts
 from shardwise.layout import runs
-from shardwise.layout.cut import Cut
+from shardwise.layout import sharding as shardings
 from shardwise.layout.runs import Runs
+from shardwise.layout.sharding import DimSharding
 from shardwise.rules.form import Call, Derived, Dim, Function, Misfit, Operand, Rule, Site
 from shardwise.rules.registry import rule
 from shardwise.rules.tools.shapes import memory_order
@@ -22,17 +22,17 @@ aten = torch.ops.aten
 def _moved(dim: int, move: Callable[[Runs], Runs]) -> Derived:
     """The dim in which a rank holds `move(piece)`."""
 
-    def cut(source: Cut) -> Cut:
-        factor = cuts.as_one_factor(source)
-        return (factor._replace(pieces=tuple(map(move, factor.pieces))),)
+    def sharding(source: DimSharding) -> DimSharding:
+        factor = shardings.as_one_factor(source)
+        return (factor._replace(shards=tuple(map(move, factor.shards))),)
 
-    return Derived(dim, cut)
+    return Derived(dim, sharding)
 
 
 @rule("flip")
 def flip(call: Call) -> Rule:
-    def mirrored(size: int, piece: Runs) -> Runs:
-        return tuple([(size - stop, size - start) for start, stop in reversed(piece)])
+    def mirrored(size: int, shard: Runs) -> Runs:
+        return tuple([(size - stop, size - start) for start, stop in reversed(shard)])
 
     x, result = call.self, call.self.labels()
     for dim in map(x.dim, call.dims):
@@ -51,14 +51,14 @@ def roll(call: Call) -> Rule | Function:
     for dim, shift in zip(map(x.dim, dims), shifts):
         totals[dim] = (totals.get(dim, 0) + shift) % x.shape[dim]
 
-    def wrapped(dim: int, piece: Runs) -> Runs:
+    def wrapped(dim: int, shard: Runs) -> Runs:
         """The indices that pass the end."""
-        return runs.intersect(piece, runs.span(x.shape[dim] - totals[dim], x.shape[dim]))
+        return runs.intersect(shard, runs.span(x.shape[dim] - totals[dim], x.shape[dim]))
 
-    def shifted(dim: int, piece: Runs) -> Runs:
+    def shifted(dim: int, shard: Runs) -> Runs:
         shift, back = totals[dim], x.shape[dim] - totals[dim]
-        first = [(a - back, b - back) for a, b in wrapped(dim, piece)]
-        return runs.coalesce(first + [(a + shift, b + shift) for a, b in runs.intersect(piece, ((0, back),))])
+        first = [(a - back, b - back) for a, b in wrapped(dim, shard)]
+        return runs.coalesce(first + [(a + shift, b + shift) for a, b in runs.intersect(shard, ((0, back),))])
 
     def kernel(site: Site) -> Function:
         local = [runs.length(wrapped(dim, site.runs(dim))) for dim in totals]
@@ -92,7 +92,7 @@ def _by_distance(call: Call, blanked: Callable[[Tensor, Tensor], Tensor], value:
         def blank(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             return fill(x, blanked(site.indices(rows, x.device)[:, None], site.indices(columns, x.device)), value)
 
-        return blank if site.is_cut(rows) or site.is_cut(columns) else None
+        return blank if site.is_sharded(rows) or site.is_sharded(columns) else None
 
     return Rule({x: x.labels()}, [x.labels()], kernel=kernel, takes_empty=True)
 
@@ -135,7 +135,7 @@ def diag_embed(call: Call) -> Rule:
         raise Misfit
     batch = iter(x.labels()[:-1])
     result: list[Dim] = [None if dim in (first, second) else next(batch) for dim in range(x.ndim + 1)]
-    if offset or not x.is_cut(along):
+    if offset or not x.is_sharded(along):
         return Rule({x: x.labels()[:-1]}, [result], takes_empty=True)
     result[first] = along
 
@@ -144,7 +144,7 @@ def diag_embed(call: Call) -> Rule:
             on_diagonal = site.indices(along, x.device)[:, None] == torch.arange(site.sizes[along], device=x.device)
             return torch.where(on_diagonal, x.unsqueeze(-1), x.new_zeros(())).movedim((-2, -1), (first, second))
 
-        return embed if site.is_cut(along) else None
+        return embed if site.is_sharded(along) else None
 
     return Rule({x: x.labels()}, [result], kernel=kernel, takes_empty=True)
 

@@ -34,7 +34,7 @@ def remaining(call: Call, dims: Sequence[int]) -> list[Dim]:
 
 def spans_ranks(call: Call) -> bool:
     """Whether elements of several ranks meet in one result."""
-    return call.self.is_cut(*reduced_dims(call)) and call.self.numel > 0
+    return call.self.is_sharded(*reduced_dims(call)) and call.self.numel > 0
 
 
 @rule(torch.Tag.reduction, "hash_tensor", "kthvalue", "median.dim", "nanmedian.dim", "mode")
@@ -52,7 +52,7 @@ def in_two_stages(call: Call, reduce: Function, again: Function | None = None) -
         {x: x.labels()},
         [summaries(x, dims)],
         kernel=lambda site: lambda x, *args, **kwargs: reduce(x, dims, True),
-        then=lambda pieces, *args, **kwargs: (again or reduce)(whole_along(pieces, dims), dims, keepdim),
+        then=lambda shards, *args, **kwargs: (again or reduce)(whole_along(shards, dims), dims, keepdim),
     )
 
 
@@ -60,8 +60,8 @@ def in_two_stages(call: Call, reduce: Function, again: Function | None = None) -
 def sum_of_terms(call: Call) -> Rule:
     """Each rank's result is one term of the whole."""
     x, dims = call.self, reduced_dims(call)
-    reduced = dims if sums_exactly(call.arguments.get("dtype") or torch.int64) else ()
-    return Rule({x: x.labels()}, [remaining(call, dims)], reduced=reduced, takes_empty=True)
+    summed = dims if sums_exactly(call.arguments.get("dtype") or torch.int64) else ()
+    return Rule({x: x.labels()}, [remaining(call, dims)], summed=summed, takes_empty=True)
 
 
 @rule("sum")
@@ -86,7 +86,7 @@ def mean(call: Call) -> Rule:
         return (x.sum(dims, keepdim, dtype=wide(dtype)) / count).to(dtype)
 
     mean_rule = total(call)
-    mean_rule.kernel = lambda site: share if any(map(site.is_cut, dims)) else None
+    mean_rule.kernel = lambda site: share if any(map(site.is_sharded, dims)) else None
     return mean_rule
 
 
@@ -132,7 +132,7 @@ def norm(call: Call) -> Rule | Function:
         """The norm of a piece of zeros has no second derivative, though the whole's has."""
         return order > 1 and x.requires_grad and torch.is_grad_enabled()
 
-    def of_piece(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def of_shard(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if not by_powers(x):
             return torch.linalg.vector_norm(x, order, dims, True, dtype=wide(dtype))
         x = x.to(wide(dtype))
@@ -148,7 +148,7 @@ def norm(call: Call) -> Rule | Function:
             whole = torch.linalg.vector_norm(norms, order, dims, keepdim) if order else norms.sum(dims, keepdim)
         return whole.to(result_of(x).to_real())
 
-    return Rule({x: x.labels()}, [summaries(x, dims)], kernel=lambda site: of_piece, then=of_norms)
+    return Rule({x: x.labels()}, [summaries(x, dims)], kernel=lambda site: of_shard, then=of_norms)
 
 
 @rule("dist")
@@ -190,7 +190,7 @@ def trace(call: Call) -> Rule:
         rows, columns = here.nonzero()[:, 0], columns[here]
         return lambda x: x[rows, columns].to(result_dtype(call.op, x)).sum()
 
-    return Rule({x: [0, 1]}, [()], reduced=[0, 1], kernel=kernel, takes_empty=True)
+    return Rule({x: [0, 1]}, [()], summed=[0, 1], kernel=kernel, takes_empty=True)
 
 
 @rule("histc")
@@ -199,4 +199,4 @@ def histogram(call: Call) -> Rule | None:
     x = call.self
     if call.min == call.max or not sums_exactly(x.dtype):
         return None
-    return Rule({x: x.labels()}, [()], reduced=range(x.ndim))
+    return Rule({x: x.labels()}, [()], summed=range(x.ndim))

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from shardwise.base import torch_private
+from shardwise.base.errors import ShardwiseValueError
 from shardwise.rules.form import Call, Function, Rule
 
 RuleFunction = Callable[[Call], Rule | Function | None]
@@ -29,12 +30,18 @@ class Entry(NamedTuple):
 _entries: dict[str | torch.Tag, Entry] = {}
 
 
-def rule(*keys: str | torch.Tag, always: bool = False) -> Callable[[F], F]:
-    """Registers a rule function for tags and for operators, named as "sum", "max.dim" or "mylib::op"."""
+def rule(*keys: str | torch.Tag, always: bool = False, replace: bool = False) -> Callable[[F], F]:
+    """Registers a rule function for tags and for operators, named as "sum", "max.dim" or "mylib::op".
+
+    Only users' rules may `replace` another. Among ours, the order of imports would pick the winner.
+    """
+    names = [key if not isinstance(key, str) or "::" in key else f"aten::{key}" for key in keys]
 
     def register(function: F) -> F:
-        for key in keys:
-            _entries[key if not isinstance(key, str) or "::" in key else f"aten::{key}"] = Entry(function, always)
+        if not replace and (taken := [name for name in names if name in _entries]):
+            other = _entries[taken[0]].function
+            raise ShardwiseValueError(f"{taken[0]} has a rule already, in {other.__module__}. Extend that one.")
+        _entries.update(dict.fromkeys(names, Entry(function, always)))
         find.cache_clear()
         return function
 

@@ -35,7 +35,7 @@ def _enlargement(call: Call) -> tuple[list[int], dict[int, int]]:
 def smooth(call: Call) -> Rule:
     """A cut dim that grows by a whole number needs only the nearest rows of its neighbours."""
     x, (new, factors) = call.operands[0], _enlargement(call)
-    dim = halo.cut_spatial_dim(x, len(new))
+    dim = halo.sharded_spatial_dim(x, len(new))
     if dim is None or dim not in factors or call.align_corners:
         return plane_by_plane(call)
     reach, factor = 2 if "cubic" in call.op.name() else 1, factors[dim]

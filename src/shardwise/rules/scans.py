@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.layout import cut as cuts
-from shardwise.layout.cut import Cut, Factor
+from shardwise.layout import sharding as shardings
+from shardwise.layout.sharding import DimSharding, Factor
 from shardwise.rules.form import Call, Derived, Function, Rule, Site
 from shardwise.rules.registry import functional_form, rule
 from shardwise.rules.tools.dtypes import result_dtype, wide
@@ -25,7 +25,7 @@ def along_a_whole_dim(call: Call) -> Rule:
 @rule(*_JOINS)
 def scan(call: Call) -> Rule | Function:
     x, dim, op = call.self, call.self.dim(call.dim), call.op
-    if not x.is_cut(dim) or not x.numel or _one_each_in_order(x.layout.cuts[dim]) is None:
+    if not x.is_sharded(dim) or not x.numel or _one_each_in_order(x.layout.shardings[dim]) is None:
         return along_a_whole_dim(call)
     if functional := functional_form(op):
         return lambda x, *args, **kwargs: x.copy_(functional(x, *args, dtype=kwargs.get("dtype") or x.dtype))
@@ -36,15 +36,15 @@ def scan(call: Call) -> Rule | Function:
 
     def kernel(site: Site) -> Function:
         start = site.runs(dim)[0][0]
-        pieces = cuts.as_one_factor(site.cuts[dim]).pieces if site.is_cut(dim) else ()
-        turn = sum(piece[0][0] < start for piece in pieces if piece)
+        shards = shardings.as_one_factor(site.shardings[dim]).shards if site.is_sharded(dim) else ()
+        turn = sum(shard[0][0] < start for shard in shards if shard)
 
-        def scan_piece(piece: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
-            scanned = op(piece.to(dtype), dim, dtype=working)
-            turns = torch.full((), turn, device=piece.device).expand(piece.shape)
+        def scan_shard(shard: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
+            scanned = op(shard.to(dtype), dim, dtype=working)
+            turns = torch.full((), turn, device=shard.device).expand(shard.shape)
             return scanned, turns, scanned.narrow(dim, -1, 1).clone()
 
-        return scan_piece
+        return scan_shard
 
     def carry(parts: tuple[Tensor, Tensor, Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         scanned, turns, totals = parts
@@ -58,11 +58,11 @@ def scan(call: Call) -> Rule | Function:
     return Rule({x: x.labels()}, [x.labels(), x.labels(), totals], kernel=kernel, then=carry)
 
 
-def _one_each_in_order(cut: Cut) -> Cut | None:
+def _one_each_in_order(sharding: DimSharding) -> DimSharding | None:
     """One element for each piece, in the order of the pieces along the dim. None if they interleave."""
-    factor = cuts.as_one_factor(cut)
-    if any(len(piece) > 1 for piece in factor.pieces):
+    factor = shardings.as_one_factor(sharding)
+    if any(len(shard) > 1 for shard in factor.shards):
         return None
-    turns = {piece: turn for turn, piece in enumerate(sorted(filter(None, factor.pieces)))}
-    pieces = tuple(((turns[piece], turns[piece] + 1),) if piece else () for piece in factor.pieces)
-    return (Factor(len(turns), factor.axes, pieces),)
+    turns = {shard: turn for turn, shard in enumerate(sorted(filter(None, factor.shards)))}
+    shards = tuple(((turns[shard], turns[shard] + 1),) if shard else () for shard in factor.shards)
+    return (Factor(len(turns), factor.axes, shards),)

@@ -20,7 +20,7 @@ from shardwise.rules.registry import rule
 from shardwise.rules.tools import positions
 from shardwise.rules.tools.dtypes import sums_exactly
 from shardwise.rules.tools.shapes import memory_order
-from shardwise.rules.tools.stages import settled
+from shardwise.rules.tools.stages import without_pending
 
 aten = torch.ops.aten
 
@@ -31,8 +31,14 @@ def is_in_place(call: Call) -> bool:
 
 def _writing(call: Call, dims: dict[Any, Any], kernel: Function, summed: Sequence[Label] = ()) -> Rule:
     x = call.self
-    reduced = summed if sums_exactly(x.dtype) else ()
-    written = Rule({**dims, x: x.labels()}, [x.labels()], reduced=reduced, addends=[x], kernel=kernel, takes_empty=True)
+    written = Rule(
+        {**dims, x: x.labels()},
+        [x.labels()],
+        summed=summed if sums_exactly(x.dtype) else (),
+        addends=[x],
+        kernel=kernel,
+        takes_empty=True,
+    )
     if any(name in call.op.name() for name in ("index_put", "index_fill")):  # these start from a clone
         written.order = memory_order([x], x.ndim)
     return written
@@ -55,7 +61,7 @@ def write_slices(call: Call) -> Rule | Function:
             (held,) = positions.entries_held(here)
             return op(x, dim, position[held], values.index_select(dim, held) if source else values, *args, **kwargs)
 
-        return write if site.is_cut(dim) else None
+        return write if site.is_sharded(dim) else None
 
     summed = ["entries"] if "index_add" in op.name() else []
     return _writing(call, {call.index: ["entries"], source: source_dims}, kernel, summed)
@@ -91,7 +97,7 @@ def scatter(call: Call) -> Rule | Function:
             out = op(dense.view(-1), 0, offsets, values[held] if source else values, *args, **kwargs).view(x.shape)
             return out if not in_place else x if dense is x else x.copy_(out)
 
-        return write if site.is_cut(dim) else None
+        return write if site.is_sharded(dim) else None
 
     return _writing(call, {index: entries, source: entries}, kernel, ["entries"] if "scatter_add" in op.name() else [])
 
@@ -107,7 +113,7 @@ def index_put(call: Call) -> Rule:
     value_dims: list[Dim] = [dim if size == wanted else None for size, (dim, wanted) in zip(values.shape, aligned)]
 
     def kernel(site: Site) -> Function | None:
-        if not any(map(site.is_cut, indexed.dims)):
+        if not any(map(site.is_sharded, indexed.dims)):
             return None
         shape, block, start = site.shape(indexed.result), site.shape(indexed.block), indexed.start
         as_list = (*shape[:start], math.prod(block), *shape[start + len(block) :])
@@ -157,7 +163,7 @@ def bincount(call: Call) -> Function:
 
     def count(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
         x = x.long()
-        highest, depth = settled(torch.stack([x, -x]).amax(1)).tolist()
+        highest, depth = without_pending(torch.stack([x, -x]).amax(1)).tolist()
         if depth > 0:
             raise ShardwiseRuntimeError(f"bincount only supports non-negative inputs, and one is {-depth}.")
         ones = torch.ones_like(x) if weights is None else weights.to(dtype)
@@ -183,7 +189,7 @@ def renormalize_rows(call: Call) -> Rule:
             position, here = positions.locate(site, 0, ids.reshape(-1), positions.wrapping)
             return op(table, position[positions.entries_held(here)], *args)
 
-        return renormalize if site.is_cut(0) else None
+        return renormalize if site.is_sharded(0) else None
 
     return Rule({call.self: [0]}, [[0]], kernel=kernel, takes_empty=True)
 
@@ -193,7 +199,7 @@ def view_scatter(call: Call) -> Rule | Function:
     """A copy of `self`, with `src` written into a view of it."""
     x, name = call.self, call.op.overloadpacket.__name__.removesuffix("_scatter")
     touched = [call.dim1, call.dim2] if name == "diagonal" else [call.dim]
-    if not x.is_cut(*touched):
+    if not x.is_sharded(*touched):
         dims = x.labels(touched)
         source = dims if name == "slice" else [dim for dim in dims if dim is not None]
         return Rule({x: dims, call.src: source}, [dims], order=memory_order([x], x.ndim), takes_empty=True)

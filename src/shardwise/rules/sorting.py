@@ -22,13 +22,13 @@ def sort(call: Call) -> Rule:
 def top(call: Call) -> Rule:
     """The best `k` of every rank's best `k`. As on one device, the choice among equal values is unspecified."""
     x, k, dim, largest = call.self, call.k, call.self.dim(call.dim), call.largest
-    if not x.is_cut(dim) or not x.numel or not 0 < k <= x.shape[dim]:
+    if not x.is_sharded(dim) or not x.numel or not 0 < k <= x.shape[dim]:
         return Rule({x: x.labels([dim])}, [x.labels([dim])])
 
     def kernel(site: Site) -> Function:
-        def candidates(piece: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-            values, positions = piece.topk(min(k, piece.shape[dim]), dim, largest)
-            return values, site.indices(dim, piece.device)[positions]
+        def candidates(shard: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+            values, positions = shard.topk(min(k, shard.shape[dim]), dim, largest)
+            return values, site.indices(dim, shard.device)[positions]
 
         return candidates
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from shardwise.base.errors import ShardwiseNotImplementedError
-from shardwise.layout import cut as cuts
 from shardwise.layout import runs
-from shardwise.layout.cut import Cut
+from shardwise.layout import sharding as shardings
 from shardwise.layout.layout import Shape
+from shardwise.layout.sharding import DimSharding
 from shardwise.rules.form import Call, Derived, Dim, Dims, Function, Label, Operand, Rule, Site
 from shardwise.rules.registry import rule
 
@@ -126,10 +126,10 @@ def slicing(call: Call) -> Rule:
     x, dim = call.self, call.self.dim(call.dim)
     start, stop, step = slice(call.start, call.end, call.step).indices(x.shape[dim])
     result = x.labels()
-    result[dim] = Derived(dim, lambda cut: cuts.sliced(cut, start, stop, step))
+    result[dim] = Derived(dim, lambda sharding: shardings.sliced(sharding, start, stop, step))
 
     def kernel(site: Site) -> Function | None:
-        if not site.is_cut(dim):
+        if not site.is_sharded(dim):
             return None
         held = site.runs(dim)
         first = max(start, held[0][0]) if held else start
@@ -143,7 +143,7 @@ def slicing(call: Call) -> Rule:
 @rule("select.int", "unbind.int")
 def selection(call: Call) -> Rule | Function:
     x, dim = call.self, call.self.dim(call.dim)
-    if not x.is_cut(dim):
+    if not x.is_sharded(dim):
         return _view(x, x.labels(), [label for label in x.labels() if label != dim])
     if "index" not in call.arguments:
         return lambda x, *args: [x.select(dim, index) for index in range(x.shape[dim])]
@@ -162,9 +162,9 @@ def pieces_by_tensor(call: Call) -> Function:
 
 
 @rule("narrow.default", "split", "split_with_sizes", "chunk", "tensor_split.sections")
-def pieces(call: Call) -> Rule | Function:
+def shards(call: Call) -> Rule | Function:
     x, dim = call.self, call.self.dim(call.dim)
-    if not x.is_cut(dim):
+    if not x.is_sharded(dim):
         return _view(x, x.labels([dim]), x.labels([dim]))
     lengths = [view.shape[dim] for view in call.viewed]
     if "start" in call.arguments:
@@ -184,16 +184,16 @@ def diagonal(call: Call) -> Rule:
     x, first, second, offset = call.self, call.self.dim(call.dim1), call.self.dim(call.dim2), call.offset
     dims = x.labels([first, second])
     batch = [dim for dim in dims if dim is not None]
-    if not x.is_cut(first, second):
+    if not x.is_sharded(first, second):
         return _view(x, dims, batch)
-    if not x.is_cut(first):
+    if not x.is_sharded(first):
         first, second, offset = second, first, -offset
     dims[first], start = first, max(0, -offset)
     stop = start + call.viewed[0].shape[-1]
 
-    def stretch(cut: Cut) -> Cut | None:
-        contiguous = all(len(piece) < 2 for piece in cuts.as_one_factor(cut).pieces)
-        return cuts.sliced(cut, start, stop) if contiguous else None
+    def stretch(sharding: DimSharding) -> DimSharding | None:
+        contiguous = all(len(shard) < 2 for shard in shardings.as_one_factor(sharding).shards)
+        return shardings.sliced(sharding, start, stop) if contiguous else None
 
     def kernel(site: Site) -> Function:
         held = site.runs(first)

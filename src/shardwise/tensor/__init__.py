@@ -1,19 +1,9 @@
 """DTensor: dispatch, autograd and PyTorch's other protocols."""
 
-from shardwise.tensor import dtensor  # noqa: F401  # first: it imports the modules that implement it
+from shardwise.tensor import dtensor  # noqa: F401  first, since it opens the one circle of imports
 
 # isort: split
-from shardwise.tensor import (
-    c10d,  # noqa: F401
-    dispatch,
-    functions,
-    lists,  # noqa: F401
-    ragged,  # noqa: F401
-    random,  # noqa: F401
-    rebinding,
-)
-
-dispatch.install()
-functions.install()
-rebinding.keep_parameters_in_conversions()
-rebinding.refuse_as_plain_data()
+# These fill in the methods that DTensor declares, and register the rules.
+from shardwise.tensor import ops, pickling  # noqa: F401
+from shardwise.tensor.api import local, redistribute  # noqa: F401
+from shardwise.tensor.dispatch import call  # noqa: F401

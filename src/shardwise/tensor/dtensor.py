@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,13 +15,23 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseTypeError
-from shardwise.comm.device_mesh import DeviceMesh
+from shardwise.base.lowering import phase
+from shardwise.base.scope import Scope, scoped
+from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout.layout import Layout
 from shardwise.layout.placements import Placement
-from shardwise.tensor.spec import Spec
+from shardwise.tensor.core.spec import Spec
 
 if TYPE_CHECKING:
-    from shardwise.tensor.aliasing import Cell, Mirror
+    from shardwise.tensor.core.aliasing import Cell, Mirror
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Not `__getitem__`: defining it makes a class a sequence, and `torch.tensor([loss, ...])` would look inside.
+_HOT_METHODS = """
+    relu __add__ __sub__ __mul__ __truediv__ __neg__ __matmul__ add_ mul_ pow sum mean to float
+    view reshape transpose permute unsqueeze expand
+"""
 
 _make_wrapper = torch_private.make_wrapper_subclass
 _forbid_data_pointer = torch_private.forbid_data_pointer
@@ -32,22 +43,23 @@ def _is_compiling() -> bool:
     return torch.compiler.is_compiling() or torch_private.current_compilation() is not None
 
 
-def _from_spec(name: str) -> Any:
+def _of_spec(name: str) -> Any:
     return property(attrgetter(f"_spec.{name}"))
 
 
-def _from_graph(name: str) -> Any:
-    return property(lambda self: getattr(autograd.bridged(self), name))
+def _of_graph(name: str) -> Any:
+    return property(lambda self: getattr(reading.bridged(self), name))
 
 
-def _from_local(name: str) -> Any:
+def _of_local(name: str) -> Any:
     return property(attrgetter(f"_local.{name}"), lambda self, value: setattr(self._local, name, value))
 
 
-def _from_whole(name: str) -> Any:
+def _of_whole(name: str) -> Any:
+    @scoped(lambda *_, **__: Scope(method=name.strip("_")))
     def method(self: DTensor, *args: Any, **kwargs: Any) -> Any:
         with torch.no_grad():
-            return getattr(redistribution.whole(self).detach(), name)(*args, **kwargs)
+            return getattr(reading.whole(self).detach(), name)(*args, **kwargs)
 
     method.__doc__ = f"`Tensor.{name}` of the global value. Communicates unless the tensor is replicated."
     return method
@@ -57,11 +69,38 @@ def _through_copy(name: str) -> Any:
     """For the methods that write through a tensor's data pointer, unseen by dispatch."""
 
     def method(self: DTensor, *args: Any) -> DTensor:
-        plain = [redistribution.whole(x).clone() if isinstance(x, DTensor) else x for x in (self, *args)]
+        plain = [reading.whole(x).clone() if isinstance(x, DTensor) else x for x in (self, *args)]
         self.copy_(getattr(Tensor, name)(*plain))
         return self
 
     return method
+
+
+def _direct(function: Any) -> Any:
+    """A method that calls dispatch itself, since PyTorch takes a microsecond to find `__torch_function__`."""
+
+    @functools.wraps(function)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return DTensor.__torch_function__(function, (), args, kwargs)
+
+    return method
+
+
+class _Arrival:
+    """The class's `_local`, which waits for the result of `redistribute(async_op=True)`.
+
+    An instance's own `_local` hides it, so tensors that have their data pay nothing for it.
+    """
+
+    def __get__(self, tensor: DTensor | None, owner: type) -> Any:
+        if tensor is None:
+            return self
+        own = vars(tensor)
+        if "_wait" not in own:
+            raise AttributeError("_local")
+        own["_local"] = own["_wait"]()
+        del own["_wait"]
+        return own["_local"]
 
 
 class Traced(Exception):
@@ -74,12 +113,30 @@ class DTensor(Tensor):
     Make one with `distribute_tensor`, `DTensor.from_local`, or a factory such as `shardwise.zeros`.
     """
 
-    _local: Tensor
+    # Outside `tensor/`, reach these through `tensor/inner.py`.
+    _local: Tensor = _Arrival()  # type: ignore[assignment]
     _spec: Spec
     _cell: Cell | None = None
     _mirror: Mirror | None = None
     _memo: dict[Any, Any] | None = None
     _grad_wrapper: DTensor | None = None
+
+    # The methods whose code needs the folders above this file. Each is filled in with `implements`.
+    __torch_function__: ClassVar[Any]  # dispatch/call.py
+    __torch_dispatch__: Any
+    _from_local: ClassVar[Any]  # api/local.py
+    _to_local: ClassVar[Any]
+    _full_tensor: ClassVar[Any]
+    _redistribute: ClassVar[Any]  # api/redistribute.py
+    __reduce_ex__: ClassVar[Any]  # pickling.py
+    __tensor_flatten__: ClassVar[Any]  # compile/traced.py
+    __tensor_unflatten__: ClassVar[Any]
+    _shard: ClassVar[Any]
+    __create_write_items__: ClassVar[Any]  # integrations/pytorch/dcp.py
+    __create_chunk_list__: ClassVar[Any]
+    __get_tensor_shard__: ClassVar[Any]
+
+    vars().update({name: _direct(getattr(Tensor, name)) for name in _HOT_METHODS.split()})
 
     def __new__(cls, *args: Any, **kwargs: Any) -> DTensor:
         raise ShardwiseTypeError(
@@ -88,9 +145,9 @@ class DTensor(Tensor):
 
     # Layout
 
-    device_mesh: DeviceMesh = _from_spec("mesh")
-    placements: tuple[Placement, ...] = _from_spec("placements")
-    _layout: Layout = _from_spec("layout")
+    device_mesh: DeviceMesh = _of_spec("mesh")
+    placements: tuple[Placement, ...] = _of_spec("placements")
+    _layout: Layout = _of_spec("layout")
 
     @staticmethod
     def from_local(
@@ -111,7 +168,7 @@ class DTensor(Tensor):
         replaces replicas with the first one. `grad_placements` is the layout whose piece becomes the
         gradient of `local_tensor`.
         """
-        return boundary.from_local(local_tensor, device_mesh, placements, run_check, shape, stride, grad_placements)
+        return DTensor._from_local(local_tensor, device_mesh, placements, run_check, shape, stride, grad_placements)
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """This rank's piece. Shares memory, and is differentiable.
@@ -119,13 +176,15 @@ class DTensor(Tensor):
         If the ranks go on to do different work with a replica, pass `Partial()` in `grad_placements`
         for that mesh dim, so that their gradients are summed.
         """
-        return boundary.to_local(self, grad_placements)
+        return self._to_local(grad_placements)
 
-    _local_tensor = property(lambda self: boundary.local_data(self), lambda self, x: boundary.set_local_data(self, x))
+    _local_tensor = property(
+        lambda self: raw_memory.local_data(self), lambda self, x: raw_memory.set_local_data(self, x)
+    )
 
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """The global value as a plain tensor, on every rank. Differentiable; see `to_local`."""
-        return boundary.full_tensor(self, grad_placements)
+        return self._full_tensor(grad_placements)
 
     def redistribute(
         self,
@@ -141,26 +200,24 @@ class DTensor(Tensor):
         The data travels and arrives as `forward_dtype`, and the gradient travels as `backward_dtype`.
         With `async_op` the call returns at once, and the first use of the result waits.
         """
-        return redistribution.redistribute(self, device_mesh, placements, async_op, forward_dtype, backward_dtype)
+        return self._redistribute(device_mesh, placements, async_op, forward_dtype, backward_dtype)
 
     def _relayout(self, layout: Layout) -> DTensor:
-        return redistribution.relayout(self, layout)
-
-    # `dispatch.install` adds `__torch_function__` and `__torch_dispatch__`.
+        return reading.relayout(self, layout)
 
     # Metadata, answered without dispatch
 
-    shape = _from_spec("shape")
-    ndim = _from_spec("ndim")
-    dtype = _from_spec("dtype")
-    device = _from_spec("device")
-    layout, is_nested, is_sparse = _from_local("layout"), _from_local("is_nested"), _from_local("is_sparse")
-    is_cpu, is_cuda, is_meta = _from_local("is_cpu"), _from_local("is_cuda"), _from_local("is_meta")
-    is_floating_point, is_complex = _from_local("is_floating_point"), _from_local("is_complex")
-    is_conj, is_neg, is_inference = _from_local("is_conj"), _from_local("is_neg"), _from_local("is_inference")
-    element_size, is_pinned, is_shared = _from_local("element_size"), _from_local("is_pinned"), _from_local("is_shared")
-    record_stream, _version = _from_local("record_stream"), _from_local("_version")
-    is_contiguous = _from_spec("meta.is_contiguous")
+    shape = _of_spec("shape")
+    ndim = _of_spec("ndim")
+    dtype = _of_spec("dtype")
+    device = _of_spec("device")
+    layout, is_nested, is_sparse = _of_local("layout"), _of_local("is_nested"), _of_local("is_sparse")
+    is_cpu, is_cuda, is_meta = _of_local("is_cpu"), _of_local("is_cuda"), _of_local("is_meta")
+    is_floating_point, is_complex = _of_local("is_floating_point"), _of_local("is_complex")
+    is_conj, is_neg, is_inference = _of_local("is_conj"), _of_local("is_neg"), _of_local("is_inference")
+    element_size, is_pinned, is_shared = _of_local("element_size"), _of_local("is_pinned"), _of_local("is_shared")
+    record_stream, _version = _of_local("record_stream"), _of_local("_version")
+    is_contiguous = _of_spec("meta.is_contiguous")
 
     def numel(self) -> int:
         return math.prod(self._spec.shape)
@@ -229,9 +286,9 @@ class DTensor(Tensor):
 
     # Values
 
-    item, tolist = _from_whole("item"), _from_whole("tolist")
-    __bool__, __int__, __index__ = _from_whole("__bool__"), _from_whole("__int__"), _from_whole("__index__")
-    __float__, __complex__ = _from_whole("__float__"), _from_whole("__complex__")
+    item, tolist = _of_whole("item"), _of_whole("tolist")
+    __bool__, __int__, __index__ = _of_whole("__bool__"), _of_whole("__int__"), _of_whole("__index__")
+    __float__, __complex__ = _of_whole("__float__"), _of_whole("__complex__")
 
     apply_, map_, map2_ = _through_copy("apply_"), _through_copy("map_"), _through_copy("map2_")
 
@@ -249,20 +306,20 @@ class DTensor(Tensor):
 
     # Autograd
 
-    grad_fn, is_leaf, output_nr = _from_graph("grad_fn"), _from_graph("is_leaf"), _from_graph("output_nr")
-    retain_grad, retains_grad = _from_graph("retain_grad"), _from_graph("retains_grad")
-    grad_dtype = _from_local("grad_dtype")
+    grad_fn, is_leaf, output_nr = _of_graph("grad_fn"), _of_graph("is_leaf"), _of_graph("output_nr")
+    retain_grad, retains_grad = _of_graph("retain_grad"), _of_graph("retains_grad")
+    grad_dtype = _of_local("grad_dtype")
 
     @property
     def requires_grad(self) -> bool:
-        return self._local.requires_grad or autograd.bridged(self).requires_grad
+        return self._local.requires_grad or reading.bridged(self).requires_grad
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
-        autograd.set_requires_grad(self, value)
+        reading.set_requires_grad(self, value)
 
     def requires_grad_(self, requires_grad: bool = True) -> DTensor:
-        autograd.set_requires_grad(self, requires_grad)
+        reading.set_requires_grad(self, requires_grad)
         return self
 
     @property
@@ -274,11 +331,11 @@ class DTensor(Tensor):
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
-        autograd.set_grad(self, value)
+        graph.set_grad(self, value)
 
     @grad.deleter
     def grad(self) -> None:
-        autograd.set_grad(self, None)
+        graph.set_grad(self, None)
 
     _grad = grad
 
@@ -291,7 +348,7 @@ class DTensor(Tensor):
         rebinding.set_data(self, value)
 
     def register_hook(self, hook: Callable[[Any], Tensor | None]) -> RemovableHandle:
-        return autograd.register_hook(self, hook)
+        return graph.register_hook(self, hook)
 
     def register_post_accumulate_grad_hook(self, hook: Callable[[Any], None]) -> RemovableHandle:
         return self._local.register_post_accumulate_grad_hook(lambda _: hook(self))
@@ -303,7 +360,7 @@ class DTensor(Tensor):
         return {name: value for name, value in vars(self).items() if name not in DTensor.__annotations__}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> DTensor:
-        local = autograd.local_of(self)
+        local = reading.local_of(self)
         if isinstance(self, torch.nn.Parameter):  # whose copy has no gradient, and no storage but its own
             local = local.detach().clone().requires_grad_(local.requires_grad)
         else:
@@ -313,25 +370,17 @@ class DTensor(Tensor):
         vars(twin).update(copy.deepcopy(self._attributes(), memo))
         return twin
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return pickling.reduce(self)
 
-    # torch.compile
+def implements(name: str, kind: Callable[[Any], Any] = lambda function: function) -> Callable[[F], F]:
+    """Makes a function the method `name` that DTensor's body declares. `kind` is `staticmethod` or `property`."""
+    if name not in DTensor.__annotations__ or name in vars(DTensor):
+        raise TypeError(f"DTensor has no open declaration of {name}.")
 
-    @property
-    def _piece(self) -> Tensor:
-        return traced.piece_of(self)
+    def attach(function: F) -> F:
+        setattr(DTensor, name, kind(function))
+        return function
 
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        from shardwise.tensor.compiler import dynamo
-
-        if _is_compiling():
-            dynamo.install()
-        return traced.flatten(self)
-
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> DTensor:
-        return traced.unflatten(inner["_piece"], context, shape, strides)
+    return attach
 
 
 def wrap(local: Tensor, spec: Spec) -> DTensor:
@@ -345,11 +394,17 @@ def wrap(local: Tensor, spec: Spec) -> DTensor:
 
 
 def held_by(tensor: Tensor) -> Tensor:
-    """The memory that this rank has of a tensor of either kind. To read values, use `autograd.local_of`."""
+    """The memory that this rank has of a tensor of either kind. To read values, use `reading.local_of`."""
     return tensor._local if isinstance(tensor, DTensor) else tensor
 
 
-# These modules implement the methods above, and need the class.
-from shardwise.tensor import aliasing, autograd, boundary, pickling, raw_memory, rebinding  # noqa: E402
-from shardwise.tensor import redistribute as redistribution  # noqa: E402
-from shardwise.tensor.compiler import traced  # noqa: E402
+def is_dynamos(tensor: Tensor) -> bool:
+    """Whether it is one of the fake tensors that Dynamo traces the single-device program with."""
+    if isinstance(tensor, DTensor):
+        return type(tensor._spec) is not Spec
+    return isinstance(tensor, torch_private.FakeTensor) and not phase.lowering
+
+
+# The one circle of imports: these modules hold the code of the methods above, and need the class.
+from shardwise.tensor.autograd import graph  # noqa: E402
+from shardwise.tensor.core import aliasing, raw_memory, reading, rebinding  # noqa: E402

@@ -11,25 +11,26 @@ import torch
 from torch import Tensor
 
 from shardwise.base.errors import ShardwiseRuntimeError
-from shardwise.comm.device_mesh import DeviceMesh
-from shardwise.layout.cut import Factor
+from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout.layout import Layout
-from shardwise.tensor import aliasing, autograd
-from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.tensor.spec import spec_of
+from shardwise.layout.sharding import Factor
+from shardwise.tensor.core import aliasing, reading
+from shardwise.tensor.core.spec import make_spec
+from shardwise.tensor.dtensor import DTensor, implements, wrap
 
 
-def reduce(tensor: DTensor) -> tuple[Any, ...]:
-    spec, local = tensor._spec, autograd.local_of(tensor)
+@implements("__reduce_ex__")
+def reduce(tensor: DTensor, protocol: int) -> tuple[Any, ...]:
+    spec, local = tensor._spec, reading.local_of(tensor)
     mesh, layout = spec.mesh, spec.layout
     fields = {
         "rank": mesh.rank,
         "root": (mesh.device_type, mesh.root.shape, mesh.root.grid.ranks, mesh.root.mesh_dim_names),
         "mesh": (mesh.root_axes, mesh.mesh_dim_names),
         "shape": tuple(layout.shape),
-        "cuts": tuple(tuple(map(tuple, cut)) for cut in layout.cuts),
+        "cuts": tuple(tuple(map(tuple, sharding)) for sharding in layout.shardings),
         "partial": layout.partial,
-        "marked": layout.marked,
+        "marked": layout.reduced,
         "strides": tuple(spec.strides),
         "batch_axes": spec.batch_axes,
     }
@@ -40,9 +41,9 @@ def rebuild(local: Tensor, fields: dict[str, Any], attributes: dict[str, Any]) -
     device_type, shape, ranks, names = fields["root"]
     root = DeviceMesh(device_type, torch.tensor(ranks, device="cpu").view(shape), mesh_dim_names=names)
     mesh = root._derive(*fields["mesh"])
-    cuts = tuple(tuple(Factor(*factor) for factor in cut) for cut in fields["cuts"])
-    layout = Layout(mesh.grid, fields["shape"], cuts, fields["partial"], fields["marked"])
-    spec = spec_of(mesh, layout, fields["strides"], local.dtype, local.device, fields["batch_axes"])
+    shardings = tuple(tuple(Factor(*factor) for factor in sharding) for sharding in fields["cuts"])
+    layout = Layout(mesh.grid, fields["shape"], shardings, fields["partial"], fields["marked"])
+    spec = make_spec(mesh, layout, fields["strides"], local.dtype, local.device, fields["batch_axes"])
     if (fields["rank"] != mesh.rank and not layout.is_replicated) or local.shape != spec.local_shape:
         raise ShardwiseRuntimeError(
             f"This DTensor was pickled on rank {fields['rank']} and holds that rank's piece, so rank {mesh.rank} "
@@ -57,6 +58,3 @@ def rebuild(local: Tensor, fields: dict[str, Any], attributes: dict[str, Any]) -
 def _portable(attributes: dict[str, Any]) -> dict[str, Any]:
     """FSDP's note on a parameter is of one release, and its unit writes it again."""
     return {name: value for name, value in attributes.items() if name not in (*DTensor.__annotations__, "_sharding")}
-
-
-torch.serialization.add_safe_globals([rebuild])

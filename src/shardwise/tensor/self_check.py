@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from shardwise.base.errors import ShardwiseRuntimeError
-from shardwise.comm.device_mesh import init_device_mesh
+from shardwise.comm.mesh.device_mesh import init_device_mesh
 from shardwise.layout.placements import Shard
-from shardwise.tensor.factories import ones
+from shardwise.tensor.api.factories import ones
 
 NEWEST_TESTED = (2, 16)
 

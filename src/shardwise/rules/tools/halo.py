@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise.layout import cut as cuts
 from shardwise.layout import runs
-from shardwise.layout.cut import WHOLE, Cut, Factor
+from shardwise.layout import sharding as shardings
+from shardwise.layout.sharding import WHOLE, DimSharding, Factor
 from shardwise.rules.form import Call, Derived, Function, Operand, Rule, Site
 from shardwise.rules.tools.shapes import image_order, in_order
 from shardwise.rules.tools.stages import layout_of, relayout
@@ -44,19 +44,19 @@ class _Parcel(NamedTuple):
     repeated: bool = False
 
 
-def cut_spatial_dim(x: Operand, spatial: int, but: Collection[int] = ()) -> int | None:
+def sharded_spatial_dim(x: Operand, spatial: int, but: Collection[int] = ()) -> int | None:
     """The first of the last `spatial` dims that is cut."""
     dims = range(x.ndim - spatial, x.ndim) if x.numel else ()
-    return next((dim for dim in dims if x.is_cut(dim) and dim not in but), None)
+    return next((dim for dim in dims if x.is_sharded(dim) and dim not in but), None)
 
 
-def piece_count(x: Operand, dim: int) -> int:
-    return x.layout.mesh.size(cuts.axes_of(x.layout.cuts[dim]))
+def shard_count(x: Operand, dim: int) -> int:
+    return x.layout.mesh.size(shardings.axes_of(x.layout.shardings[dim]))
 
 
 def sliding(x: Operand, dim: int, size: int, extent: int, stride: int, padding: int) -> Windows:
     """The windows from which the ranks compute equal shares of `size` results, each over `extent` rows."""
-    share = -(-size // piece_count(x, dim))
+    share = -(-size // shard_count(x, dim))
     return Windows(-padding, share * stride, (share - 1) * stride + extent, (size - 1) * stride + extent - padding)
 
 
@@ -66,15 +66,15 @@ def over_windows(call: Call, dim: int, windows: Windows, size: int, compute: Fun
     `compute` takes the operator's arguments, with the windows folded into dim 0 of the first.
     """
     x, *others = call.operands
-    count, cut = piece_count(x, dim), x.layout.cuts[dim]
+    count, sharding = shard_count(x, dim), x.layout.shardings[dim]
     first = next(iter(call.arguments))
     order = image_order(*call.operands)
     labels = x.labels()
-    labels[dim] = Derived(dim, lambda chosen: _by_sender(cut, windows) if chosen == cut else None)
+    labels[dim] = Derived(dim, lambda chosen: _by_sender(sharding, windows) if chosen == sharding else None)
 
     def kernel(site: Site) -> Function:
-        held, sender = site.runs(dim), site.mesh.index(site.coordinate, cuts.axes_of(cut))
-        parcels = [parcel for parcel in _parcels(cut, windows) if parcel.sender == sender]
+        held, sender = site.runs(dim), site.mesh.index(site.coordinate, shardings.axes_of(sharding))
+        parcels = [parcel for parcel in _parcels(sharding, windows) if parcel.sender == sender]
         return lambda *args, **kwargs: _packed(args[0] if args else kwargs[first], dim, held, parcels)
 
     def unfolded(result: Tensor) -> Tensor:
@@ -83,8 +83,10 @@ def over_windows(call: Call, dim: int, windows: Windows, size: int, compute: Fun
 
     def finish(packed: Tensor, *args: Any, **kwargs: Any) -> Any:
         layout: Any = layout_of(packed)
-        by_receiver = cuts.from_sizes([windows.length] * count, cuts.axes_of(cut)) if count > 1 else WHOLE
-        batch = relayout(packed, layout.with_cut(dim, by_receiver)).unflatten(dim, (count, -1))
+        by_receiver = (
+            shardings.from_sizes([windows.length] * count, shardings.axes_of(sharding)) if count > 1 else WHOLE
+        )
+        batch = relayout(packed, layout.with_sharding(dim, by_receiver)).unflatten(dim, (count, -1))
         batch = batch.movedim(dim, 1).flatten(0, 1)
         result = compute(batch, *args[1:], **kwargs) if args else compute(**{**kwargs, first: batch})
         return unfolded(result) if isinstance(result, Tensor) else tuple(map(unfolded, result))
@@ -93,10 +95,10 @@ def over_windows(call: Call, dim: int, windows: Windows, size: int, compute: Fun
 
 
 @functools.lru_cache(256)
-def _parcels(cut: Cut, windows: Windows) -> list[_Parcel]:
+def _parcels(sharding: DimSharding, windows: Windows) -> list[_Parcel]:
     """All the windows' rows, in order."""
-    factor = cuts.as_one_factor(cut)
-    owned = sorted((run, sender) for sender, piece in enumerate(factor.pieces) for run in piece)
+    factor = shardings.as_one_factor(sharding)
+    owned = sorted((run, sender) for sender, shard in enumerate(factor.shards) for run in shard)
 
     def of_window(receiver: int) -> Iterator[_Parcel]:
         start = windows.start + receiver * windows.step
@@ -111,29 +113,29 @@ def _parcels(cut: Cut, windows: Windows) -> list[_Parcel]:
         yield outside(stop - max(start, factor.size), factor.size - 1, owned[-1][1])
         yield _Parcel(receiver, start + windows.length - stop, None)
 
-    return [parcel for receiver in range(len(factor.pieces)) for parcel in of_window(receiver) if parcel.length > 0]
+    return [parcel for receiver in range(len(factor.shards)) for parcel in of_window(receiver) if parcel.length > 0]
 
 
 @functools.lru_cache(256)
-def _by_sender(cut: Cut, windows: Windows) -> Cut:
+def _by_sender(sharding: DimSharding, windows: Windows) -> DimSharding:
     """The cut of the windows, laid end to end, in which each rank holds the rows that it provides."""
-    factor, parcels = cuts.as_one_factor(cut), _parcels(cut, windows)
-    pieces: list[list[runs.Run]] = [[] for _ in factor.pieces]
+    factor, parcels = shardings.as_one_factor(sharding), _parcels(sharding, windows)
+    shards: list[list[runs.Run]] = [[] for _ in factor.shards]
     bounds = list(itertools.accumulate((parcel.length for parcel in parcels), initial=0))
     for parcel, run in zip(parcels, itertools.pairwise(bounds)):
-        pieces[parcel.sender].append(run)
-    return (Factor(bounds[-1], factor.axes, tuple(map(runs.coalesce, pieces))),)
+        shards[parcel.sender].append(run)
+    return (Factor(bounds[-1], factor.axes, tuple(map(runs.coalesce, shards))),)
 
 
-def _packed(piece: Tensor, dim: int, held: runs.Runs, parcels: list[_Parcel]) -> Tensor:
+def _packed(shard: Tensor, dim: int, held: runs.Runs, parcels: list[_Parcel]) -> Tensor:
     def rows(parcel: _Parcel) -> Tensor:
-        shape = (*piece.shape[:dim], parcel.length, *piece.shape[dim + 1 :])
+        shape = (*shard.shape[:dim], parcel.length, *shard.shape[dim + 1 :])
         if parcel.row is None:
-            return piece.new_zeros(shape)
-        return piece.narrow(dim, runs.count_below(held, parcel.row), 1 if parcel.repeated else parcel.length).expand(
+            return shard.new_zeros(shape)
+        return shard.narrow(dim, runs.count_below(held, parcel.row), 1 if parcel.repeated else parcel.length).expand(
             shape
         )
 
     # A rank that provides no rows of its own must still be in the graph.
-    unused = [] if any(parcel.row is not None for parcel in parcels) else [piece.narrow(dim, 0, 0)]
+    unused = [] if any(parcel.row is not None for parcel in parcels) else [shard.narrow(dim, 0, 0)]
     return torch.cat([*unused, *map(rows, parcels)], dim)

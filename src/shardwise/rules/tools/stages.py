@@ -6,23 +6,23 @@ A finish, like a decomposition, computes on distributed and plain tensors alike.
 from collections.abc import Sequence
 from typing import Any
 
-from shardwise.layout import cut as cuts
 from shardwise.layout import runs
-from shardwise.layout.cut import WHOLE, Cut
+from shardwise.layout import sharding as shardings
 from shardwise.layout.layout import Layout
+from shardwise.layout.sharding import WHOLE, DimSharding
 from shardwise.rules.form import Derived, Dim, Operand
 
 
-def at_most(count: int, cut: Cut) -> Cut:
+def at_most(count: int, sharding: DimSharding) -> DimSharding:
     """The cut of a dim to which each rank gives `count` of the elements that it holds under `cut`, or all of them."""
-    factor = cuts.as_one_factor(cut)
-    sizes = [min(count, runs.length(piece)) for piece in factor.pieces]
-    return cuts.from_sizes(sizes, factor.axes)
+    factor = shardings.as_one_factor(sharding)
+    sizes = [min(count, runs.length(shard)) for shard in factor.shards]
+    return shardings.from_sizes(sizes, factor.axes)
 
 
 def summaries(x: Operand, dims: list[int], count: int = 1) -> list[Dim]:
     """The labels of a result that has `count` elements from each rank along `dims`."""
-    return [Derived(dim, lambda cut: at_most(count, cut)) if dim in dims else dim for dim in range(x.ndim)]
+    return [Derived(dim, lambda sharding: at_most(count, sharding)) if dim in dims else dim for dim in range(x.ndim)]
 
 
 def layout_of(x: Any) -> Layout | None:
@@ -35,10 +35,10 @@ def relayout(x: Any, layout: Layout) -> Any:
     return x._relayout(layout)
 
 
-def settled(x: Any) -> Any:
+def without_pending(x: Any) -> Any:
     """`x` with its pending reductions done."""
     layout = layout_of(x)
-    return relayout(x, layout.settled()) if layout and layout.partial else x
+    return relayout(x, layout.without_pending()) if layout and layout.partial else x
 
 
 def whole_along(x: Any, dims: Sequence[int]) -> Any:
@@ -47,5 +47,5 @@ def whole_along(x: Any, dims: Sequence[int]) -> Any:
     if layout is None:
         return x
     gathered = [dim % x.ndim for dim in dims]
-    kept = tuple(WHOLE if dim in gathered else cut for dim, cut in enumerate(layout.cuts))
+    kept = tuple(WHOLE if dim in gathered else sharding for dim, sharding in enumerate(layout.shardings))
     return relayout(x, Layout(layout.mesh, layout.shape, kept))

@@ -1,0 +1,69 @@
+"""Leaving the dispatcher's thread state, and coming back to it."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from shardwise.base import torch_private
+from shardwise.base.arguments import Args, Kwargs
+
+_KEYS = torch_private.DispatchKey.__members__
+_ABOVE_OPERATORS = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
+_SKIPPED = functools.reduce(
+    operator.or_,
+    (
+        torch_private.DispatchKeySet(key)
+        for name, key in _KEYS.items()
+        if name in _ABOVE_OPERATORS or "Autocast" in name
+    ),
+)
+
+
+@contextlib.contextmanager
+def _modes_popped() -> Iterator[list[Any]]:
+    modes = [torch_private.pop_dispatch_mode() for _ in range(torch_private.dispatch_mode_count())][::-1]
+    try:
+        yield modes
+    finally:
+        for mode in modes:
+            torch_private.push_dispatch_mode(mode)
+
+
+def without_modes(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Hides a call from dispatch modes. They should see the same local operators on a cache miss as on a hit."""
+    if not torch_private.dispatch_mode_count():
+        return function(*args, **kwargs)
+    with _modes_popped():
+        return function(*args, **kwargs)
+
+
+class DispatchState:
+    """The caller's dispatch keys and modes."""
+
+    def __init__(self) -> None:
+        self._included, self._excluded = torch_private.included_keys(), torch_private.excluded_keys()
+        self._modes: list[Any] = []
+
+    def call_undecomposed(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Calls `function` with autograd, view tracking, autocast and dispatch modes off."""
+        if torch_private.dispatch_mode_count():
+            with _modes_popped() as self._modes:
+                return self.call_undecomposed(function, args, kwargs)
+        with torch_private.ForceDispatchKeyGuard(torch_private.included_keys(), self._excluded | _SKIPPED):
+            return function(*args, **kwargs)
+
+    def call_restored(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        """From within `call_undecomposed`, calls `function` as the caller would have."""
+        for mode in self._modes:
+            torch_private.push_dispatch_mode(mode)
+        try:
+            with (
+                torch_private.ForceDispatchKeyGuard(self._included, self._excluded),
+                torch_private.EnableTorchFunction(),
+            ):
+                return function(*args, **kwargs)
+        finally:
+            for _ in self._modes:
+                torch_private.pop_dispatch_mode()

@@ -1,0 +1,1 @@
+"""What a checkpoint is on disk. docs/checkpoints.md specifies it."""

@@ -1,0 +1,1 @@
+"""Reading and writing the folders that `from_pretrained` opens."""

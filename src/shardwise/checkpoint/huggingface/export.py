@@ -1,0 +1,71 @@
+"""Writing a folder that `from_pretrained` opens: by the model's own `save_pretrained`, and then moved into place."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
+from shardwise.checkpoint.coordinator import Coordinator
+from shardwise.checkpoint.format import manifest
+from shardwise.checkpoint.format.folder import Draft
+from shardwise.checkpoint.huggingface import deferred, one_writer, weights
+from shardwise.checkpoint.saving import begin_draft
+from shardwise.checkpoint.state import objects
+from shardwise.checkpoint.state.snapshot import check_plain_data
+
+_ONE_FILE = 1 << 62  # bytes
+_MODEL_CARD = "README.md"
+
+
+def export(state: Any, path: Any, coordinator: Coordinator) -> None:
+    model = coordinator.attempt(_checked_model, state)
+    draft = begin_draft(path, coordinator)
+    one_writer.run(functools.partial(_write, model, draft), model, coordinator=coordinator)
+
+
+def _checked_model(state: Any) -> nn.Module:
+    while isinstance(state, Mapping) and len(state) == 1:
+        (state,) = state.values()
+    if not isinstance(state, nn.Module):
+        raise ShardwiseTypeError(f"format='huggingface' saves one model, and got a {type(state).__name__}.")
+    for key, tensor in objects.state_dict_of(state).items():
+        if not isinstance(tensor, Tensor) or tensor.is_meta:
+            raise ShardwiseValueError(f"Cannot export {key!r}: it is no tensor, or is on the meta device.")
+        check_plain_data(tensor, key)
+    return objects.unwrapped(state)
+
+
+def _write(model: Any, draft: Draft, _: None) -> None:
+    try:
+        if (draft.target / manifest.NAME).exists():
+            raise ShardwiseValueError(f"{draft.target} holds a checkpoint, which would hide the export. Use another.")
+        with draft.staging() as folder:
+            if weights.transformers_model(model) is not None:
+                _save_transformers_model(model, folder)
+            elif weights.is_instance(model, "PeftModel", "ModelMixin"):
+                model.save_pretrained(folder, max_shard_size=_ONE_FILE)
+            else:
+                deferred.write_safetensors(objects.state_dict_of(model), folder / weights.WEIGHTS)
+            if (draft.target / _MODEL_CARD).exists():
+                (folder / _MODEL_CARD).unlink(missing_ok=True)
+        draft.publish()
+    finally:
+        draft.clear_leftovers()
+
+
+def _save_transformers_model(model: Any, folder: Path) -> None:
+    """Transformers refuses to save settings for generation that it would ignore. They must not cost the weights."""
+    settings = getattr(model, "generation_config", None) if model.can_generate() else None
+    if settings is None:
+        return model.save_pretrained(folder, max_shard_size=_ONE_FILE)
+    model.generation_config = type(settings)()
+    try:
+        model.save_pretrained(folder, max_shard_size=_ONE_FILE)
+    finally:
+        model.generation_config = settings
+    settings.to_json_file(folder / "generation_config.json")

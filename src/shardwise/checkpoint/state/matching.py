@@ -1,0 +1,186 @@
+"""Pairing a state with a saved tree. Nothing changes here: the result is what to read, and what to do after that."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.base import torch_private
+from shardwise.base.errors import ShardwiseTypeError
+from shardwise.base.text import show_type
+from shardwise.checkpoint.format import values
+from shardwise.checkpoint.format.manifest import Stored
+from shardwise.checkpoint.format.values import Elsewhere, Path, Reference, label
+from shardwise.checkpoint.state import objects, optimizers
+from shardwise.checkpoint.state.snapshot import check_plain_data
+
+
+class Matcher:
+    """`casts` lets a floating-point tensor take values of another floating-point dtype."""
+
+    def __init__(self, state: Any, stored: Mapping[str, Stored], ranks: int, casts: bool) -> None:
+        self.stored, self._ranks, self._casts = stored, ranks, casts
+        self.parameter_names = objects.parameter_names(state)
+        self.fills: dict[int, tuple[Tensor, str]] = {}  # by id: the user's tensors, each with the name to read
+        self.made: list[tuple[Tensor, str]] = []  # new tensors
+        self.ties: list[tuple[Tensor, str, str]] = []  # one tensor here, and two in the checkpoint
+        self.steps: list[Callable[[], object]] = []  # to run once all tensors are filled
+        self.modules: list[tuple[nn.Module, Path]] = []
+        self.missing: list[str] = []
+        self.unexpected: list[str] = []
+        self.mismatched: dict[str, str] = {}
+        self._unfilled: list[tuple[Tensor, str]] = []
+
+    def match(self, state: Any, saved: Any) -> None:
+        if objects.is_stateful(state):
+            self._value(state, saved, ())
+        elif isinstance(state, MutableMapping):
+            self._container(state, saved, (), True)
+        else:
+            raise ShardwiseTypeError(
+                f"load fills a dict, or an object with a state dict. Got a {type(state).__name__}."
+            )
+        self.missing += [key for tensor, key in self._unfilled if id(tensor) not in self.fills]  # else it is tied
+
+    def _value(self, current: Any, saved: Any, path: Path, fixed: bool = True) -> Any:
+        """What is to stand in the place of `current`. Unless `fixed`, the saved tree decides which keys there are."""
+        values.check_depth(path)
+        saved = saved.value if isinstance(saved, Elsewhere) else saved
+        if isinstance(current, Tensor):
+            is_placeholder = not fixed and (current.numel() == 0 or not isinstance(saved, Reference))
+            if is_placeholder and not self.fits(current, saved):
+                return self.build(saved, path)
+            self.fill(current, saved, path)
+        elif isinstance(current, nn.Module):
+            self._module(objects.unwrapped(current), saved, path)
+        elif isinstance(current, torch.optim.Optimizer):
+            optimizers.match(self, current, saved, path)
+        elif objects.is_stateful(current):
+            self._object(current, saved, path)
+        elif next(objects.leaves(current), None) is not None:
+            return self._container(current, saved, path, fixed)
+        elif fixed and any(isinstance(current, kind) and isinstance(saved, kind) for kind in (dict, list)):
+            refill = current.update if isinstance(current, dict) else current.extend
+            self.steps += [current.clear, functools.partial(refill, self.build(saved, path))]
+        else:
+            return self.build(saved, path)
+        return current
+
+    def _container(self, current: Any, saved: Any, path: Path, fixed: bool) -> Any:
+        is_mapping = isinstance(current, Mapping)
+        if not isinstance(saved, dict if is_mapping else list | tuple):
+            self.mismatch(path, f"is a {type(current).__name__}, and was saved as {self._show(saved)}")
+            return current
+        have = current if is_mapping else dict(enumerate(current))
+        found = saved if isinstance(saved, dict) else dict(enumerate(saved))
+        items = self._items(have, found, path, fixed)
+        if not fixed or not isinstance(current, MutableMapping | list):
+            rebuild = getattr(current, "_make", type(current))  # a named tuple takes its items one by one
+            return items if is_mapping else rebuild(items.values())
+        for key, item in items.items():
+            if item is not have[key]:
+                self.steps.append(functools.partial(current.__setitem__, key, item))
+        return current
+
+    def _items(self, have: Mapping[Any, Any], saved: dict[Any, Any], path: Path, fixed: bool) -> dict[Any, Any]:
+        items = {}
+        for key, current in have.items():
+            if key in saved:
+                items[key] = self._value(current, saved[key], (*path, key), fixed)
+            elif isinstance(current, Tensor):
+                self._unfilled.append((items.setdefault(key, current), label((*path, key))))
+            elif fixed or next(objects.leaves(current), None) is not None:
+                items[key] = current
+                self.missing.append(label((*path, key)))
+        for key, item in saved.items():
+            if key in have:
+                continue
+            if fixed:
+                self.unexpected.append(label((*path, key)))
+            elif not isinstance(item, Elsewhere):
+                items[key] = self.build(item, (*path, key))
+        return items
+
+    def _module(self, module: nn.Module, saved: Any, path: Path) -> None:
+        if not isinstance(saved, dict):
+            return self.mismatch(path, f"is a module, and was saved as {self._show(saved)}")
+        own = objects.own_state_dict(module)
+        items = self._items({objects.portable_name(key): item for key, item in own.items()}, saved, path, True)
+        self.modules.append((module, path))
+        if _needs_load_state_dict(module, own):
+            own.update({key: items[objects.portable_name(key)] for key in own})
+            self.steps.append(lambda: module.load_state_dict(own))
+
+    def _object(self, value: Any, saved: Any, path: Path) -> None:
+        if not hasattr(value, "load_state_dict") and not isinstance(value, torch.Generator):
+            raise ShardwiseTypeError(f"Cannot load {label(path)!r}: a {type(value).__name__} has no load_state_dict.")
+        current, before = objects.state_dict_of(value), len(self.mismatched)
+        if isinstance(current, Mapping) and not isinstance(saved, dict):
+            return self.mismatch(path, f"is a {type(value).__name__}, and was saved as {self._show(saved)}")
+        loaded = self._value(current, saved, path, fixed=False)
+        if len(self.mismatched) == before:
+            self.steps.append(lambda: objects.load_into(value, loaded))
+
+    def fits(self, tensor: Tensor, saved: Any) -> bool:
+        if not isinstance(saved, Reference):
+            return False
+        stored = self.stored[saved.name]
+        may_cast = self._casts and stored.dtype.is_floating_point == tensor.dtype.is_floating_point
+        is_scaled = stored.dtype.is_floating_point and stored.dtype.itemsize == 1  # quantized: it needs its scales
+        return stored.shape == tensor.shape and (stored.dtype == tensor.dtype or (may_cast and not is_scaled))
+
+    def fill(self, tensor: Tensor, saved: Any, path: Path) -> None:
+        check_plain_data(tensor, label(path))
+        if not self.fits(tensor, saved):
+            self.mismatch(path, f"is {show_type(tensor)}, and was saved as {self._show(saved)}")
+        elif (first := self.fills.setdefault(id(tensor), (tensor, saved.name))[1]) != saved.name:
+            self.ties.append((tensor, first, saved.name))
+
+    def build(self, saved: Any, path: Path, make: Callable[[Stored], Tensor] | None = None) -> Any:
+        """The saved value, with new tensors. They are plain and on the host, unless `make` makes them."""
+        if isinstance(saved, Reference):
+            stored = self.stored[saved.name]
+            if make is None and self._ranks > 1 and stored.is_sharded:
+                self.mismatch(path, _NO_LAYOUT)
+                return None
+            tensor = make(stored) if make else torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+            self.made.append((tensor, saved.name))
+            return tensor
+        if isinstance(saved, dict) and not isinstance(saved, collections.Counter):
+            mine = {key: item for key, item in saved.items() if not isinstance(item, Elsewhere)}
+            return {key: self.build(item, (*path, key), make) for key, item in mine.items()}
+        if isinstance(saved, list | tuple | collections.deque):
+            items = [self.build(item, (*path, index), make) for index, item in enumerate(saved)]
+            return (
+                collections.deque(items, saved.maxlen) if isinstance(saved, collections.deque) else type(saved)(items)
+            )
+        return saved
+
+    def mismatch(self, path: Path, text: str) -> None:
+        self.mismatched[label(path) or "the state"] = text
+
+    def _show(self, saved: Any) -> str:
+        if not isinstance(saved, Reference):
+            return f"a value of type {type(saved).__name__}"
+        return show_type(self.stored[saved.name])
+
+
+_NO_LAYOUT = (
+    "was saved in shards, and the state has no tensor there to give it a layout. Put one there; for an optimizer, "
+    "put the optimizer itself in the state, not its state dict"
+)
+
+
+def _needs_load_state_dict(module: nn.Module, state_dict: dict[str, Any]) -> bool:
+    """Filling its own tensors is all that a usual module needs. PyTorch's method is quadratic in a list's length."""
+    own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+    return (
+        type(module).load_state_dict is not nn.Module.load_state_dict
+        or any(id(item) not in own for item in state_dict.values())
+        or any(map(torch_private.customizes_loading, module.modules()))
+    )

@@ -1,0 +1,48 @@
+"""This rank's global random generators: Python's, NumPy's, and PyTorch's on the host and on the state's devices."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardwise.checkpoint.format.values import Elsewhere
+from shardwise.tensor.dtensor import DTensor
+
+
+def devices_of(tensors: Iterable[torch.Tensor]) -> set[torch.device]:
+    """Where the tensors are computed on, even if they rest on the host or have no memory yet."""
+    return {tensor.device_mesh.device if isinstance(tensor, DTensor) else tensor.device for tensor in tensors}
+
+
+def capture(devices: Iterable[torch.device]) -> dict[str, Any]:
+    version, words, gauss = random.getstate()
+    states = {
+        "python": [version, np.array(words, "<u4"), gauss],
+        "numpy": np.random.get_state(legacy=False),
+        "cpu": torch.get_rng_state().numpy(),
+    }
+    return states | {device.type: module.get_rng_state(device).numpy() for device, module in _accelerators(devices)}
+
+
+def restore(states: dict[str, Any], devices: Iterable[torch.device]) -> None:
+    """A generator that differed by rank is left alone on a rank that the saving job did not have."""
+    mine = {name: state for name, state in states.items() if not isinstance(state, Elsewhere)}
+    if "python" in mine:
+        version, words, gauss = mine["python"]
+        random.setstate((version, tuple(words.tolist()), gauss))
+    if "numpy" in mine and mine["numpy"]["bit_generator"] == np.random.get_state(legacy=False)["bit_generator"]:
+        np.random.set_state(mine["numpy"])
+    if "cpu" in mine:
+        torch.set_rng_state(torch.from_numpy(mine["cpu"]))
+    for device, module in _accelerators(devices):
+        if device.type in mine:
+            module.set_rng_state(torch.from_numpy(mine[device.type]), device)
+
+
+def _accelerators(devices: Iterable[torch.device]) -> list[tuple[torch.device, Any]]:
+    modules = [(device, getattr(torch, device.type, None)) for device in sorted(set(devices), key=str)]
+    return [(device, module) for device, module in modules if device.type != "cpu" and hasattr(module, "get_rng_state")]

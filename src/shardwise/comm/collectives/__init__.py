@@ -1,0 +1,1 @@
+"""Groups of ranks, their collectives on plain tensors, and the transports behind them."""

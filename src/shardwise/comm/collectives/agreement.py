@@ -1,0 +1,27 @@
+"""Finding out whether ranks say the same. Those that do send only a hash."""
+
+from collections.abc import Callable
+
+from xxhash import xxh3_128_digest
+
+from shardwise.comm.collectives.group import Group
+
+Exchange = Callable[[bytes], list[bytes]]  # as `Group.exchange`
+
+
+def distinct(message: bytes, exchange: Exchange, index: int) -> list[tuple[list[int], bytes]]:
+    """Each different message, after the positions of the members that passed it. `index` is this member's."""
+    senders: dict[bytes, list[int]] = {}
+    for position, digest in enumerate(exchange(xxh3_128_digest(message))):
+        senders.setdefault(bytes(digest), []).append(position)
+    parties = list(senders.values())
+    if len(parties) == 1:
+        return [(parties[0], message)]
+    messages = exchange(message if any(party[0] == index for party in parties) else b"")
+    return [(party, messages[party[0]]) for party in parties]
+
+
+def dissenters(message: bytes, group: Group) -> list[int]:
+    """The ranks whose message differs from that of the group's first."""
+    digests = group.exchange(xxh3_128_digest(message))
+    return [rank for rank, digest in zip(group.ranks, digests) if digest != digests[0]]

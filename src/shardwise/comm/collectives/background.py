@@ -1,0 +1,155 @@
+"""Overlapping collectives with computation."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+
+from shardwise.base import modes
+from shardwise.comm.job import world
+from shardwise.comm.job.caller import caller, current_site, user_line
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Handle(Protocol[T_co]):
+    def wait(self) -> T_co:
+        """The function's result, now safe to use, or its exception. May be called again."""
+
+
+def start(fn: Callable[[], T], device: torch.device) -> Handle[T]:
+    """Runs `fn`, which makes collectives on `device`, beside the caller's computation.
+
+    Later collectives of this process keep their program order behind it. Leave the tensors that `fn` reads or writes
+    alone until `wait()`.
+    """
+    if device.type == "meta" or caller.is_worker:
+        return _Finished(fn())
+    if device.type != "cpu" and world.backend_for(device) is not None:
+        return _OnStream(fn, device)
+    return worker.submit(fn)
+
+
+class _Finished(Generic[T]):
+    def __init__(self, result: T) -> None:
+        self._result = result
+
+    def wait(self) -> T:
+        return self._result
+
+
+class _OnStream(Generic[T]):
+    """Work on a side stream.
+
+    No `record_stream` is needed: the handle keeps the inputs alive until the caller's stream has waited, and the side
+    stream waits for the caller's before it can reuse the memory of an earlier result.
+    """
+
+    def __init__(self, fn: Callable[[], T], device: torch.device) -> None:
+        self._device = device
+        self._inputs: object = fn
+        stream = _side_stream(device)
+        stream.wait_stream(torch.accelerator.current_stream(device))
+        with stream:
+            self._result = fn()
+        self._done = stream.record_event()
+
+    def wait(self) -> T:
+        torch.accelerator.current_stream(self._device).wait_event(self._done)
+        self._inputs = None
+        return self._result
+
+    def __del__(self) -> None:
+        if self._inputs is not None and hasattr(self, "_done"):
+            self.wait()
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device=device, priority=-1)
+
+
+class _OnWorker(Generic[T]):
+    """Work for the worker thread, with the state of the thread that asked for it."""
+
+    def __init__(self, fn: Callable[[], T]) -> None:
+        self._fn: Callable[[], T] | None = fn
+        self._future: Future[T] = Future()
+        self._modes = modes.State()
+        self._modes.checked = modes.state.checked
+        self._thread, self._traces, self._line = caller.thread, list(caller.traces), user_line()
+        self._site = current_site()
+        self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+    def run(self) -> None:
+        caller.thread, caller.traces, caller.modes, caller.line = self._thread, self._traces, self._modes, self._line
+        caller.site = self._site
+        fn, self._fn = self._fn, None
+        assert fn is not None
+        try:
+            with torch.inference_mode(self._inference), torch.set_grad_enabled(self._grad):
+                result = fn()
+        except BaseException as error:
+            self._future.set_exception(error)
+        else:
+            del fn  # frees the inputs before the caller goes on
+            self._future.set_result(result)
+
+    def wait(self) -> T:
+        return self._future.result()
+
+
+class Worker:
+    """One thread that runs functions in the order given. It is a daemon, so that it never holds up an exit."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.busy = False  # may be stale, but only towards True
+        self._jobs: queue.Queue[_OnWorker[Any]] = queue.Queue()
+        self._thread: threading.Thread | None = None
+
+    def submit(self, fn: Callable[[], T]) -> Handle[T]:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="shardwise-background", daemon=True)
+            self._thread.start()
+        job = _OnWorker(fn)
+        self.busy = True
+        self._jobs.put(job)
+        return job
+
+    def drain(self) -> None:
+        """Waits for all that was started, so that the caller's next collective comes after it."""
+        if not caller.is_worker:
+            self._jobs.join()
+            self.busy = False
+
+    def _serve(self) -> None:
+        caller.is_worker = True
+        while True:
+            self._jobs.get().run()
+            self._jobs.task_done()
+
+
+worker = Worker()
+
+
+@atexit.register  # after the world's handler, so it runs before that
+def _finish_at_exit() -> None:
+    """Other ranks may need this one's part in work that it never waited for. After a crash they are better told."""
+    if worker.busy and not hasattr(sys, "last_value"):
+        worker.drain()
+
+
+os.register_at_fork(after_in_child=worker.reset)

@@ -1,0 +1,73 @@
+"""The transport among accelerators."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise.comm.collectives.signature import Signature
+from shardwise.comm.collectives.transport.backend import BackendTransport
+from shardwise.comm.collectives.transport.elements import as_bytes, as_rows, assign
+from shardwise.comm.collectives.transport.interface import Transport
+from shardwise.comm.job.world import World
+
+
+class AcceleratorTransport(BackendTransport):
+    """NCCL and its like. Work is queued on the current stream, and the host does not wait for it."""
+
+    name = "accelerator"
+
+    def __init__(
+        self,
+        world: World,
+        channel: str,
+        ranks: tuple[int, ...],
+        group: Any,
+        device: torch.device,
+        connect_host: Callable[[], Transport],
+    ) -> None:
+        super().__init__(world, channel, ranks, group, device)
+        self._connect_host = connect_host
+
+    def begin(self, signature: Signature, checked: bool) -> None:
+        super().begin(signature, checked)
+        if checked:  # the hosts meet first, which also finds dead and stuck ranks
+            host = self._connect_host()
+            with host.lock:
+                host.begin(signature, checked)
+                host.exchange(b"")
+
+    def sums_natively(self, tensor: Tensor) -> bool:
+        return super().sums_natively(tensor) or tensor.dtype in (torch.float16, torch.bfloat16)
+
+    def exchange(self, data: bytes) -> list[bytes]:
+        raise NotImplementedError("Control messages travel between the hosts.")
+
+    def all_gather(self, mine: Tensor, outs: Sequence[Tensor]) -> None:
+        rows = as_rows(outs)
+        if rows is None:
+            super().all_gather(mine, outs)
+        else:
+            assign(outs[self.index], mine)
+            self.gather_rows(as_bytes(rows).view(self.size, -1))
+
+    def gather_rows(self, rows: Tensor) -> None:
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
+        gather(rows.view(-1), rows[self.index], group=self.group)
+
+    def reduce_scatter(self, shards: Sequence[Tensor], op: str) -> Tensor:
+        mine, longest = shards[self.index], max(shard.numel() for shard in shards)
+        wasteful = longest * self.size > 2 * sum(shard.numel() for shard in shards)
+        if op != "sum" or not self.sums_natively(mine) or wasteful or not longest:
+            return super().reduce_scatter(shards, op)
+        rows = as_rows(shards)
+        if rows is None:
+            rows = mine.new_empty((self.size, longest))
+            for row, shard in zip(rows, shards):
+                assign(row[: shard.numel()], shard)
+        result = mine.new_empty(longest)
+        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        scatter(result, rows.view(-1), group=self.group)
+        return result.resize_(mine.shape)

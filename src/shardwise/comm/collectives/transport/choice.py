@@ -1,0 +1,100 @@
+"""Which transport serves a set of ranks. Every member comes to the same answer."""
+
+import functools
+import operator
+import os
+import warnings
+
+import torch
+
+from shardwise.base.memory import HOST
+from shardwise.base.text import name_ranks
+from shardwise.comm.collectives.transport.accelerator import AcceleratorTransport
+from shardwise.comm.collectives.transport.gloo import GlooTransport
+from shardwise.comm.collectives.transport.interface import Transport
+from shardwise.comm.collectives.transport.segment import Segment
+from shardwise.comm.collectives.transport.shared_memory import SharedMemoryTransport
+from shardwise.comm.collectives.transport.staged import StagedTransport
+from shardwise.comm.job import environment, process_groups, world
+from shardwise.comm.job.caller import user_line
+from shardwise.comm.job.faults import CommunicationError
+from shardwise.comm.job.watchdog import Watchdog
+from shardwise.comm.job.world import World
+
+_transports: dict[str, Transport] = world.cache()
+
+
+def transport_for(here: World, ranks: tuple[int, ...], device: torch.device) -> Transport:
+    """The transport among `ranks`, in ascending order. The first call may wait for the other members."""
+    channel = f"{device.type} {','.join(map(str, ranks))}"
+    key = channel if device.type == "cpu" else f"{channel} on {device}"
+    if key not in _transports:
+        _transports[key] = _connect(here, channel, ranks, device)
+    return _transports[key]
+
+
+def _connect(here: World, channel: str, ranks: tuple[int, ...], device: torch.device) -> Transport:
+    if device.type == "cpu":
+        return _connect_hosts(here, channel, ranks)
+    host = functools.partial(transport_for, here, ranks, HOST)
+    if world.backend_for(device) is None:
+        return StagedTransport(host())
+    return AcceleratorTransport(here, channel, ranks, process_groups.process_group(ranks, device), device, host)
+
+
+def _connect_hosts(here: World, channel: str, ranks: tuple[int, ...]) -> Transport:
+    peers = here.peers
+    if channel in peers.calls:
+        raise CommunicationError(f"Two threads make collectives among {name_ranks(ranks)} at once. Use a lock.")
+    peers.calls[channel] = 0
+    watch = here.watch(channel, ranks, f"the first collective among {name_ranks(ranks)}, at {user_line()}")
+    watch.poll(lambda: peers.read_cards(ranks))
+    segment = _share_segment(here, channel, ranks, watch)
+    if segment is None:
+        return GlooTransport(here, channel, ranks, watch)
+    cores = functools.reduce(operator.or_, (peers.cards[rank].cores for rank in ranks)).bit_count()
+    return SharedMemoryTransport(here, channel, ranks, segment, may_spin=environment.local_size(here.size) <= cores)
+
+
+def _share_segment(here: World, channel: str, ranks: tuple[int, ...], watch: Watchdog) -> Segment | None:
+    """Memory that all of `ranks` have mapped, if they can reach each other's beacons. The first rank makes it."""
+    peers = here.peers
+    cards = [peers.cards[rank] for rank in ranks]
+    if not all(card.shares_memory for card in cards):
+        return None
+    if not all(map(peers.can_reach, ranks)):
+        if not all(card.beacon for card in cards) and len({card.host for card in cards}) == 1:
+            _say_once("it needs Linux, and its abstract Unix sockets")
+        return None
+    peers.neighbours.update(rank for rank in ranks if rank != here.rank)
+    if here.rank == ranks[0]:
+        descriptor = _create_segment(len(ranks))
+        for rank in ranks[1:]:
+            peers.send_segment(rank, channel, descriptor)
+    else:
+        watch.until(functools.partial(peers.has_segment, channel))
+        descriptor = peers.take_segment(channel)
+    if descriptor is None:
+        return None
+    try:
+        return Segment(descriptor, len(ranks))
+    finally:
+        os.close(descriptor)
+
+
+def _create_segment(size: int) -> int | None:
+    try:
+        return Segment.create(size)
+    except (OSError, AttributeError) as error:  # some builds of Python lack `memfd_create`
+        _say_once(str(error))
+        return None
+
+
+@functools.cache
+def _say_once(reason: str) -> None:
+    warnings.warn(
+        f"Shardwise cannot use shared memory ({reason}), so CPU ranks communicate through Gloo, which is slower. "
+        "Set SHARDWISE_TRANSPORT=gloo to ask for that and silence this warning.",
+        RuntimeWarning,
+        stacklevel=1,
+    )

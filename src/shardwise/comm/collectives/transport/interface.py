@@ -1,0 +1,64 @@
+"""What every transport offers."""
+
+import abc
+import threading
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from shardwise.comm.collectives.signature import Signature, describe
+from shardwise.comm.job.watchdog import Watchdog
+from shardwise.comm.job.world import World
+
+
+class Transport(abc.ABC):
+    """Collectives among two or more ranks. Lists are in the order of `ranks`, which is ascending.
+
+    The meaning of each collective is that of `Group`'s. The group has validated the arguments, holds `lock`, and has
+    called `begin`.
+    """
+
+    name: str
+
+    def __init__(self, world: World, channel: str, ranks: tuple[int, ...]) -> None:
+        self.world = world
+        self.channel = channel  # names this transport to the other ranks
+        self.ranks = ranks
+        self.index = ranks.index(world.rank)
+        self.size = len(ranks)
+        self.lock = threading.Lock()
+        self.signature: Signature = ()
+        self._calls = world.peers.calls
+        self._calls.setdefault(channel, 0)
+
+    def begin(self, signature: Signature, checked: bool) -> None:
+        """Starts a call. If `checked`, ranks whose signatures differ must raise before any of them returns from it."""
+        self.signature = signature
+        self._calls[self.channel] += 1
+
+    def watch(self) -> Watchdog:
+        return self.world.watch(self.channel, self.ranks, describe(self.signature))
+
+    @abc.abstractmethod
+    def all_reduce(self, tensor: Tensor, op: str) -> Tensor: ...
+
+    @abc.abstractmethod
+    def all_gather(self, mine: Tensor, outs: Sequence[Tensor]) -> None: ...
+
+    @abc.abstractmethod
+    def reduce_scatter(self, shards: Sequence[Tensor], op: str) -> Tensor: ...
+
+    @abc.abstractmethod
+    def all_gather_many(self, mine: Sequence[Tensor], outs: Sequence[Sequence[Tensor]]) -> None: ...
+
+    @abc.abstractmethod
+    def reduce_scatter_many(self, shards: Sequence[Sequence[Tensor]]) -> list[Tensor]: ...
+
+    @abc.abstractmethod
+    def all_to_all(self, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> None: ...
+
+    @abc.abstractmethod
+    def broadcast(self, tensor: Tensor, source: int) -> None: ...
+
+    @abc.abstractmethod
+    def exchange(self, data: bytes) -> list[bytes]: ...

@@ -1,0 +1,63 @@
+"""On whose behalf a thread communicates."""
+
+import os
+import sys
+import sysconfig
+import threading
+from types import FrameType
+from typing import Any
+
+import torch
+
+from shardwise.base import modes, trace
+
+_FRAMEWORKS = tuple(package.__path__[0] + os.sep for package in (sys.modules["shardwise"], torch))
+_LIBRARIES = (
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    "<frozen",
+    "<eval_with_key>",
+)
+
+
+class Caller(threading.local):
+    """The thread's own state, except on the background worker, which stands in for the code that gave it work."""
+
+    def __init__(self) -> None:
+        thread = threading.current_thread()
+        # Autograd's threads continue the main thread's program. Python lists such foreign threads as "Dummy-N".
+        self.thread = "" if thread is threading.main_thread() or thread.name.startswith("Dummy-") else thread.name
+        self.traces = trace.active
+        self.modes = modes.state
+        self.line: str | None = None
+        self.site: trace.Site | None = None
+        self.is_worker = False
+
+
+caller = Caller()
+
+
+def current_site() -> trace.Site | None:
+    """What is communicating now, if a trace wants to know."""
+    return (caller.site or trace.find_site()) if caller.traces else None
+
+
+def remember_site(ctx: Any) -> None:
+    """For the forward of an autograd node that communicates in backward: lets a trace name the forward's line."""
+    if trace.active:
+        ctx.site = current_site()
+
+
+def user_line() -> str:
+    """The innermost "file:line" on the stack that is in no library, or else in neither Shardwise nor PyTorch."""
+    if caller.line is not None:
+        return caller.line
+    frame: FrameType | None = sys._getframe()
+    fallback = None
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith(_FRAMEWORKS):
+            if not file.startswith(_LIBRARIES):
+                return f"{file}:{frame.f_lineno}"
+            fallback = fallback or f"{file}:{frame.f_lineno}"
+        frame = frame.f_back
+    return fallback or "a line in backward"

@@ -1,0 +1,226 @@
+"""What this rank knows of the others, and what it tells them.
+
+Ranks of one host speak through their beacons, which need no third party. Others speak through the job's store.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import pathlib
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any, NamedTuple, TypeVar
+
+import torch.distributed as dist
+
+from shardwise.comm.job import environment, peer_socket
+
+T = TypeVar("T")
+
+_STORE_SECONDS = 1.0
+
+
+class Card(NamedTuple):
+    """How a rank introduces itself."""
+
+    beacon: str | None
+    host: str  # only a hint: it tells a dead rank from a distant one. Shared memory needs a real connection.
+    shares_memory: bool
+    cores: int  # as a bit mask
+
+
+class Wait(NamedTuple):
+    """A collective that a rank has been in for a while: call number `call` of the transport `channel`."""
+
+    channel: str
+    call: int
+    ranks: list[int]
+    thread: str
+    description: str
+
+
+class Status(NamedTuple):
+    waits: list[Wait]
+    calls: dict[str, int]  # how many calls the rank has begun on each transport
+    failure: str | None
+
+    @staticmethod
+    def parse(fields: Any) -> Status:
+        return Status([Wait(*wait) for wait in fields[0]], *fields[1:])
+
+
+def in_thread(fn: Callable[[], T]) -> Future[T]:
+    """Runs a call that cannot be interrupted on a daemon thread, so that its caller can give up on it."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(fn())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="shardwise-blocking-call", daemon=True).start()
+    return future
+
+
+class Peers:
+    """The ranks of the job, as seen from `rank`. Without a store there is nobody to talk to."""
+
+    def __init__(self, rank: int, size: int, store: dist.Store | None) -> None:
+        self.rank, self.size = rank, size
+        self.store = store
+        self.cards: dict[int, Card] = {}
+        self.neighbours: set[int] = set()  # the other ranks of this host, as far as their cards have been read
+        self.calls: dict[str, int] = {}
+        self.waits: list[Wait] = []
+        self.failure: str | None = None
+        self._last_words: dict[int, Status] = {}
+        self._segments: dict[str, int | None] = {}
+        self._delivery = threading.Condition()
+        self._store_call: Future[Any] | None = None
+        self._store_seconds = _STORE_SECONDS
+        self._beacon = None
+        if store is not None and peer_socket.AVAILABLE:
+            with contextlib.suppress(OSError):
+                self._beacon = peer_socket.PeerSocket(self._answer)
+        address = self._beacon.address if self._beacon else None
+        self.cards[rank] = card = Card(address, _host(), environment.allows_shared_memory(), _cores())
+        self.use_store(lambda store: store.set(f"card/{rank}", json.dumps(card)))
+
+    def use_store(self, fn: Callable[[dist.Store], T]) -> T | None:
+        """The result, or None if the store is gone or does not answer: its host may be dead, stopped or cut off."""
+        store = self.store
+        if store is None or (self._store_call is not None and not self._store_call.done()):
+            return None
+        self._store_call = call = in_thread(lambda: fn(store))
+        try:
+            return call.result(self._store_seconds)
+        except TimeoutError:
+            self._store_seconds *= 2  # if it answers after all, it was only busy
+        except RuntimeError:
+            self.store = None
+        return None
+
+    @property
+    def has_distant_ranks(self) -> bool:
+        return len(self.neighbours) + 1 < self.size
+
+    def read_cards(self, ranks: Iterable[int]) -> bool:
+        """Reads the cards of `ranks`, if all are there."""
+        wanted = [rank for rank in ranks if rank not in self.cards]
+        keys = [f"card/{rank}" for rank in wanted]
+        found = self.use_store(lambda store: store.multi_get(keys) if store.check(keys) else None) if keys else []
+        for rank, data in zip(wanted, found or ()):
+            self.cards[rank] = card = Card(*json.loads(data))
+            if card.beacon and self._beacon and card.host == self.cards[self.rank].host:
+                self.neighbours.add(rank)
+        return found is not None
+
+    def can_reach(self, rank: int) -> bool:
+        address = self.cards[rank].beacon
+        return self._beacon is not None and address is not None and peer_socket.is_listening(address)
+
+    def has_ended(self, rank: int) -> bool:
+        """Whether `rank` is known to have ended. Of a rank on another host, that is never known."""
+        if rank in self.neighbours:
+            return not self.can_reach(rank)
+        pid = environment.launched_pid(rank)
+        try:
+            if pid is not None:
+                os.kill(pid, 0)
+        except ProcessLookupError:
+            return True
+        return False
+
+    def status(self) -> Status:
+        # An uncaught exception counts at once, though threads or exit handlers may keep the process alive.
+        uncaught = None if threading.main_thread().is_alive() else getattr(sys, "last_value", None)
+        return Status(list(self.waits), dict(self.calls), self.failure or (uncaught and repr(uncaught)[:2000]))
+
+    def status_of(self, rank: int) -> Status | None:
+        """A neighbour's present status or last words; another rank's as it last published it."""
+        if rank in self.neighbours:
+            fields = peer_socket.ask(self.cards[rank].beacon or "", ["status"])
+            return Status.parse(fields) if fields else self._last_words.get(rank)
+        data = self._read(f"status/{rank}")
+        return Status.parse(json.loads(data)) if data else None
+
+    def first_failure(self) -> tuple[int, str] | None:
+        """The first failure that any rank has published."""
+        data = self._read("failure")
+        return tuple(json.loads(data)) if data else None
+
+    def publish_status(self) -> None:
+        status = json.dumps(self.status())
+        self.use_store(lambda store: store.set(f"status/{self.rank}", status))
+
+    def fail(self, failure: str) -> None:
+        """Records this rank's first failure, and tells the others."""
+        if self.failure is None:
+            self.failure = failure[:4000]
+            self.leave_last_words()
+            if self.has_distant_ranks:
+                self.use_store(lambda store: store.compare_set("failure", "", json.dumps([self.rank, self.failure])))
+
+    def leave_last_words(self) -> None:
+        for rank in list(self.neighbours):
+            peer_socket.tell(self.cards[rank].beacon or "", ["last words", self.rank, self.status()])
+
+    def send_segment(self, rank: int, channel: str, descriptor: int | None) -> None:
+        peer_socket.tell(
+            self.cards[rank].beacon or "", ["segment", channel], [] if descriptor is None else [descriptor]
+        )
+
+    def has_segment(self, channel: str, seconds: float) -> bool:
+        with self._delivery:
+            return self._delivery.wait_for(lambda: channel in self._segments, seconds)
+
+    def take_segment(self, channel: str) -> int | None:
+        return self._segments.pop(channel)
+
+    def close(self) -> None:
+        if self._beacon is not None:
+            self._beacon.close()
+
+    def disown(self) -> None:
+        """In a fork, which is not the rank: gives up the rank's voice."""
+        if self._beacon is not None:
+            self._beacon.drop()
+        self._beacon, self.store, self.neighbours = None, None, set()
+        self.failure = (
+            f"This process is a fork of rank {self.rank}, such as a DataLoader worker. Only the rank itself can "
+            "communicate, so give the fork plain tensors."
+        )
+
+    def _read(self, key: str) -> bytes | None:
+        return self.use_store(lambda store: store.get(key) if store.check([key]) else None)
+
+    def _answer(self, message: Any, descriptors: list[int]) -> Status | None:
+        match message:
+            case ["status"]:
+                return self.status()
+            case ["last words", rank, fields]:
+                self._last_words[rank] = Status.parse(fields)
+            case ["segment", channel]:
+                with self._delivery:
+                    self._segments[channel] = descriptors[0] if descriptors else None
+                    self._delivery.notify_all()
+        return None
+
+
+def _host() -> str:
+    """Equal for processes of one user in one network namespace of one running kernel."""
+    try:
+        boot = pathlib.Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/net')} {os.geteuid()}"
+    except OSError:
+        return f"{socket.gethostname()} {os.geteuid()}"
+
+
+def _cores() -> int:
+    return sum(1 << core for core in os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0

@@ -1,0 +1,57 @@
+"""torch.distributed process groups that only their members create, in any order.
+
+`new_group` cannot do that: it names a group by how many came before it, which the members do not agree on.
+"""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from shardwise.base import torch_private
+from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.comm.job import environment, world
+
+_groups: dict[tuple[tuple[int, ...], str], dist.ProcessGroup] = world.cache()
+
+
+def process_group(ranks: tuple[int, ...], device: torch.device) -> dist.ProcessGroup:
+    """A registered group of `ranks`, in that order, for tensors on `device`. Making it waits for nobody."""
+    if device.type == "meta":
+        raise ShardwiseRuntimeError("A mesh on the meta device has no processes, and so no process groups.")
+    here = world.join(device)
+    accelerated = world.backend_for(device)
+    default = dist.group.WORLD
+    served = f"{device.type}:{accelerated}" if accelerated else "cpu:"
+    if default is not None and ranks == tuple(range(here.size)) and served in dist.get_backend_config():
+        return default
+    backend = f"cpu:gloo,{served}" if accelerated else "gloo"
+    if (ranks, backend) not in _groups:
+        _groups[ranks, backend] = _create(here, ranks, backend)
+    return _groups[ranks, backend]
+
+
+def _create(here: world.World, ranks: tuple[int, ...], backend: str) -> dist.ProcessGroup:
+    name = "shardwise-" + hashlib.sha256(repr((ranks, backend)).encode()).hexdigest()[:16]
+    timeout = environment.as_duration(here.timeout)
+    with _without_other_ranks(), environment.gloo_interface(here.size):
+        group, _ = torch_private.new_process_group(
+            len(ranks), ranks.index(here.rank), list(ranks), dist.Backend(backend), here.store, name, timeout=timeout
+        )
+    torch_private.process_group_registry.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
+
+
+@contextlib.contextmanager
+def _without_other_ranks() -> Iterator[None]:
+    """Has Gloo connect on first use, and keeps NCCL from splitting the default group, which takes every rank."""
+    default = dist.group.WORLD
+    assert default is not None
+    bound, default.bound_device_id = default.bound_device_id, None
+    try:
+        with environment.defaults(TORCH_GLOO_LAZY_INIT="1"):
+            yield
+    finally:
+        default.bound_device_id = bound

@@ -1,0 +1,178 @@
+"""Waiting for other ranks without ever hanging: every long wait looks for a reason why it will not end."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from typing import TypeVar
+
+from shardwise.base.text import name_ranks
+from shardwise.comm.job import environment
+from shardwise.comm.job.caller import caller
+from shardwise.comm.job.faults import CollectiveTimeoutError, CommunicationError, DisagreementError, PeerError
+from shardwise.comm.job.peers import Peers, Status, Wait, in_thread
+
+T = TypeVar("T")
+
+FIRST_LOOK_SECONDS = 0.2
+_LATER_LOOK_SECONDS = 1.0
+_EXPLANATION_SECONDS = 1.5
+_RANKS_SEARCHED = 128  # for a deadlock; in a larger job, asking all would swamp the store
+
+
+class Watchdog:
+    """One wait of this rank, in its latest call on the transport `channel`."""
+
+    def __init__(self, peers: Peers, channel: str, ranks: Sequence[int], description: str, timeout: float) -> None:
+        self._peers = peers
+        self._wait = Wait(channel, peers.calls[channel], list(ranks), caller.thread, description)
+        self._others = [rank for rank in ranks if rank != peers.rank]
+        self._timeout = timeout
+        self._start = time.monotonic()
+        self._next_search = 1.0  # for a deadlock; it asks many ranks, so the intervals double
+        self._published = False
+
+    def until(self, is_done: Callable[[float], bool], missing: Callable[[], list[int]] | None = None) -> None:
+        """Returns once `is_done(seconds)`, which may sleep that long. Raises if it never will be.
+
+        `missing` gives the ranks that have not arrived, where the transport knows that. A rank may do its part and
+        leave while we look, so a fault only counts if the wait still goes on afterwards.
+        """
+        self._peers.waits.append(self._wait)
+        try:
+            fault = None
+            while not is_done(FIRST_LOOK_SECONDS if fault else self._pause()):
+                if fault is not None:
+                    raise fault
+                fault = self._find_fault(missing() if missing else None)
+        finally:
+            self._peers.waits.remove(self._wait)
+
+    def poll(self, is_done: Callable[[], object]) -> None:
+        """`until`, for a condition in the store, which cannot wake us."""
+
+        def sleep_and_test(seconds: float) -> bool:
+            deadline = time.monotonic() + seconds
+            while not is_done():
+                if self._peers.store is None:
+                    raise self.explain("the job's store, which rank 0 or the launcher hosts, is gone")
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(min(0.001 + self._elapsed() / 10, FIRST_LOOK_SECONDS))
+            return True
+
+        self.until(sleep_and_test)
+
+    def call(self, fn: Callable[[], T]) -> T:
+        """Runs a blocking call of torch.distributed."""
+        future = in_thread(fn)
+        self.until(lambda seconds: bool(futures.wait([future], seconds).done))
+        try:
+            return future.result()
+        except RuntimeError as error:
+            raise self.explain(str(error)) from error
+
+    def explain(self, symptom: str) -> CommunicationError:
+        """The cause of a broken connection. News of it may take a moment, from another host."""
+        deadline = time.monotonic() + _EXPLANATION_SECONDS
+        while (fault := self._find_lost_rank(self._others, certain=False)) is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+        distant = [rank for rank in self._others if rank not in self._peers.neighbours]
+        suspects = f" Look at {name_ranks(distant)}, and at the network between." if distant else ""
+        return fault or PeerError(f"A connection broke while {self._doing()}.{suspects} The symptom: {symptom}")
+
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._start
+
+    def _pause(self) -> float:
+        return FIRST_LOOK_SECONDS if self._elapsed() < _LATER_LOOK_SECONDS else min(_LATER_LOOK_SECONDS, self._timeout)
+
+    def _doing(self) -> str:
+        return f"rank {self._peers.rank} waited in {self._wait.description}"
+
+    def _find_fault(self, missing: list[int] | None) -> CommunicationError | None:
+        if self._peers.failure is not None:
+            return CommunicationError(f"Another thread failed while {self._doing()}:\n{self._peers.failure}")
+        if fault := self._find_lost_rank(self._others if missing is None else missing, certain=missing is not None):
+            return fault
+        if not self._published and self._peers.has_distant_ranks:
+            self._published = True
+            self._peers.publish_status()
+        if self._elapsed() >= self._next_search:
+            self._next_search *= 2
+            if fault := self._find_deadlock():
+                return fault
+        return self._timed_out(missing) if self._elapsed() >= self._timeout else None
+
+    def _has_arrived(self, status: Status | None, wait: Wait) -> bool:
+        return status is not None and status.calls.get(wait.channel, -1) >= wait.call
+
+    def _find_lost_rank(self, suspects: list[int], certain: bool) -> CommunicationError | None:
+        """A rank that has ended or failed. `certain` says that none of the suspects has done its part."""
+        peers, ended, failures = self._peers, [], []
+        for rank in suspects:
+            if abs(rank - peers.rank) < environment.local_size(peers.size):  # it may turn out to be a neighbour
+                peers.read_cards([rank])
+            has_ended = peers.has_ended(rank)
+            status = peers.status_of(rank) if rank in peers.neighbours else None
+            if status is not None and status.failure is not None:
+                failures.append((rank, status.failure))
+            elif has_ended and (certain or not self._has_arrived(status, self._wait)):
+                ended.append(rank)
+        if ended:
+            return PeerError(
+                f"{name_ranks(ended).capitalize()} ended while {self._doing()}. Look at that rank's output: it may "
+                "have raised, exited early, or been killed, as by a lack of memory."
+            )
+        if not failures and not peers.neighbours.issuperset(suspects):
+            failures = list(filter(None, [peers.first_failure()]))
+        failures.sort(key=lambda failure: len(failure[1]))  # an error that quotes another is longer than it
+        return PeerError(f"Rank {failures[0][0]} failed while {self._doing()}:\n{failures[0][1]}") if failures else None
+
+    def _find_deadlock(self) -> CommunicationError | None:
+        """A cycle of ranks, each in a collective that the next has yet to begin.
+
+        Each status says that its rank makes one call before another. A cycle of these is a conflict of orders,
+        whenever they were taken, so no consistent snapshot is needed.
+        """
+        me = self._peers.rank
+        statuses: dict[int, Status | None] = {me: self._peers.status()}
+        paths, seen = deque([[(me, self._wait)]]), set()
+        while paths:
+            path = paths.popleft()
+            wait = path[-1][1]
+            for rank in wait.ranks:
+                if rank not in statuses and len(statuses) < _RANKS_SEARCHED:
+                    statuses[rank] = self._peers.status_of(rank)
+                status = statuses.get(rank)
+                if status is None or rank in seen or self._has_arrived(status, wait):
+                    continue
+                if rank == me:
+                    lines = "".join(f"  rank {rank}: {wait.description}\n" for rank, wait in path)
+                    return DisagreementError(
+                        f"The ranks disagree about the order of collectives, and each waits for the next:\n{lines}"
+                        "Make collectives in the same order on all ranks. Look for a branch on the rank."
+                    )
+                seen.add(rank)
+                paths.extend([*path, (rank, theirs)] for theirs in status.waits if theirs.thread == wait.thread)
+        return None
+
+    def _timed_out(self, missing: list[int] | None) -> CommunicationError:
+        statuses = {rank: self._peers.status_of(rank) for rank in self._others}
+        if missing is None:
+            missing = [rank for rank in self._others if not self._has_arrived(statuses[rank], self._wait)]
+        lines = [f"Timed out after {self._timeout:g} s while {self._doing()}."]
+        lines.append(f"Not arrived: {name_ranks(missing)}." if missing else "All ranks arrived, but no data came.")
+        for rank in missing[:16]:
+            status = statuses[rank]
+            if status is None:
+                lines.append(f"  rank {rank}: gives no sign. It is busy, stopped, not started yet, or cut off.")
+            elif status.waits:
+                tense = "is" if rank in self._peers.neighbours else "was last seen"
+                lines.append(f"  rank {rank}: {tense} waiting in {status.waits[-1].description}")
+            else:
+                lines.append(f"  rank {rank}: is alive, and in no collective.")
+        lines.append("If it is only slow, raise SHARDWISE_TIMEOUT (in seconds).")
+        return CollectiveTimeoutError("\n".join(lines))

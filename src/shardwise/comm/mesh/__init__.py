@@ -1,0 +1,1 @@
+"""`DeviceMesh`, and the arguments that describe one."""

@@ -1,0 +1,56 @@
+"""Communication as operators, for the graphs of `torch.compile`.
+
+They are declared to have an ordered effect. A compiler would otherwise be free to drop, repeat or
+reorder them, and it sees other sizes on each rank.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import traceback
+
+from shardwise.base import torch_private
+from shardwise.base.scope import Scope, scoped
+
+_numbers: dict[Hashable, int] = {}
+_functions: list[Callable[[Tensor], Tensor]] = []
+
+
+def is_being_traced(local: Tensor) -> bool:
+    return isinstance(local, torch_private.FakeTensor | torch_private.FunctionalTensor)
+
+
+def record(
+    kind: str,
+    key: Hashable,
+    function: Callable[[Tensor], Tensor],
+    local: Tensor,
+    shape: Sequence[int],
+    device: torch.device,
+) -> Tensor:
+    """Puts `function(local)` into the graph. Calls with equal `key` do the same; `kind` is for the reader."""
+    if key not in _numbers:
+        _numbers[key] = len(_functions)
+        _functions.append(scoped(lambda _: Scope(operator="compiled code"))(function))
+    with traceback.preserve_node_meta(traceback.has_preserved_node_meta()):
+        traceback.get_current_meta().pop("recompute", None)  # an effect happens once, also in a checkpointed region
+        return _operator()(local, kind, _numbers[key], shape, device)
+
+
+@functools.cache
+def _operator() -> Any:
+    @torch.library.custom_op("shardwise::collective", mutates_args=())
+    def collective(local: Tensor, kind: str, number: int, shape: Sequence[int], device: torch.device) -> Tensor:
+        result = _functions[number](local)
+        if result.storage_offset() or torch_private.is_alias_of(result, local):
+            return result.clone(memory_format=torch.contiguous_format)
+        return result.contiguous()
+
+    collective.register_fake(lambda local, kind, number, shape, device: local.new_empty(shape, device=device))
+    collective.register_effect(torch_private.EffectType.ORDERED)
+    return collective

@@ -1,0 +1,141 @@
+"""A redistribution as a differentiable function of one rank's local tensor.
+
+Every change of layout is linear, and its transpose is again a change of layout: the one between
+the duals, taken backwards. So one autograd node serves all of them, to any order.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.base import torch_private
+from shardwise.comm.collectives import background
+from shardwise.comm.job.caller import remember_site
+from shardwise.comm.redistribute import graph_ops
+from shardwise.comm.redistribute.execute import Action, actions, local_shape
+from shardwise.layout.layout import Layout
+from shardwise.reshard.planner import plan
+from shardwise.reshard.steps import Plan
+
+
+class Move:
+    """Takes `rank`'s local tensor from one layout and device to another. Get one from `between`."""
+
+    def __init__(
+        self, source: Layout, target: Layout, rank: int, source_device: torch.device, target_device: torch.device
+    ) -> None:
+        self.source, self.target, self.rank = source, target, rank
+        self.source_device, self.target_device = source_device, target_device
+        self._actions: list[Action] | None = None
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        return plan(self.source, self.target, self.source_device.type != self.target_device.type)
+
+    @functools.cached_property
+    def communicates(self) -> bool:
+        """Whether any rank communicates."""
+        return self.plan.communicates
+
+    @functools.cached_property
+    def aliases(self) -> bool:
+        """Whether, on some rank, the result may share memory with the input."""
+        same_device = self.source_device.type == self.target_device.type
+        return same_device and all(step.kind == "slice" for step in self.plan.steps)
+
+    @functools.cached_property
+    def transpose(self) -> Move:
+        """The move that takes the result's gradient to the input's."""
+        return Move(self.target.dual(), self.source.dual(), self.rank, self.target_device, self.source_device)
+
+    def __call__(
+        self, local: Tensor, dtype: torch.dtype | None = None, backward_dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """The data travels and arrives as `dtype`. Its gradient travels as `backward_dtype`, by default `local`'s."""
+        if local.requires_grad and torch.is_grad_enabled():
+            return _record(local, self, dtype, backward_dtype, False)
+        return self.run(local if dtype is None else local.to(dtype))
+
+    def start(
+        self, local: Tensor, dtype: torch.dtype | None = None, backward_dtype: torch.dtype | None = None
+    ) -> Callable[[], Tensor]:
+        """Like a call, but returns at once, with a function that waits for the result."""
+        snapshot = local.detach().to(dtype or local.dtype, copy=True)  # the caller may write to `local` meanwhile
+        device = self.target_device if self.source_device.type == "cpu" else self.source_device
+        handle = background.start(lambda: self.run(snapshot), device)
+        if not (local.requires_grad and torch.is_grad_enabled()):
+            return handle.wait
+        # The node is made now, since its place in the graph fixes the order of the collectives in backward.
+        result = _record(local, self, dtype, backward_dtype, True)
+
+        def wait() -> Tensor:
+            result.data = handle.wait()
+            return result
+
+        return wait
+
+    def run(self, local: Tensor) -> Tensor:
+        """The move itself, unseen by autograd."""
+        if type(local) is not Tensor and graph_ops.is_being_traced(local) and self.plan.steps:
+            kind, shape = "+".join(step.kind for step in self.plan.steps), local_shape(self.target, self.rank)
+            key = self.source, self.target, self.source_device, self.target_device
+            return graph_ops.record(kind, key, self.run, local, shape, self.target_device)
+        for action in self.prepare() if self._actions is None else self._actions:
+            local = action(local)
+        return local
+
+    def prepare(self) -> list[Action]:
+        """Works out this rank's part. The first `run` does so unasked."""
+        if self._actions is None:
+            found = actions(self.plan.steps, self.rank, self.source_device, self.target_device)
+            if found and self.plan.source.shape != self.source.shape:
+                before, after = local_shape(self.plan.source, self.rank), local_shape(self.target, self.rank)
+                found = [lambda local: local.view(before), *found, lambda local: local.reshape(after)]
+            self._actions = found
+        return self._actions
+
+
+@functools.lru_cache(4096)
+def between(
+    source: Layout, target: Layout, rank: int, source_device: torch.device, target_device: torch.device
+) -> Move | None:
+    """The move from `source` to `target`, or None if there is no difference between them."""
+    if source == target and source_device == target_device:
+        return None
+    return Move(source, target, rank, source_device, target_device)
+
+
+class _Redistribute(torch.autograd.Function):
+    """If `deferred`, the result has no data yet: see `Move.start`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        local: Tensor,
+        move: Move,
+        dtype: torch.dtype | None,
+        backward_dtype: torch.dtype | None,
+        deferred: bool,
+    ) -> Tensor:
+        ctx.move, ctx.backward_dtype = move, backward_dtype or local.dtype
+        remember_site(ctx)
+        if deferred:
+            shape = local_shape(move.target, move.rank)
+            return local.new_empty_strided(shape, [0] * len(shape), dtype=dtype, device=move.target_device)
+        # Detached, since autograd forbids writing to a view that a custom function returns.
+        return move.run(local if dtype is None else local.to(dtype)).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
+        if gradient.dtype != ctx.backward_dtype:
+            gradient = gradient.to(ctx.backward_dtype)  # the engine casts the result to the input's dtype
+        return ctx.move.transpose(gradient), None, None, None, None
+
+
+# `_Redistribute.apply`, without the Python layers that look for transforms and for DTensors.
+_record = torch_private.native_apply().__get__(None, _Redistribute)

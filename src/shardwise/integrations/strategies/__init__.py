@@ -1,0 +1,1 @@
+"""What the strategies for Lightning and for Fabric share."""

@@ -1,0 +1,1 @@
+"""How a distributed model takes its batches, and loaders that make them."""

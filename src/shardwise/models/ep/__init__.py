@@ -1,0 +1,1 @@
+"""Expert parallelism: finding stacks of experts, and dealing them out to ranks."""

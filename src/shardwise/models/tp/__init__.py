@@ -1,0 +1,1 @@
+"""Tensor parallelism for any model: a probe finds the layers that pair up."""

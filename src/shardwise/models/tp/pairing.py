@@ -1,0 +1,164 @@
+"""From joined channels to the cuts of tensor parallelism.
+
+A *unit* is a set of joined channels: one attention head with its key head, or one hidden feature of an MLP. A *space*
+is a set of parameter dims that share units. Cutting a space deals its units out to the ranks. The layers that write
+it are then cut by columns, those that read it by rows, and nothing is sent in between.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from shardwise.layout import runs
+from shardwise.layout.layout import Shape
+from shardwise.layout.sharding import DimSharding, Factor
+from shardwise.models.tp.channels import Channels, Side
+from shardwise.parallel.weights import shares
+
+_SMALL_TABLE = 1 / 50  # of the model. Cutting a smaller embedding is not worth its all-reduce.
+
+
+@dataclass
+class Shardings:
+    """Parameters by name."""
+
+    dims: dict[str, tuple[int, DimSharding]] = field(default_factory=dict)
+    columns: set[str] = field(default_factory=set)  # matrices whose output is cut
+    rows: set[str] = field(default_factory=set)  # matrices and tables whose output is a partial sum
+    shared: set[str] = field(default_factory=set)  # replicated, and applied to each rank's heads
+    keys: set[str] = field(default_factory=set)  # replicated matrices that make key heads for all ranks
+
+
+@dataclass
+class _Space:
+    sides: list[Side]
+    writers: list[int] = field(default_factory=list)  # positions among the uses
+    readers: list[int] = field(default_factory=list)
+
+
+def choose(channels: Channels, shapes: Mapping[str, Shape], ranks: int) -> Shardings:
+    """Cuts as many of the parameters in `shapes` as it can, each in one dim."""
+    with torch.device("cpu"):  # the caller's default device may be meta
+        return _choose(channels, shapes, ranks)
+
+
+def _choose(channels: Channels, shapes: Mapping[str, Shape], ranks: int) -> Shardings:
+    uses, chosen = list(channels.uses), Shardings()
+    units = _components(channels.count, channels.joins + channels.loose_joins)
+    heads = _components(channels.count, channels.joins)
+    tables = {name: math.prod(shapes[name]) for name in channels.tables}
+    vocabularies = {shapes[name][0] for name in tables}
+
+    def is_vocabulary(space: _Space) -> bool:
+        return not space.readers and len(channels.spans[space.sides[0]]) in vocabularies
+
+    def priority(space: _Space) -> tuple[bool, bool, int, int]:
+        largest = max(math.prod(shapes[side.name]) for side in space.sides)
+        return not is_vocabulary(space), not space.readers, -largest, space.writers[0]
+
+    spaces = [s for s in _spaces(channels, units) if s.writers and channels.pinned.isdisjoint(s.sides)]
+    for space in sorted(spaces, key=priority):
+        names = [side.name for side in space.sides]
+        if len(set(names)) < len(names) or not chosen.dims.keys().isdisjoint(names):
+            continue
+        first = uses[space.writers[0]]
+        widens = len(channels.spans[first.writes]) > len(channels.spans[first.reads])
+        if space.readers or widens or is_vocabulary(space):
+            shardings = _deal(channels, space, units, heads, ranks)
+            chosen.dims.update({side.name: (side.dim, sharding) for side, sharding in shardings.items()})
+            chosen.keys.update(side.name for side in space.sides if shardings and side not in shardings)
+    total = sum(map(math.prod, shapes.values()))
+    for name, size in tables.items():
+        if name not in chosen.dims and (size == max(tables.values()) or size >= total * _SMALL_TABLE):
+            chosen.dims[name] = 0, (Factor(shapes[name][0], (0,), tuple(shares(shapes[name][0], ranks))),)
+    sharded_sides = {Side(name, dim) for name, (dim, _) in chosen.dims.items()}
+    chosen.columns = {use.writes.name for use in uses if use.writes in sharded_sides}
+    chosen.rows = {use.reads.name for use in uses if use.reads in sharded_sides}
+    chosen.rows |= {name for name in tables if Side(name, 0) in sharded_sides}
+    broadcast = {name for name, side in channels.broadcasts if side in sharded_sides and name not in chosen.dims}
+    matrices = {use.writes.name for use in uses}
+    chosen.shared, chosen.keys = broadcast - matrices, (broadcast | chosen.keys) & matrices
+    return chosen
+
+
+def _components(count: int, edges: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """For each of `count` nodes, the smallest node that it is connected with."""
+    root = torch.arange(count)
+    if not edges:
+        return root
+    a, b = map(torch.cat, zip(*edges))
+    while len(a):
+        root.scatter_reduce_(0, torch.maximum(a, b), torch.minimum(a, b), "amin")
+        while not torch.equal(root, shorter := root[root]):
+            root = shorter
+        a, b = root[a], root[b]
+        a, b = a[a != b], b[a != b]
+    return root
+
+
+def _spaces(channels: Channels, units: Tensor) -> list[_Space]:
+    sides = list(channels.spans)
+    lengths = torch.tensor([1, *map(len, channels.spans.values())])
+    owner = torch.repeat_interleave(lengths)  # 1 + the position of each channel's side
+    pairs = (owner * len(lengths) + owner[units]).unique()
+    roots = _components(len(lengths), [(pairs // len(lengths), pairs % len(lengths))]).tolist()
+    members = defaultdict(list)
+    for side, root in zip(sides, roots[1:]):
+        members[root].append(side)
+    spaces = [_Space(sides) for sides in members.values()]
+    space_of = {side: space for space in spaces for side in space.sides}
+    for position, use in enumerate(channels.uses):
+        space_of[use.writes].writers.append(position)
+        space_of[use.reads].readers.append(position)
+    return spaces
+
+
+def _deal(channels: Channels, space: _Space, units: Tensor, heads: Tensor, ranks: int) -> dict[Side, DimSharding]:
+    """The cut of each side of `space`; none if cutting it would not spread the work."""
+    spans = [channels.spans[side] for side in space.sides]
+    members = torch.cat([torch.arange(span.start, span.stop) for span in spans])
+    _, unit, sizes = units[members].unique(return_inverse=True, return_counts=True)
+    uses = list(channels.uses)
+    is_featurewise = len(sizes) >= min(len(channels.spans[uses[position].writes]) for position in space.writers)
+    if not space.readers and not is_featurewise:
+        return {}  # a key head that all ranks need
+    if space.readers and is_featurewise and space.writers[-1] > space.readers[0]:
+        return {}  # a residual stream
+    rank = _dealt(sizes, ranks)[unit]
+    kept = space.sides
+    if len(sizes) < ranks and space.readers:
+        read = channels.spans[uses[space.readers[0]].reads]
+        queries = heads[read.start : read.stop].unique()
+        if len(queries) > len(sizes):
+            # Fewer key heads than ranks. Each rank takes some query heads of every group, and all the key heads.
+            is_query = torch.isin(heads[members], queries)
+            rank[is_query] = _dealt(units[queries], ranks)[torch.searchsorted(queries, heads[members][is_query])]
+            kept = [side for side, part in zip(kept, is_query.split(list(map(len, spans)))) if part.any()]
+    if not rank.any():
+        return {}
+    owners = dict(zip(space.sides, rank.split(list(map(len, spans)))))
+    return {side: _cut(owners[side], ranks) for side in kept}
+
+
+def _dealt(kinds: Tensor, ranks: int) -> Tensor:
+    """A rank for each item. The items of each kind are shared out on their own, in order."""
+    rank = torch.zeros_like(kinds)
+    for kind in kinds.unique():
+        lengths = [runs.length(share) for share in shares(int((kinds == kind).sum()), ranks)]
+        rank[kinds == kind] = torch.repeat_interleave(torch.tensor(lengths))
+    return rank
+
+
+def _cut(owners: Tensor, ranks: int) -> DimSharding:
+    shards: list[list[runs.Run]] = [[] for _ in range(ranks)]
+    start = 0
+    for owner, length in zip(*(part.tolist() for part in owners.unique_consecutive(return_counts=True))):
+        shards[owner].append((start, start + length))
+        start += length
+    return (Factor(start, (0,), tuple(map(tuple, shards))),)

@@ -1,0 +1,240 @@
+"""Every change that Shardwise makes to PyTorch and to other libraries, each with its reason.
+
+Other libraries look for PyTorch's DTensor, to treat its shards by hand. Ours does not pass for one: to them it is an
+ordinary tensor with the global value, which is right wherever they use operators. What is left are the few functions
+that reach for memory, or that assume that one rank holds everything. Those are wrapped, and without a sharded tensor
+each wrapper only calls the original.
+"""
+
+import functools
+
+import torch
+
+from shardwise.base import patching, torch_private
+from shardwise.base.patching import Patch
+from shardwise.integrations.pytorch import arguments  # noqa: F401  Dynamo follows its wrappers, and cannot import them
+from shardwise.tensor import pickling
+from shardwise.tensor.autograd import functions
+from shardwise.tensor.compile import frames
+from shardwise.tensor.core import rebinding
+from shardwise.tensor.dtensor import DTensor
+
+_kernels = torch.library.Library("aten", "IMPL")
+
+
+def install() -> None:
+    # `Function.apply` bypasses `__torch_function__`, and would record its node on the wrapper, not the local tensor.
+    torch_private.function_apply_owner().apply = classmethod(functions.apply)
+
+    # `plain.data = dtensor` would leave a tensor without memory. Plain tensors lack this dispatch key.
+    check = torch_private.shallow_copy_operator
+    refusing = functools.partial(rebinding.refuse_as_plain_data, torch_private.composite_kernel(check))
+    _kernels.impl(check, refusing, "PythonTLSSnapshot")
+
+    # Optimizers and clipping choose their list operators only for the types that these lists name.
+    torch_private.optimizer_foreach_types.append(DTensor)
+    torch_private.utility_foreach_types.append(DTensor)
+
+    # `torch.load` refuses any function that is not listed as safe.
+    torch.serialization.add_safe_globals([pickling.rebuild])
+
+    # After a graph break, Dynamo would try to compile our dispatch and planning.
+    frames.hide()
+
+    patching.install(TORCH + LIBRARIES + LIGHTNING)
+
+
+# PyTorch
+
+_OWN_BATCHES = "Each rank gets its own batch, which ranks that share one must not."
+_STATE = "shardwise.integrations.pytorch.state_dicts"
+_ARGUMENTS = "shardwise.integrations.pytorch.arguments"
+_COLLECTIVES = "torch.distributed._functional_collectives"
+
+_DYNAMO = "shardwise.tensor.compile.dynamo"
+_TO_DLPACK = "shardwise.tensor.core.raw_memory:to_dlpack", "It takes the wrapper's memory, and there is none."
+
+TORCH = [
+    Patch(
+        "torch.nn.modules.module:is_traceable_wrapper_subclass",
+        "shardwise.tensor.core.rebinding:keep_in_conversions",
+        "Module.to would swap a sharded parameter for a new one, and lose its hooks and attributes.",
+    ),
+    Patch("torch:to_dlpack", *_TO_DLPACK),
+    Patch("torch.utils.dlpack:to_dlpack", *_TO_DLPACK),
+    Patch(
+        "torch._dynamo.output_graph:OutputGraph.__init__",
+        f"{_DYNAMO}:start_graph",
+        "Dynamo would follow the calls that name a layout into our planning.",
+    ),
+    Patch(
+        "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+        f"{_DYNAMO}:compile_graph",
+        "The backend would get operators on DTensors, and needs them on local tensors.",
+    ),
+    Patch(
+        "torch._dynamo.variables.tensor:TensorVariable.call_method",
+        f"{_DYNAMO}:call_method",
+        "redistribute, to_local and full_tensor would break the graph.",
+    ),
+    Patch(
+        "torch._dynamo.variables.tensor:TensorVariable.dynamic_getattr",
+        f"{_DYNAMO}:get_attribute",
+        "Reading device_mesh or placements would break the graph.",
+    ),
+    Patch(
+        "torch.nn.parallel:DistributedDataParallel.__init__", "shardwise.integrations.stock:wrap_in_ddp", _OWN_BATCHES
+    ),
+    Patch(
+        "torch.nn.modules.module:Module._load_from_state_dict",
+        f"{_STATE}:assign_in_place",
+        "load_state_dict(assign=True) would replace sharded parameters, and lose their layouts and ties.",
+    ),
+    Patch(
+        "torch.optim.optimizer:Optimizer._process_value_according_to_param_policy",
+        f"{_STATE}:lay_out_optimizer_state",
+        "A whole optimizer state would stay whole beside sharded parameters.",
+    ),
+    Patch(
+        "torch.distributed._state_dict_utils:_iterate_state_dict",
+        f"{_STATE}:visit_as_distributed",
+        "full_state_dict=True would return shards, and staging would gather them.",
+    ),
+    Patch(
+        "torch.distributed._state_dict_utils:_broadcast_tensors",
+        f"{_STATE}:shard_after_broadcast",
+        "broadcast_from_rank0=True would leave the whole state on every rank.",
+    ),
+    Patch(
+        "torch.distributed.checkpoint.state_dict:_distribute_state_dict",
+        f"{_STATE}:shard_full_state",
+        "Setting a full state would move all of it to the device, and mix the values of the ranks.",
+    ),
+    Patch(
+        "torch.distributed.checkpoint.state_dict:_load_model_state_dict",
+        f"{_STATE}:follow_first_rank",
+        "set_state_dict with broadcast_from_rank0=True would hang if the other ranks pass empty dicts.",
+    ),
+    Patch(
+        "torch.distributed.checkpoint.state_dict:_load_optim_state_dict",
+        f"{_STATE}:match_unflattened",
+        "Setting a full optimizer state would fail with flatten_optimizer_state_dict=True.",
+    ),
+    Patch(
+        "torch.distributed.checkpoint._state_dict_stager:StateDictStager._offload_tensor",
+        f"{_STATE}:stage_shard",
+        "async_save would copy a DTensor as raw memory with attributes.",
+    ),
+    Patch(
+        "torch.distributed.checkpoint.hf_storage:HuggingFaceStorageWriter.write_data",
+        f"{_STATE}:refuse_several_chunks",
+        "It keeps one chunk of a tensor for each rank, and would drop the others.",
+    ),
+    Patch(
+        "torch.distributed.tensor._utils:_compute_local_shape_and_global_offset",
+        f"{_ARGUMENTS}:with_our_placements",
+        "compute_local_shape_and_global_offset would take our Shard for Replicate.",
+    ),
+    *(
+        Patch(
+            f"{_COLLECTIVES}:{name}", f"{_ARGUMENTS}:with_our_mesh", "Functional collectives would refuse our meshes."
+        )
+        for name in ("_resolve_group", "_resolve_group_name", "_expand_group")
+    ),
+]
+
+# Hugging Face
+
+_SAVE_PRETRAINED = "shardwise.integrations.pretrained:save_pretrained", "One rank writes, and needs the others' shards."
+_SAVE_FILE = "shardwise.integrations.pretrained:save_file", "It would hold all the gathered weights at once."
+_FLATTEN = "shardwise.integrations.pretrained:refuse_shards", "It reads a whole tensor from the address of a shard."
+_SAVE = "shardwise.integrations.stock:refuse_to_save_shards", "It writes the first rank's shards alone."
+_GENERATION = (
+    "shardwise.integrations.stock:note_generation_batch",
+    "It derives sizes as if all ranks were data-parallel.",
+)
+
+LIBRARIES = [
+    Patch("safetensors.torch:_flatten_as_ptr", *_FLATTEN),
+    Patch(
+        "safetensors.torch:_is_complete",
+        "shardwise.integrations.pretrained:is_complete",
+        "load_model would refuse tied shards, as smaller than their shape.",
+    ),
+    Patch("safetensors.torch:save_file", *_SAVE_FILE),
+    Patch("transformers.modeling_utils:safe_save_file", *_SAVE_FILE),
+    Patch("transformers.modeling_utils:PreTrainedModel.save_pretrained", *_SAVE_PRETRAINED),
+    Patch("peft.peft_model:safe_save_file", *_SAVE_FILE),
+    Patch("peft.peft_model:PeftModel.save_pretrained", *_SAVE_PRETRAINED),
+    Patch("diffusers.models.modeling_utils:ModelMixin.save_pretrained", *_SAVE_PRETRAINED),
+    Patch("trl.trainer.grpo_config:GRPOConfig.__post_init__", *_GENERATION),
+    Patch("trl.trainer.rloo_config:RLOOConfig.__post_init__", *_GENERATION),
+    Patch("accelerate.accelerator:save", *_SAVE),
+    Patch("accelerate.checkpointing:save", *_SAVE),
+    Patch("accelerate.utils.other:safe_save_file", *_SAVE_FILE),
+    Patch(
+        "accelerate.accelerator:Accelerator.prepare_model", "shardwise.integrations.stock:prepare_model", _OWN_BATCHES
+    ),
+    Patch(
+        "transformers.trainer:Trainer._save",
+        "shardwise.integrations.stock:save_weights",
+        "Only the first rank would call save_pretrained.",
+    ),
+    Patch(
+        "transformers.trainer:Trainer._save_optimizer_and_scheduler",
+        "shardwise.integrations.stock:save_optimizer",
+        "It writes the first rank's shards alone.",
+    ),
+    Patch(
+        "transformers.trainer:Trainer._load_optimizer_and_scheduler",
+        "shardwise.integrations.stock:load_optimizer",
+        "It must find the shards again.",
+    ),
+]
+
+# Lightning and torchmetrics
+
+_STRATEGIES = "shardwise.integrations.strategies.stock"
+_FIRST_SHARDS = "It writes the first rank's shards alone."
+_FOLDER = f"{_STRATEGIES}:load_file", "It takes a checkpoint for one file."
+_ONE_DEVICE = (
+    f"{_STRATEGIES}:move_to_device",
+    "Metrics must know that the ranks of a parallelized model see the same rows.",
+)
+_START = f"{_STRATEGIES}:start", "Metrics must know that an earlier strategy's program is over."
+
+LIGHTNING = [
+    Patch(
+        "torchmetrics.metric:Metric._wrap_update",
+        f"{_STRATEGIES}:wrap_update",
+        "A metric would add up the same global values from all ranks.",
+    ),
+    *(
+        patch
+        for trainer, fabric in [("lightning.pytorch", "lightning.fabric"), ("pytorch_lightning", "lightning_fabric")]
+        for patch in [
+            Patch(
+                f"{trainer}.core.module:LightningModule.log",
+                f"{_STRATEGIES}:log",
+                "The first rank alone reads logged values, and a pending sum needs all ranks.",
+            ),
+            Patch(
+                f"{trainer}.strategies.strategy:Strategy.save_checkpoint", f"{_STRATEGIES}:save_trainer", _FIRST_SHARDS
+            ),
+            Patch(
+                f"{fabric}.strategies.strategy:Strategy.save_checkpoint", f"{_STRATEGIES}:save_fabric", _FIRST_SHARDS
+            ),
+            Patch(
+                f"{fabric}.plugins.io.torch_io:_atomic_save",
+                f"{_STRATEGIES}:save_file",
+                "It would move the file into our folder, which would go on opening as the older state.",
+            ),
+            Patch(f"{trainer}.core.saving:pl_load", *_FOLDER),
+            Patch(f"{fabric}.plugins.io.torch_io:pl_load", *_FOLDER),
+            Patch(f"{trainer}.strategies.single_device:SingleDeviceStrategy.model_to_device", *_ONE_DEVICE),
+            Patch(f"{fabric}.strategies.single_device:SingleDeviceStrategy.module_to_device", *_ONE_DEVICE),
+            Patch(f"{trainer}.strategies.strategy:Strategy.setup_environment", *_START),
+            Patch(f"{fabric}.strategies.strategy:Strategy.setup_environment", *_START),
+        ]
+    ),
+]

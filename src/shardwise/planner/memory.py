@@ -1,0 +1,66 @@
+"""The memory of one rank over time, from the births and deaths of storages."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardwise.tensor.inner import held_by
+
+PARAMETERS, GRADIENTS, STATE, ACTIVATIONS, GATHERED, OTHER = USES = (
+    "parameters",
+    "gradients",
+    "optimizer state",
+    "activations",
+    "gathered parameters",
+    "temporaries and buffers",
+)
+
+
+@dataclass(eq=False)
+class _Block:
+    size: int
+    use: str
+
+
+class Ledger:
+    """What a block is used for may become known only later, as with a gradient. So totals come from a replay."""
+
+    def __init__(self) -> None:
+        self._blocks: weakref.WeakKeyDictionary[torch.UntypedStorage, _Block] = weakref.WeakKeyDictionary()
+        self._events: list[tuple[_Block, int]] = []
+
+    def add(self, tensor: Tensor, use: str) -> _Block:
+        """Enters the tensor's memory, unless it is there."""
+        storage = tensor.untyped_storage()
+        block = self._blocks.get(storage)
+        if block is None:
+            block = self._blocks[storage] = _Block(storage.nbytes(), use)
+            self._events.append((block, 1))
+            weakref.finalize(storage, self._events.append, (block, -1)).atexit = False
+        return block
+
+    def assign(self, tensors: Iterable[Tensor | None], use: str) -> None:
+        """Declares what these tensors' memory has been for all along."""
+        for local in [held_by(tensor) for tensor in tensors if tensor is not None]:
+            if local.is_meta and local.layout is torch.strided:
+                self.add(local, use).use = use
+
+    def totals(self) -> tuple[dict[str, int], dict[str, int]]:
+        """By use: the most that it ever takes, and what it takes when the sum is highest.
+
+        The optimizer's state counts from the start, as it does in every step but the first.
+        """
+        events = sorted(self._events, key=lambda event: event[0].use != STATE or event[1] < 0)
+        now, most = dict.fromkeys(USES, 0), dict.fromkeys(USES, 0)
+        at_peak = now.copy()
+        for block, sign in events:
+            now[block.use] += sign * block.size
+            most[block.use] = max(most[block.use], now[block.use])
+            if sum(now.values()) > sum(at_peak.values()):
+                at_peak = now.copy()
+        return most, at_peak

@@ -1,0 +1,236 @@
+"""Running a function of plain tensors on the pieces of distributed ones."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.base import torch_private
+from shardwise.base.errors import ShardwiseAssertionError, ShardwiseRuntimeError, ShardwiseValueError
+from shardwise.base.trace import trace
+from shardwise.comm.mesh.device_mesh import DeviceMesh
+from shardwise.comm.redistribute.moves import between
+from shardwise.layout import runs
+from shardwise.layout import sharding as shardings
+from shardwise.layout.layout import Layout
+from shardwise.layout.placements import Placement, Replicate, from_pytorch, to_layout
+from shardwise.tensor.core import aliasing
+from shardwise.tensor.core.meshes import given_or_current, layout_on
+from shardwise.tensor.dtensor import DTensor
+
+Placements = Sequence[Placement] | None
+
+
+def local_map(
+    func: Callable[..., Any] | None = None,
+    out_placements: Placements | tuple[Placements, ...] = None,
+    in_placements: Sequence[Placements] | None = None,
+    in_grad_placements: Sequence[Placements] | None = None,
+    device_mesh: DeviceMesh | None = None,
+    *,
+    redistribute_inputs: bool = False,
+) -> Callable[..., Any]:
+    """Makes `func` take DTensors: it gets their local tensors, and its results become DTensors. Also a decorator.
+
+    Placements are given for each leaf of the positional arguments and of the results, with None for one that is no
+    tensor. A DTensor among the keyword arguments stays one. With no DTensor argument, `func` is simply called.
+    Pass each tensor that needs a gradient as an argument: one that `func` holds itself gets only this rank's term.
+
+    Args:
+        out_placements: How the ranks' results form each tensor. Their pieces may be uneven.
+        in_placements: The layouts that `func` needs. Another is an error, unless `redistribute_inputs` is set.
+        in_grad_placements: The layouts of the gradients that `func` gives its local inputs. By default a replicated
+            input, plain or not, gets the sum over the mesh dims along which some input or result is not replicated.
+        device_mesh: The mesh of the results. By default that of the first DTensor argument.
+    """
+    if func is None:
+        return lambda func: local_map(
+            func,
+            out_placements,
+            in_placements,
+            in_grad_placements,
+            device_mesh,
+            redistribute_inputs=redistribute_inputs,
+        )
+    out_placements, in_placements, in_grad_placements = _ours((out_placements, in_placements, in_grad_placements))
+    device_mesh = None if device_mesh is None else given_or_current(device_mesh)
+    is_one = out_placements is None or any(isinstance(item, Placement) for item in out_placements)
+    declared: list[Any] = [out_placements] if is_one else list(out_placements or ())
+
+    @functools.wraps(func)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        inputs, structure = torch_private.tree_flatten(args)
+        needed = _one_each("in_placements", in_placements, inputs)
+        gradients = _one_each("in_grad_placements", in_grad_placements, inputs)
+        if not any(isinstance(x, DTensor) for x in inputs):
+            return func(*args, **kwargs)
+        given, inputs = inputs, [_laid_out(x, wanted, redistribute_inputs) for x, wanted in zip(inputs, needed)]
+        mesh = device_mesh or next(x.device_mesh for x in inputs if isinstance(x, DTensor))
+        local = [x.to_local(grad_placements=g) if isinstance(x, DTensor) else x for x, g in zip(inputs, gradients)]
+        sums = _Sums(mesh, inputs, declared)
+        if in_grad_placements is None and torch.is_grad_enabled():
+            local = list(map(sums.reduced, inputs, local, needed))
+            kwargs = {name: x if isinstance(x, DTensor) else sums.reduced(x, x, None) for name, x in kwargs.items()}
+        copies = _copies(given, inputs)
+        results, shape = torch_private.tree_flatten(sums.call(func, structure.unflatten(local), kwargs))
+        for argument, copy, version in copies:
+            if aliasing.version_of(copy._local) != version:
+                _write_back(argument, copy)
+        outputs = [
+            _distributed(sums.counted_once(result, placements), mesh, placements)
+            for result, placements in zip(results, _one_each("out_placements", declared, results))
+        ]
+        return shape.unflatten(outputs)
+
+    return mapped
+
+
+def _ours(placements: Any) -> Any:
+    nested = isinstance(placements, list | tuple)
+    return type(placements)(map(_ours, placements)) if nested else from_pytorch(placements)
+
+
+def _one_each(name: str, placements: Sequence[Placements] | None, values: list[Any]) -> Sequence[Placements]:
+    if placements is None:
+        return [None] * len(values)
+    if len(placements) != len(values) or any(isinstance(item, Placement) for item in placements):
+        raise ShardwiseAssertionError(
+            f"local_map has {len(values)} values for {name}={placements}. Give a tuple with a list of placements for "
+            "each tensor, and None for each other value: ([Shard(0)], None)."
+        )
+    return placements
+
+
+def _laid_out(x: Any, placements: Placements, may_move: bool) -> Any:
+    if not isinstance(x, DTensor) or placements is None:
+        return x
+    wanted = to_layout(placements, x.device_mesh.grid, x.shape)
+    if x._layout.partial == wanted.partial and all(map(_serves_as, x._layout.shardings, wanted.shardings)):
+        return x
+    if not may_move:
+        raise ShardwiseValueError(
+            f"local_map expects {list(placements)} for an argument of shape {tuple(x.shape)}, and got "
+            f"{list(x.placements)}. Redistribute it first, or pass redistribute_inputs=True."
+        )
+    return x.redistribute(placements=placements)
+
+
+def _copies(given: list[Any], inputs: list[Any]) -> list[tuple[DTensor, DTensor, int]]:
+    """The arguments that the function gets a copy of, since they were moved or are views that needed communication."""
+    if torch.compiler.is_dynamo_compiling():
+        return []
+    copied = [(x, seen) for x, seen in zip(given, inputs) if isinstance(x, DTensor) and (x._mirror or seen is not x)]
+    return [(x, seen, aliasing.version_of(seen._local)) for x, seen in copied]
+
+
+def _write_back(argument: DTensor, copy: DTensor) -> None:
+    aliasing.note_write(copy)
+    if copy is not argument:
+        argument.copy_(copy)
+
+
+def _serves_as(sharding: shardings.DimSharding, wanted: shardings.DimSharding) -> bool:
+    """Consecutive pieces of any lengths are a `Shard` here, as they are to `from_local`."""
+    if sharding == wanted or len(sharding) != 1:
+        return sharding == wanted
+    return sharding == shardings.from_sizes(list(map(runs.length, sharding[0].shards)), shardings.axes_of(wanted))
+
+
+def _distributed(result: Any, mesh: DeviceMesh, placements: Placements) -> Any:
+    if isinstance(result, Tensor) != (placements is not None):
+        raise ShardwiseAssertionError(
+            f"local_map's function returned a {type(result).__name__} where out_placements has {placements}. "
+            "Give a list of placements for each tensor, and None for each other value."
+        )
+    return result if placements is None else DTensor.from_local(result, mesh, placements)
+
+
+class _Sums:
+    """The default gradients of one call. Axes are those of the root mesh, so that inputs may be on its sub-meshes."""
+
+    def __init__(self, mesh: DeviceMesh, inputs: list[Any], declared: list[Placements]) -> None:
+        self._mesh, self._root, self._declared = mesh, mesh.root, declared
+        layouts = [layout_on(x._spec, mesh.root) for x in inputs if isinstance(x, DTensor)]
+        self._related = None not in layouts
+        self._split = {axis for layout in layouts if layout for axis in layout.sharded_axes + layout.partial_axes}
+        self._split.update(*map(self._split_by, declared))
+        self._summed: set[int] = set()
+        self._communicated = False
+
+    def _split_by(self, placements: Placements) -> set[int]:
+        pairs = zip(placements or (), self._mesh.root_axes)
+        return {axis for placement, axes in pairs if placement != Replicate() for axis in axes}
+
+    def reduced(self, x: Any, local: Any, declared: Placements) -> Any:
+        """`local`, with its gradient summed along the axes where the work is split and `x` is not."""
+        if not (isinstance(local, Tensor) and local.requires_grad):
+            return local
+        if isinstance(x, DTensor):
+            layout = layout_on(x._spec, self._root)
+            own = set(layout.sharded_axes + layout.partial_axes) if layout else set()
+            replicated = Replicate() in x.placements
+        else:
+            own, replicated = self._split_by(declared), True
+        if not self._related:
+            return _refusing(local, "the arguments are on unrelated meshes") if replicated else local
+        axes = tuple(sorted(self._split - own))
+        if not axes or self._root.coordinate is None:
+            return local
+        self._summed.update(axes)
+        source = Layout.replicated(self._root.grid, local.shape)  # the ranks along `axes` hold this very piece
+        mark: Any = between(source, source._replace(reduced=axes), self._root.rank, local.device, local.device)
+        return mark(local)
+
+    def call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not any(placements and self._repeated(placements) for placements in self._declared):
+            return func(*args, **kwargs)
+        with trace() as ours, _collective_spy()() as theirs:
+            results = func(*args, **kwargs)
+        self._communicated = theirs.saw_one or bool(ours.collectives)
+        return results
+
+    def _repeated(self, placements: Placements) -> set[int]:
+        return self._summed - self._split_by(placements)
+
+    def counted_once(self, result: Any, placements: Placements) -> Any:
+        """Every rank computes all of a replicated result, so each passes on only a share of its gradient to the sum."""
+        repeated = self._repeated(placements)
+        if not (repeated and isinstance(result, Tensor) and result.requires_grad):
+            return result
+        if self._communicated:
+            return _refusing(result, "the function communicates, and returns a replicated result")
+        count, result = self._root.grid.size(repeated), result.clone()  # a write to a view would drop its hook
+        result.register_hook(lambda gradient: gradient / count)
+        return result
+
+
+def _refusing(tensor: Tensor, reason: str) -> Tensor:
+    """`tensor`, with a backward that raises."""
+
+    def refuse(gradient: Tensor) -> None:
+        raise ShardwiseRuntimeError(
+            f"local_map cannot tell whether the gradient of a replicated input is complete on each rank: {reason}. "
+            "Pass in_grad_placements, with Partial() where each rank has one term, and Replicate() where it has all."
+        )
+
+    tensor = tensor.clone()
+    tensor.register_hook(refuse)
+    return tensor
+
+
+@functools.cache
+def _collective_spy() -> Any:
+    class Spy(torch_private.TorchDispatchMode):
+        """Notices the collectives of `torch.distributed`."""
+
+        saw_one = False
+
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            self.saw_one |= "c10d" in op.namespace
+            return op(*args, **(kwargs or {}))
+
+    return Spy

@@ -1,0 +1,125 @@
+"""Laying out whole tensors and modules."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.base import torch_private
+from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError, ShardwiseValueError
+from shardwise.base.scope import Scope, scoped
+from shardwise.comm.mesh.device_mesh import DeviceMesh
+from shardwise.comm.redistribute.moves import between
+from shardwise.layout.layout import Layout
+from shardwise.layout.mesh import Mesh
+from shardwise.layout.placements import Placement, to_layout
+from shardwise.tensor.core.meshes import given_or_current
+from shardwise.tensor.core.reading import shard_of_plain
+from shardwise.tensor.core.rebinding import adopt
+from shardwise.tensor.core.spec import make_spec
+from shardwise.tensor.dtensor import DTensor, wrap
+
+
+def distribute_tensor(
+    tensor: Tensor,
+    device_mesh: DeviceMesh | None = None,
+    placements: Sequence[Placement] | None = None,
+    *,
+    src_data_rank: int | None = 0,
+) -> DTensor:
+    """A copy of a whole tensor, laid out over the mesh. The result is a leaf, and requires a gradient if `tensor` does.
+
+    The data is that of the rank at position `src_data_rank` along every mesh dim; the other ranks'
+    tensors only lend their shape. With None, each rank cuts its own tensor, and nothing is sent.
+    """
+    mesh = given_or_current(device_mesh)
+    if not isinstance(tensor, Tensor):
+        raise ShardwiseTypeError(f"distribute_tensor takes a tensor, and got a {type(tensor).__name__}.")
+    layout = to_layout(placements, mesh.grid, tensor.shape)
+    if isinstance(tensor, DTensor):
+        if tensor.device_mesh == mesh and tensor._layout == layout:
+            return tensor
+        raise ShardwiseValueError(
+            f"This tensor is already distributed, as {tensor.placements} on {tensor.device_mesh}. "
+            f"Call its redistribute(mesh, {list(placements or ())}) instead."
+        )
+    if not tensor.is_leaf:
+        raise ShardwiseRuntimeError(
+            f"distribute_tensor makes a leaf, so no gradient would reach the {type(tensor.grad_fn).__name__} behind "
+            "this tensor. Pass tensor.detach(), or keep the graph: DTensor.from_local(tensor, mesh).redistribute(...)."
+        )
+    return place(tensor, mesh, layout, src_data_rank).requires_grad_(tensor.requires_grad)
+
+
+@scoped(lambda tensor, mesh, *_, **__: Scope(mesh=mesh))
+def place(tensor: Tensor, mesh: DeviceMesh, layout: Layout, src_data_rank: int | None = 0) -> DTensor:
+    """`distribute_tensor` for any layout, without the gradient."""
+    if src_data_rank is not None and not 0 <= src_data_rank < min(mesh.shape):
+        raise ShardwiseValueError(f"src_data_rank={src_data_rank} is no position in a mesh of shape {mesh.shape}.")
+    local, source = shard_of_plain(tensor.detach(), mesh), Layout.replicated(mesh.grid, tensor.shape)
+    device = local.device if local.is_meta else mesh.device
+    if src_data_rank is not None and not local.is_meta:
+        sender = mesh.grid.rank_at((src_data_rank,) * mesh.ndim)
+        source = Layout.replicated(Mesh((1,), (sender,)), tensor.shape)
+        local = local if mesh.rank == sender else local.new_empty(0)
+    move = between(source, layout, mesh.rank, local.device, device)
+    local = move(local) if move else local
+    if move is None or move.aliases or torch_private.is_alias_of(local, tensor):
+        local = local.clone(memory_format=torch.contiguous_format)
+    return wrap(local.detach(), make_spec(mesh, layout, None, local.dtype, local.device))
+
+
+def distribute_module(
+    module: nn.Module,
+    device_mesh: DeviceMesh | None = None,
+    partition_fn: Callable[[str, nn.Module, DeviceMesh], None] | None = None,
+    input_fn: Callable[..., Any] | None = None,
+    output_fn: Callable[..., Any] | None = None,
+) -> nn.Module:
+    """Makes every parameter and buffer of `module` a DTensor, in place. Ties and optimizers keep working.
+
+    `partition_fn(name, submodule, mesh)` may replace some with DTensors of its choice; the rest are
+    replicated. `input_fn(module, inputs, mesh)` and `output_fn(module, outputs, mesh)` convert what
+    goes into and comes out of `module`.
+    """
+    mesh = given_or_current(device_mesh)
+    before, after = _with_mesh(input_fn, mesh), _with_mesh(output_fn, mesh)
+    if partition_fn is not None:
+        _partition(module, mesh, partition_fn)
+    for tensor in (*module.parameters(), *module.buffers()):
+        if not isinstance(tensor, DTensor):
+            adopt(tensor, place(tensor, mesh, Layout.replicated(mesh.grid, tensor.shape)))
+    if before:
+        module.register_forward_pre_hook(before)
+    if after:
+        module.register_forward_hook(lambda owner, inputs, outputs: after(owner, outputs))
+    return module
+
+
+def _with_mesh(function: Callable[..., Any] | None, mesh: DeviceMesh) -> Callable[[nn.Module, Any], Any] | None:
+    if function is None:
+        return None
+    count = len(inspect.signature(function).parameters)
+    if count not in (2, 3):
+        raise ShardwiseValueError(f"{function} takes {count} arguments. It should take (module, values, device_mesh).")
+    return lambda module, values: function(module, values, mesh) if count == 3 else function(values, mesh)
+
+
+def _partition(module: nn.Module, mesh: DeviceMesh, partition_fn: Callable[[str, nn.Module, DeviceMesh], None]) -> None:
+    """Runs `partition_fn`, and moves each replacement that it makes into the parameter that it replaced."""
+    slots = [
+        (owner, name, parameter)
+        for owner in module.modules()
+        for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
+    ]
+    for name, submodule in module.named_modules():
+        partition_fn(name, submodule, mesh)
+    for owner, name, original in slots:
+        new = getattr(owner, name, None)
+        if new is not original and isinstance(new, DTensor) and new.shape == original.shape:
+            adopt(original, new)
+            setattr(owner, name, original)

@@ -1,0 +1,125 @@
+"""Copying a whole state dict to other ranks, or into another layout."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.base.errors import ShardwiseError, ShardwiseTypeError, ShardwiseValueError
+from shardwise.base.memory import HOST
+from shardwise.comm.collectives import agreement
+from shardwise.comm.collectives.group import Group, group_of
+from shardwise.comm.job import world
+from shardwise.comm.redistribute.moves import Move, between
+from shardwise.comm.redistribute.pack import BATCH_BYTES, Copy, copy_all
+from shardwise.layout.layout import Layout
+from shardwise.reshard.sides import ALONE, Holding, pairs
+from shardwise.tensor.core import aliasing, reading
+from shardwise.tensor.dtensor import DTensor
+
+State = Mapping[str, Tensor]
+
+
+def transfer(
+    source: State | None, target: State | None, *, ranks: Sequence[int] | None = None, batch_bytes: int = BATCH_BYTES
+) -> None:
+    """Copies each tensor of `source` into the tensor of the same name in `target`, wherever the two live.
+
+        shardwise.transfer(trained.state_dict(), None)  # on the trainer's ranks
+        shardwise.transfer(None, served.state_dict())   # on the server's
+
+    Each rank passes what it holds, and the ranks tell each other their layouts. A plain tensor counts as replicated
+    over the ranks that pass it. Values take the target's dtype and device. Each rank receives only its own pieces,
+    and small tensors share messages of up to `batch_bytes`. Not differentiable.
+
+    All of `ranks` make the call, by default the whole job. If the two sides do not fit, each of them raises the
+    same error before anything is written.
+    """
+    here = world.join(HOST)
+    group = group_of(tuple(range(here.size) if ranks is None else sorted(map(int, ranks))), HOST)
+    try:
+        statement: Any = _holdings(source, "source", here.rank), _holdings(target, "target", here.rank), batch_bytes
+        aliasing.refuse_crossed_writes((target or {}).values(), (target or {}).values(), "transfer")
+        if not isinstance(batch_bytes, int) or batch_bytes < 0:
+            raise ShardwiseValueError(f"batch_bytes must be a number of bytes, and is {batch_bytes!r}.")
+    except ShardwiseError as error:
+        statement = error  # for the others to raise too, who would otherwise wait
+    speakers, statements = _gathered(statement, group)
+    sources, targets, limits = zip(*statements)
+    routes = list(pairs(zip(speakers, sources), zip(speakers, targets)))
+
+    with torch.no_grad():
+        sending, receiving = _locals(source), _locals(target)
+        overwritten = {local.untyped_storage() for local in receiving.values()}
+        sending = {name: x.clone() if x.untyped_storage() in overwritten else x for name, x in sending.items()}
+        copies = [
+            _copy(have, want, sending.get(name), receiving.get(name), here.rank)
+            for name, have, want in routes
+            if here.rank in have.layout.mesh or here.rank in want.layout.mesh
+        ]
+        copy_all(copies, min(limits))
+        for name, tensor in (target or {}).items():
+            if not receiving[name].is_inference():
+                torch.autograd.graph.increment_version(receiving[name])
+            if isinstance(tensor, DTensor):
+                aliasing.note_write(tensor)
+
+
+def _holdings(state: State | None, side: str, rank: int) -> dict[str, Holding]:
+    if not isinstance(state, Mapping | None):
+        raise ShardwiseTypeError(
+            f"Rank {rank} passed a {type(state).__name__} as the {side} of a transfer. Pass a dict of tensors, "
+            "such as model.state_dict(), or None."
+        )
+    found = {}
+    for name, tensor in (state or {}).items():
+        if not isinstance(tensor, Tensor):
+            raise ShardwiseTypeError(
+                f"On rank {rank} the {side} {name!r} is a {type(tensor).__name__}. A transfer takes a flat dict of "
+                "tensors, so flatten this entry or leave it out."
+            )
+        layout = tensor._layout if isinstance(tensor, DTensor) else Layout.replicated(ALONE, tensor.shape)
+        if layout.mesh is not ALONE and rank not in layout.mesh:
+            continue
+        if tensor.is_meta or tensor.layout is not torch.strided:
+            raise ShardwiseValueError(
+                f"On rank {rank} the {side} {name!r} is a {tensor.layout} tensor on {tensor.device}. A transfer needs "
+                "dense tensors with memory of their own, as to_dense() and Module.to_empty() make them."
+            )
+        found[name] = Holding(layout, tensor.dtype, tensor.device.type)
+    return found
+
+
+def _gathered(statement: Any, group: Group) -> tuple[list[tuple[int, ...]], list[Any]]:
+    """Who makes each of the distinct statements, and those statements."""
+    parties, messages = zip(*agreement.distinct(pickle.dumps(statement), group.exchange, group.index))
+    statements = list(map(pickle.loads, messages))
+    for error in statements:
+        if isinstance(error, ShardwiseError):
+            raise error
+    return [tuple([group.ranks[position] for position in party]) for party in parties], statements
+
+
+def _locals(state: State | None) -> dict[str, Tensor]:
+    return {name: reading.local_of(t) if isinstance(t, DTensor) else t for name, t in (state or {}).items()}
+
+
+def _copy(have: Holding, want: Holding, source: Tensor | None, target: Tensor | None, rank: int) -> Copy:
+    source, target = source if rank in have.layout.mesh else None, target if rank in want.layout.mesh else None
+    own = next(local.device for local in (source, target) if local is not None)
+
+    def end(holding: Holding, local: Tensor | None) -> tuple[Tensor, torch.device]:
+        if local is not None:
+            return local.detach(), local.device
+        if holding.device_type == own.type:
+            return torch.empty(0, dtype=holding.dtype, device=own), own
+        # This rank may have no such device, and needs none: the data crosses between the hosts.
+        return torch.empty(0, dtype=holding.dtype, device=HOST), torch.device(holding.device_type)
+
+    (source, here), (target, there) = end(have, source), end(want, target)
+    ends = (have.layout, want.layout, rank, here, there)
+    return Copy(between(*ends) or Move(*ends), source, target)

@@ -1,0 +1,145 @@
+"""Users' `autograd.Function`s on DTensors.
+
+`Function.apply` bypasses `__torch_function__`, and would record its node on the wrappers. So it is
+wrapped: given a DTensor, it runs the user's forward and backward inside a function of the locals.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from typing import Any
+
+import torch
+from torch.autograd import Function
+
+from shardwise.base import torch_private
+from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.tensor.autograd.graph import unwrap_gradient, wrap_gradient
+from shardwise.tensor.core import aliasing
+from shardwise.tensor.core.reading import native_apply, spec_or_none, unwrap
+from shardwise.tensor.dtensor import DTensor, wrap
+
+
+def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    if DTensor in map(type, args) or (kwargs and DTensor in map(type, kwargs.values())):
+        return _apply_to_locals(cls, _positional(cls, args, kwargs) if kwargs else args)
+    return native_apply.__get__(None, cls)(*args, **kwargs)
+
+
+def _sets_up_context(cls: Any) -> bool:
+    return cls.setup_context is not Function.setup_context
+
+
+def _positional(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    context = () if _sets_up_context(cls) else (None,)
+    bound = inspect.signature(cls.forward).bind(*context, *args, **kwargs)
+    bound.apply_defaults()
+    if bound.kwargs:
+        raise ShardwiseRuntimeError(f"{cls.__name__}.apply got DTensors and keyword-only {list(bound.kwargs)}.")
+    return bound.args[len(context) :]
+
+
+class _Exchange:
+    """Carries the distributed arguments into forward and the results out, past autograd."""
+
+    def __init__(self, args: tuple[Any, ...]) -> None:
+        self.args = args
+        self.results: tuple[Any, ...] = ()
+
+
+def _apply_to_locals(cls: Any, args: tuple[Any, ...]) -> Any:
+    exchange = _Exchange(args)
+    outputs = native_apply.__get__(None, _on_locals(cls))(*map(unwrap, args), exchange)
+    many = isinstance(outputs, tuple)
+    wrapped = tuple(map(_rewrap, exchange.results, outputs if many else (outputs,), itertools.repeat(args)))
+    return wrapped if many else wrapped[0]
+
+
+def _rewrap(result: Any, local: Any, args: tuple[Any, ...]) -> Any:
+    if not isinstance(result, DTensor):
+        return local
+    if local is result._local and (not local.requires_grad or any(result is arg for arg in args)):
+        if local.requires_grad:  # an input that was marked dirty: only now does its graph show the write
+            aliasing.note_write(result)
+        return result
+    return aliasing.view_of(result, local, result._spec)
+
+
+@functools.lru_cache(1024)
+def _on_locals(cls: Any) -> Any:
+    """The twin of the user's function, with the same name."""
+
+    def forward(ctx: Any, *locals_then_exchange: Any) -> Any:
+        exchange = locals_then_exchange[-1]
+        if _sets_up_context(cls):
+            result = cls.forward(*exchange.args)
+            cls.setup_context(ctx, exchange.args, result)
+        else:
+            result = cls.forward(ctx, *exchange.args)
+        exchange.results = result if isinstance(result, tuple) else (result,)
+        ctx.shardwise_specs = [list(map(spec_or_none, x or ())) for x in (exchange.args, exchange.results, ctx.to_save)]
+        ctx.shardwise_edges = [spec_or_none(x) for x in exchange.args if isinstance(x, torch.Tensor)]
+        for name in ("to_save", "dirty_tensors", "non_differentiable"):
+            if getattr(ctx, name) is not None:
+                setattr(ctx, name, tuple(map(unwrap, getattr(ctx, name))))
+        return tuple(map(unwrap, result)) if isinstance(result, tuple) else unwrap(result)
+
+    def backward(ctx: Any, *local_gradients: Any) -> Any:
+        inputs, outputs, _ = ctx.shardwise_specs
+        arriving = list(map(wrap_gradient, local_gradients, outputs))
+        function = cls.vjp if cls.backward is Function.backward else cls.backward
+        leaving = function(ctx, arriving) if getattr(cls, "boxed_grads_call", False) else function(ctx, *arriving)
+        leaving = leaving if isinstance(leaving, tuple) else (leaving,)
+        if len(leaving) < len(inputs) or any(extra is not None for extra in leaving[len(inputs) :]):
+            raise ShardwiseRuntimeError(
+                f"{cls.__name__}.backward returned {len(leaving)} gradients for {len(inputs)} inputs."
+            )
+        return *map(_local_gradient, leaving, inputs, ctx.needs_input_grad), None
+
+    twin = type(cls.__name__, (Function,), {"forward": staticmethod(forward), "backward": staticmethod(backward)})
+    context, base = torch_private.context_class(twin), torch_private.FunctionBase
+    context.needs_input_grad = property(lambda ctx: base.needs_input_grad.__get__(ctx)[:-1])
+    context.saved_tensors = property(
+        lambda ctx: tuple(map(_wrap_saved, base.saved_tensors.__get__(ctx), ctx.shardwise_specs[2]))
+    )
+    context.register_hook, context.register_prehook = _register_hook, _register_prehook
+    return twin
+
+
+def _register_hook(ctx: Any, hook: Any) -> Any:
+    """A module's backward hooks are hooks on such a node. They see whole gradients, as its backward does."""
+    edges, outputs = ctx.shardwise_edges, ctx.shardwise_specs[1]
+
+    def on_locals(leaving: Any, arriving: Any) -> Any:
+        return _replaced(hook(_wrapped(leaving, edges), _wrapped(arriving, outputs)), edges)
+
+    return torch_private.FunctionBase.register_hook(ctx, on_locals)
+
+
+def _register_prehook(ctx: Any, hook: Any) -> Any:
+    outputs = ctx.shardwise_specs[1]
+    return torch_private.FunctionBase.register_prehook(
+        ctx, lambda arriving: _replaced(hook(_wrapped(arriving, outputs)), outputs)
+    )
+
+
+def _wrapped(gradients: Any, specs: list[Any]) -> tuple[Any, ...]:
+    return tuple(map(wrap_gradient, gradients, specs))
+
+
+def _replaced(gradients: Any, specs: list[Any]) -> tuple[Any, ...] | None:
+    return None if gradients is None else tuple(unwrap_gradient(*pair) for pair in zip(gradients, specs, strict=True))
+
+
+def _wrap_saved(local: Any, spec: Any) -> Any:
+    return local if spec is None else wrap(local, spec)
+
+
+def _local_gradient(gradient: Any, spec: Any, needed: bool) -> Any:
+    if not needed:
+        return None
+    if spec is not None and isinstance(gradient, torch.Tensor) and gradient.shape != spec.shape:
+        gradient = gradient.sum_to_size(spec.shape)  # as the engine does for a broadcast input
+    return unwrap_gradient(gradient, spec)

@@ -1,0 +1,106 @@
+"""Autograd's surface on a DTensor. The graph is on the local tensors, so each call is passed on to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from shardwise.base import torch_private
+from shardwise.base.errors import ShardwiseNotImplementedError, ShardwiseRuntimeError
+from shardwise.tensor.core import reading
+from shardwise.tensor.core.overrides import override
+from shardwise.tensor.core.spec import Spec
+from shardwise.tensor.dtensor import DTensor, is_dynamos, wrap
+
+
+def wrap_gradient(local: Tensor | None, spec: Spec | None) -> Tensor | None:
+    """The gradient of a tensor of `spec`, or of a plain one if that is None, from its local part."""
+    return local if local is None or spec is None else wrap(local, spec.dual().holding(local))
+
+
+def unwrap_gradient(gradient: Any, spec: Spec | None) -> Any:
+    """The inverse of `wrap_gradient`, for a gradient in any layout."""
+    if gradient is None:
+        return None
+    if spec is None:
+        return reading.whole(gradient) if isinstance(gradient, DTensor) else gradient
+    if gradient.shape != spec.shape:
+        raise ShardwiseRuntimeError(
+            f"A tensor of shape {tuple(spec.shape)} got a gradient of shape {tuple(gradient.shape)}. "
+            "A gradient has the global shape of its tensor."
+        )
+    return reading.conform(gradient, spec.dual())
+
+
+def set_grad(tensor: DTensor, value: Tensor | None) -> None:
+    if value is None:
+        tensor._local.grad = tensor._grad_wrapper = None
+        return
+    local = tensor._local.grad = reading.unwrap(value) if is_dynamos(tensor) else unwrap_gradient(value, tensor._spec)
+    tensor._grad_wrapper = value if isinstance(value, DTensor) and value._local is local else None
+
+
+def register_hook(tensor: DTensor, hook: Callable[[Any], Tensor | None]) -> RemovableHandle:
+    spec = tensor._spec  # not the tensor, which the hook would keep alive through its own graph
+
+    def on_local(local: Tensor | None) -> Tensor | None:
+        return None if local is None else unwrap_gradient(hook(wrap_gradient(local, spec)), spec)
+
+    return reading.unwrap(tensor).register_hook(on_local)
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, Sequence) else (value,)
+
+
+def _roots(outputs: Any, gradients: Any) -> tuple[list[Any], list[Any]]:
+    """The local tensors at which backward starts, and their gradients."""
+    outputs = _as_tuple(outputs)
+    gradients = (None,) * len(outputs) if gradients is None else _as_tuple(gradients)
+    if len(gradients) != len(outputs):
+        raise ShardwiseRuntimeError(f"Got {len(outputs)} tensors and {len(gradients)} gradients. Give one for each.")
+    roots, seeds = [reading.unwrap(output) for output in outputs], []
+    for output, root, gradient in zip(outputs, roots, gradients):
+        if gradient is not None or not isinstance(output, DTensor):
+            seeds.append(unwrap_gradient(gradient, reading.spec_or_none(output)))
+        elif output.numel() != 1 or output.is_complex():
+            raise ShardwiseRuntimeError(
+                "grad can be implicitly created only for real scalar outputs, and this one is "
+                f"{output.dtype} of shape {tuple(output.shape)}. Reduce it, or pass its gradient."
+            )
+        elif output._layout.reduced:
+            seeds.append(unwrap_gradient(root.new_ones(output.shape), output._spec))
+        else:
+            seeds.append(torch.ones_like(root))
+    return roots, seeds
+
+
+@override(torch_private.make_dual)
+def _refuse_forward_mode(*args: Any, **kwargs: Any) -> None:
+    raise ShardwiseNotImplementedError("Forward-mode AD does not work on DTensors. Use torch.autograd.functional.jvp.")
+
+
+@override(Tensor.backward)
+def _tensor_backward(tensor: Tensor, gradient: Any = None, **options: Any) -> None:
+    _backward(tensor, gradient, **options)
+
+
+@override(torch.autograd.backward)
+def _backward(tensors: Any, grad_tensors: Any = None, inputs: Any = None, **options: Any) -> None:
+    if inputs is not None:
+        inputs = inputs.values() if isinstance(inputs, dict) else [inputs] if isinstance(inputs, Tensor) else inputs
+        inputs = [reading.unwrap(value) for value in inputs]
+    torch.autograd.backward(*_roots(tensors, grad_tensors), inputs=inputs, **options)
+
+
+@override(torch.autograd.grad)
+def _grad(outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> tuple[Tensor | None, ...]:
+    if options.get("is_grads_batched"):
+        raise ShardwiseRuntimeError("is_grads_batched does not work on DTensors. Call grad once for each vector.")
+    roots, seeds = _roots(outputs, grad_outputs)
+    gradients = torch.autograd.grad(roots, [reading.unwrap(value) for value in inputs], seeds, **options)
+    return tuple(wrap_gradient(gradient, reading.spec_or_none(value)) for gradient, value in zip(gradients, inputs))

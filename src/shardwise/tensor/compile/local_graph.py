@@ -1,0 +1,167 @@
+"""From Dynamo's graph on DTensors to the backend's graph on local tensors."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+import types
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx import traceback
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint
+
+from shardwise.base import torch_private
+from shardwise.base.arguments import leaves
+from shardwise.base.errors import ShardwiseNotImplementedError
+from shardwise.base.lowering import lowering
+from shardwise.comm.redistribute import graph_ops
+from shardwise.tensor.core import aliasing, reading
+from shardwise.tensor.core.spec import Spec
+from shardwise.tensor.dtensor import DTensor, held_by, wrap
+
+Backend = Callable[[fx.GraphModule, list[Tensor]], Callable[..., Any]]
+_KEPT = 256  # compiled variants of one graph
+_NEW_DATA = ("set_", "shallow_copy_data_")  # what Dynamo records for `x.data = y`, in older and in newer torch
+_regions = itertools.count(1)
+
+
+class LocalGraph:
+    """Runs in the place of the backend's result. Pieces depend on sizes, so it compiles once for each set of them."""
+
+    def __init__(self, graph: fx.GraphModule, backend: Backend) -> None:
+        self.graph, self.backend = graph, backend
+        self.is_float = [torch_private.is_float_input(node) for node in graph.graph.find_nodes(op="placeholder")]
+        self.variants: dict[tuple[Any, ...], _Variant] = {}
+        _inline_checkpoints(graph)
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        key: list[Any] = []
+        tensors, local = [], []
+        for value, is_float in zip(inputs, self.is_float):
+            if is_float or not isinstance(value, Tensor):
+                key.append(value.item() if is_float else value)
+                continue
+            shard = reading.local_of(value) if type(value) is DTensor else value
+            key.append((reading.spec_or_none(value), shard.shape, shard.stride(), shard.requires_grad))
+            tensors.append(value)
+            local.append(shard)
+        exact = *key, *[repr(value) for value in key if type(value) is float]  # 0.0 equals -0.0
+        variant = self.variants.get(exact)
+        if variant is None:
+            if len(self.variants) >= _KEPT:
+                del self.variants[next(iter(self.variants))]
+            variant = self.variants[exact] = _Variant(self, key, local)
+        return variant.run(tensors, local)
+
+
+class _Variant:
+    def __init__(self, owner: LocalGraph, key: list[Any], local: list[Tensor]) -> None:
+        self.graph, self.inputs = owner.graph, list(zip(key, owner.is_float))
+        self.outputs: list[Any] = []  # a `_Result` for each tensor, and other values as they are
+        self.written: list[int] = []
+        _refuse_new_data(self.graph)
+
+        def on_local_tensors(*local: Tensor) -> list[Tensor | None]:
+            return self._lower(local)
+
+        graph = fx.Graph()
+        placeholders = tuple(graph.placeholder(f"local_{index}") for index in range(len(local)))
+        results = graph.call_function(on_local_tensors, placeholders)
+        count = len(self.graph.graph.output_node().args[0])  # type: ignore[arg-type]
+        graph.output(tuple(graph.call_function(operator.getitem, (results, index)) for index in range(count)))
+        self.compiled = owner.backend(fx.GraphModule(torch.nn.Module(), graph), local)
+
+    def _lower(self, local: Sequence[Tensor]) -> list[Tensor | None]:
+        """The backend traces this. It also notes what `run` needs in order to wrap the results."""
+        shards, inputs, cells = iter(local), [], {}
+        for entry, is_float in self.inputs:
+            if not isinstance(entry, tuple):
+                inputs.append(types.SimpleNamespace(item=functools.partial(float, entry)) if is_float else entry)
+            else:
+                inputs.append(next(shards) if entry[0] is None else wrap(next(shards), entry[0]))
+        for index, tensor in enumerate(x for x in inputs if isinstance(x, Tensor)):
+            if isinstance(tensor, DTensor):
+                cells[aliasing.cell_of(tensor)] = index
+        with lowering():
+            outputs = self.graph(*inputs)
+        _refuse_shared_mirrors([x for x in outputs if isinstance(x, DTensor)], cells)
+        self.written = [index for cell, index in cells.items() if cell.writes]
+        self.outputs = [_Result(x, cells) if isinstance(x, Tensor) else x for x in outputs]
+        return [reading.unwrap(x) if isinstance(x, Tensor) else None for x in outputs]
+
+    def run(self, tensors: list[Any], local: list[Tensor]) -> list[Any]:
+        self._refuse_crossed_writes(tensors)
+        is_lowered, shards = bool(self.outputs or self.written), self.compiled(*local)
+        if not is_lowered:  # the "eager" backend traces nothing in advance
+            self._refuse_crossed_writes(tensors)
+        for index in self.written:
+            aliasing.note_write(tensors[index])
+        cells: dict[Any, aliasing.Cell] = defaultdict(aliasing.Cell)
+        return [
+            x.around(shard, tensors, cells) if type(x) is _Result else x for x, shard in zip(self.outputs, shards or ())
+        ]
+
+    def _refuse_crossed_writes(self, tensors: list[Any]) -> None:
+        if self.written:
+            aliasing.refuse_crossed_writes([tensors[index] for index in self.written], tensors, "A compiled function")
+
+
+class _Result:
+    def __init__(self, tensor: Tensor, cells: dict[Any, int]) -> None:
+        self.spec: Spec | None = reading.spec_or_none(tensor)
+        self.cell = getattr(tensor, "_cell", None)  # stands for the memory that it shares with other results
+        self.base = cells.get(self.cell)  # the input that it is a view of
+
+    def around(self, local: Tensor, inputs: list[Any], cells: dict[Any, aliasing.Cell]) -> Tensor:
+        if self.spec is None:
+            return local
+        if self.base is not None:
+            return aliasing.view_of(inputs[self.base], local, self.spec)
+        result = wrap(local, self.spec)
+        result._cell = self.cell and cells[self.cell]
+        return result
+
+
+def _refuse_shared_mirrors(outputs: list[DTensor], inputs: dict[Any, int]) -> None:
+    """A view that needed a copy cannot stay tied to a base that outlives the graph."""
+    for view in outputs:
+        if view._mirror and (
+            view._cell in inputs or any(x._cell is view._cell and x._mirror is not view._mirror for x in outputs)
+        ):
+            raise ShardwiseNotImplementedError(
+                f"A compiled function returns a view of shape {tuple(view.shape)} that needed communication, and its "
+                "base is an input or another output. A write to one would not reach the other. Return its clone()."
+            )
+
+
+def _refuse_new_data(graph: fx.GraphModule) -> None:
+    """`x.data = y` would rebind only the wrapper that the graph is traced with."""
+    for node in [node for node in graph.graph.nodes if getattr(node.target, "__name__", None) in _NEW_DATA]:
+        target: Any = node.args[0]
+        if target.op == "placeholder" and isinstance(target.meta.get("example_value"), DTensor):
+            raise ShardwiseNotImplementedError(
+                f"Compiled code cannot assign to the .data of a DTensor, here {target.name}. Write "
+                "x.data.copy_(value), or assign outside the compiled code."
+            )
+
+
+def _inline_checkpoints(graph: fx.GraphModule) -> None:
+    """Dynamo's checkpoint operator takes no tensor subclass that it does not know, so this stands in for it."""
+
+    def recomputed(body: Any, *args: Any, **options: Any) -> Any:
+        if not any(graph_ops.is_being_traced(held_by(x)) for x in leaves(args)):
+            return checkpoint(body, *args, use_reentrant=False)  # as with backend="eager"
+        with traceback.preserve_node_meta():  # a compiler ignores the function, and recomputes nodes with these tags
+            traceback.get_current_meta().update(recompute=CheckpointPolicy.PREFER_RECOMPUTE, ac_graph_id=next(_regions))
+            return body(*args)
+
+    for module in graph.modules():
+        if isinstance(module, fx.GraphModule):
+            for node in module.graph.find_nodes(op="call_function", target=torch_private.checkpoint_operator):
+                node.target, node.kwargs = recomputed, {}
+            module.recompile()

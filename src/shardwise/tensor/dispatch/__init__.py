@@ -1,0 +1,1 @@
+"""From a call on DTensors to a plan, and running that plan."""

@@ -1,0 +1,111 @@
+"""A call that the plan cache does not answer, or that a trace, `checked()` or `strict()` wants to see."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from shardwise.base import errors, torch_private
+from shardwise.base.arguments import Args, Kwargs, leaves, map_leaves, passing
+from shardwise.base.modes import state
+from shardwise.base.scope import Scope, scoped
+from shardwise.base.text import name_of
+from shardwise.tensor.core import rebinding
+from shardwise.tensor.dispatch import audit, bindings, plan_cache, planning
+from shardwise.tensor.dispatch.interception import Interception, NeedsWholeOperands
+from shardwise.tensor.dispatch.plan_cache import Entry, Lookup
+from shardwise.tensor.dtensor import DTensor
+
+
+@scoped(lambda call: audit.scope_of(call.function, call.operands))
+def run(call: Lookup) -> Any:
+    function, args, kwargs = call.function, call.args, call.kwargs
+    # 1. A hit that only a trace kept from running.
+    if call.entry is not None and not (state.checked or state.strict):
+        return _run_entry(call.entry, call)
+    # 2. Two arguments that plans do not take. The call is made without them.
+    if kwargs.get("out") is not None:
+        return _run_with_out(function, args, kwargs)
+    if kwargs.get("requires_grad"):
+        return function(*args, **{**kwargs, "requires_grad": False}).requires_grad_()
+    # 3. An operator is planned.
+    if isinstance(function, torch_private.OpOverload):
+        return _run_operator(call)
+    # 4. Any other function is taken apart into operators, which `torch.func` would not see.
+    if torch_private.are_functorch_transforms_active():
+        return _run_under_transform(function, args, kwargs)
+    return _run_function(call)
+
+
+@scoped(lambda entry, call: Scope(fallback=entry[1].is_fallback))
+def _run_entry(entry: Entry, call: Lookup) -> Any:
+    shortcut, plan = entry
+    if state.checked or state.strict:
+        return audit.run(call.function, shortcut, plan, call.operands, call.args, call.kwargs)
+    return shortcut(call.operands, call.args, call.kwargs)
+
+
+def _run_operator(call: Lookup) -> Any:
+    entry = call.entry
+    if entry is None:
+        plan = planning.plan(call.function, call.args, call.kwargs, call.operands)
+        entry = plan.bind(plan.function, passing(call.args, call.kwargs, len(call.operands))), plan
+        plan_cache.remember(call, entry, plan.any_floats)
+    return _run_entry(entry, call)
+
+
+def _run_function(call: Lookup) -> Any:
+    """If the function turns out to be exactly one operator, it enters the cache with that operator's plan."""
+    function, args, kwargs = call.function, call.args, call.kwargs
+    if only := bindings.predict(function, args, kwargs, len(call.operands)):
+        result = _run_operator(plan_cache.look_up(only.op, only.args, only.kwargs))
+    else:
+        try:
+            with Interception() as interception:  # each operator that it sees is a call on DTensors of its own
+                result = interception.call(function, args, kwargs)
+                only = interception.only_operator()
+        except NeedsWholeOperands:
+            return planning.run_whole(function, args, kwargs)
+        if only and type(result) is DTensor:
+            bindings.learn(function, args, kwargs, only)
+    if only:
+        bindings.remember(call, only, result)
+    return result
+
+
+def _run_under_transform(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    is_exact = not any(x.is_floating_point() or x.is_complex() for x in leaves((args, kwargs), DTensor))
+    if is_exact and name_of(function) == "custom_function_call":
+        # This is how a padding mask is indexed under `vmap`. It has no gradient to follow.
+        args, kwargs = map_leaves(DTensor.full_tensor, (args, kwargs), DTensor)
+        return function(*args, **kwargs)
+    raise errors.ShardwiseNotImplementedError(
+        f"{name_of(function)} got a DTensor from outside a torch.func transform such as vmap or grad, which "
+        "cannot follow it. Use a batch dim and torch.autograd.grad, or pass the transform full_tensor()."
+    )
+
+
+def _run_with_out(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """`out=` is the functional form, and then a copy."""
+    options = dict(kwargs)
+    out = options.pop("out")
+    if isinstance(function, torch_private.OpOverload):
+        function = function.overloadpacket
+    targets = leaves(out)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in leaves((args, kwargs))):
+        raise errors.ShardwiseRuntimeError(
+            f"{name_of(function)} with out= has no gradient, but an operand requires one. Leave out out=."
+        )
+    results = leaves(function(*args, **options))
+    for target, result in zip(targets, results):
+        if not torch.can_cast(result.dtype, target.dtype):
+            raise errors.ShardwiseRuntimeError(
+                f"The {result.dtype} result of {name_of(function)} can't be cast to out=, which is {target.dtype}."
+            )
+    for target, result in zip(targets, results):
+        if target.shape != result.shape and isinstance(target, DTensor) and isinstance(result, DTensor):
+            rebinding.become(target, result.to(target.dtype, copy=True))  # type: ignore[arg-type]
+        else:
+            (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)
+    return out

@@ -1,0 +1,270 @@
+"""From an operator and its operands to a plan: by its rule, else by its decomposition, else by gathering."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.base import torch_private
+from shardwise.base.arguments import Args, Kwargs, invoke, leaves, map_leaves, substitute
+from shardwise.base.dispatch_state import without_modes
+from shardwise.base.scope import Scope, scoped
+from shardwise.comm.mesh.device_mesh import DeviceMesh
+from shardwise.layout.layout import Layout
+from shardwise.reshard.cost import cost
+from shardwise.rules import registry
+from shardwise.rules.form import Call, Function, Misfit, Operand, Rule, Site
+from shardwise.rules.solver import Solution, solve
+from shardwise.tensor.core import aliasing, reading, rebinding
+from shardwise.tensor.core.meshes import common_mesh, layout_on
+from shardwise.tensor.core.spec import Spec
+from shardwise.tensor.dispatch import data_parallel, empties
+from shardwise.tensor.dispatch.interception import Interception, NeedsWholeOperands
+from shardwise.tensor.dispatch.plans import LocalPlan, Plan, ViewPlan, WritePlan
+from shardwise.tensor.dtensor import DTensor, wrap
+
+aten = torch.ops.aten
+_FIXED_SHAPE = ("linear", "matmul", "mm", "bmm", "cat", "sum", "mean", "scaled_dot_product_attention")
+_warned: set[Any] = set()
+
+
+class GatherWarning(UserWarning):
+    """An operator has no rule, so its operands were gathered on every rank."""
+
+
+class _Facts:
+    """What an operator's schema and tags say."""
+
+    def __init__(self, op: Any) -> None:
+        schema, name = torch_private.schema(op), op.overloadpacket.__name__
+        self.names = [argument.name for argument in schema.arguments]
+        self.defaults = {argument.name: argument.default_value for argument in schema.arguments}
+        self.written = [argument.name for argument in schema.arguments if argument.is_write]
+        aliases = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
+        self.may_view = (aliases and name not in ("to", "pin_memory")) or name == "_unsafe_view"
+        self.has_fixed_shape = torch.Tag.pointwise in op.tags or name in _FIXED_SHAPE
+        self.rebinds = torch.Tag.inplace_view in op.tags
+        self.returns_tensors = any("Tensor" in str(result.type) for result in schema.returns)
+        self.composite = torch_private.composite_kernel(op)
+
+
+_facts = functools.cache(_Facts)
+
+
+def plan(op: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Plan:
+    return without_modes(_plan, op, args, kwargs, tensors)
+
+
+def _plan(op: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Plan:
+    facts, specs = _facts(op), [x._spec for x in tensors if isinstance(x, DTensor)]
+    if op is aten.copy_.default and len(specs) == 2 and _apart(*specs):
+        return Plan(_copy_between_meshes)
+    if any(spec.batch_axes for spec in specs) and (per_rank := data_parallel.per_rank_form(op, args, kwargs)):
+        return Plan(per_rank)
+    mesh = common_mesh(specs, op)
+    operands = [_operand(x, mesh) for x in tensors]
+    replicated = all(operand.layout.is_replicated for operand in operands)
+    if facts.rebinds and (rebinder := _rebinder(op, replicated)):
+        return Plan(rebinder)
+    given, keywords = substitute((args, kwargs), operands)
+    call = Call(op, operands, {**facts.defaults, **dict(zip(facts.names, given)), **keywords})
+    if facts.may_view:
+        _view_on_meta(call, args, kwargs, tensors)
+    entry = registry.find(op)
+    asked = entry if entry and (entry.always or call.viewed or not replicated) else None
+    try:
+        found = asked.function(call) if asked else None
+        if isinstance(found, Rule):
+            return _ruled_plan(call, mesh, found)
+    except Misfit:
+        _raise_as_pytorch_would(op, args, kwargs, tensors)
+        return _gathering_plan(call, mesh, any_floats=False)
+    if found is not None:
+        return Plan(found)
+    if facts.composite and not replicated:
+        return Plan(functools.partial(decompose, op, facts.composite))
+    return _gathering_plan(call, mesh, any_floats=not (asked or call.viewed))  # a rule may take other floats
+
+
+def _operand(tensor: Tensor, mesh: DeviceMesh) -> Operand:
+    if isinstance(tensor, DTensor):
+        spec = tensor._spec
+        layout: Any = layout_on(spec, mesh)
+        return Operand(layout, spec.strides, spec.dtype, spec.device, spec.batch_axes, spec.is_shifted)
+    strides = tensor.stride() if tensor.layout is torch.strided else (0,) * tensor.ndim
+    return Operand(Layout.replicated(mesh.grid, tensor.shape), strides, tensor.dtype, tensor.device)
+
+
+def _meta(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, DTensor):
+        return tensor._spec.meta
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _view_on_meta(call: Call, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> None:
+    metas = list(map(_meta, tensors))
+    args, kwargs = substitute((args, kwargs), metas)
+    try:
+        call.viewed = leaves(torch_private.boxed(call.op)(*args, **kwargs))
+    except RuntimeError:
+        if len(tensors) == 1:
+            raise
+        call.is_view = True  # it depends on the values of another operand
+    else:
+        call.is_view = not call.viewed or torch_private.is_alias_of(call.viewed[0], metas[0])
+
+
+def _raise_as_pytorch_would(op: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> None:
+    """Finds out, without gathering anything, whether shapes that fit no rule are an error."""
+    if torch.Tag.pointwise in op.tags:
+        torch.broadcast_shapes(*(x.shape for x in tensors))
+    elif op.overloadpacket in (aten.matmul, aten.linear, aten.mm, aten.bmm):
+        args, kwargs = substitute((args, kwargs), map(_meta, tensors))
+        op(*args, **kwargs)
+
+
+def _ruled_plan(call: Call, mesh: DeviceMesh, rule: Rule) -> Plan:
+    if rule.then is None:
+        return _local_plan(call, mesh, rule)
+    first, then = _local_plan(call, mesh, rule), rule.then
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return then(first.run(first.function, invoke, leaves((args, kwargs)), args, kwargs), *args, **kwargs)
+
+    return Plan(run)
+
+
+def _local_plan(call: Call, mesh: DeviceMesh, rule: Rule) -> Plan:
+    operands = call.operands
+    targets = [
+        *leaves([call.arguments[name] for name in _facts(call.op).written], Operand),
+        *filter(None, rule.mutates),
+    ]
+    written = [operands.index(target) for target in targets]
+    in_place = targets and targets[0] not in rule.mutates
+    solution = solve(rule, operands, targets[0] if in_place else None)
+    kernel = _kernel(call, mesh, solution, written)
+    function = kernel or torch_private.boxed(call.op)
+    made: LocalPlan
+    if written:
+        made = WritePlan(function, mesh, operands, solution)
+        made.written = written
+    elif call.is_view:
+        made = ViewPlan(function, mesh, operands, solution)
+        made.viewed = call.viewed
+    else:
+        made = LocalPlan(function, mesh, operands, solution)
+    made.is_direct = kernel is None
+    made.is_fallback = not rule.operands and any(any(operand.layout.shardings) for operand in operands)
+    made.has_fixed_shape = _facts(call.op).has_fixed_shape
+    made.batch_axes = max([operand.batch_axes for operand in operands])
+    return made if mesh.coordinate is not None else empties.AbsentPlan(made, written)
+
+
+def _kernel(call: Call, mesh: DeviceMesh, solution: Solution, written: Sequence[int]) -> Function | None:
+    """What this rank runs in the operator's place, if anything."""
+    rule = solution.rule
+    if rule.takes_empty and rule.kernel is None:
+        return None
+    site = Site(mesh.grid, mesh.coordinate or (0,) * mesh.ndim, solution.sizes, solution.choice)
+    if not rule.takes_empty:
+        site.padded = empties.empty_labels(site)
+    kernel = rule.kernel(site) if rule.kernel else None
+    if not site.padded:
+        return kernel
+    return empties.padded(kernel or torch_private.boxed(call.op), site, solution, call.operands, written)
+
+
+def _gathering_plan(call: Call, mesh: DeviceMesh, any_floats: bool) -> Plan:
+    if _facts(call.op).returns_tensors:
+        _warn_of_gathering(call.op, call.operands)
+    return _local_plan(call, mesh, Rule({}, [()], any_floats=any_floats))  # names no dim, so all are gathered
+
+
+def _warn_of_gathering(op: Any, operands: Sequence[Operand | Spec]) -> None:
+    sharding = [x for x in operands if any(x.layout.shardings)]
+    if sharding and op not in _warned:
+        _warned.add(op)
+        size = sum(cost(x.layout, Layout.replicated(x.layout.mesh, x.shape)) * x.dtype.itemsize for x in sharding)
+        warnings.warn(
+            f"{op} has no sharding rule for these operands, so each rank gathers them, {size:,.0f} bytes, and "
+            "computes the whole result. shardwise.register_rule can give it a rule.",
+            GatherWarning,
+            stacklevel=1,
+        )
+
+
+def decompose(op: Any, kernel: Function, *args: Any, **kwargs: Any) -> Any:
+    """Runs PyTorch's own definition of `op`, with each operator in it planned in turn."""
+    device = leaves((args, kwargs), DTensor)[0].device.type
+    autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    casting = torch_private.autocast_kernel(op, device) if autocasts else None
+    try:
+        # Autocast's policy for `op` overrides those for its parts. Having cast, its kernel comes back here.
+        with torch.autocast(device, enabled=False) if casting else nullcontext(), Interception() as interception:
+            return interception.call(casting or kernel, args, kwargs)
+    except NeedsWholeOperands:
+        return run_whole(op, args, kwargs)
+
+
+@scoped(lambda *_: Scope(fallback=True))
+def run_whole(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Runs any function on the gathered operands. Its results are replicated, and its writes are copied back."""
+    tensors = leaves((args, kwargs), DTensor)
+    _warn_of_gathering(function, [x._spec for x in tensors])
+    copies = [torch.empty_like(x._spec.meta, device=x.device).copy_(reading.whole(x)) for x in tensors]
+    versions = list(map(aliasing.version_of, copies))
+    args, kwargs = substitute((args, kwargs), copies, DTensor)
+    result = function(*args, **kwargs)
+    originals = {id(copy): tensor for copy, tensor in zip(copies, tensors)}
+    for tensor, copy, version in zip(tensors, copies, versions):
+        if aliasing.version_of(copy) != version:
+            tensor.copy_(copy)
+    return map_leaves(
+        lambda x: originals[id(x)] if id(x) in originals else rebinding.as_replicated(x, tensors[0]._spec), result
+    )
+
+
+def _rebinder(op: Any, replicated: bool) -> Function | None:
+    """For operators such as `t_` and `resize_`, which change what a tensor is a view of."""
+    functional = registry.functional_form(op)
+
+    def view_in_place(x: DTensor, *args: Any, **kwargs: Any) -> DTensor:
+        rebinding.become(x, functional(x, *args, **kwargs))  # type: ignore[misc]
+        return x
+
+    def on_whole(x: DTensor, *args: Any, **kwargs: Any) -> DTensor:
+        if op is aten.resize_.default and tuple(args[0]) == x.shape:
+            return x
+        if isinstance(x, DTensor) and not x._layout.is_replicated:
+            rebinding.become(x, rebinding.as_replicated(reading.whole(x).clone(), x._spec))
+        return op(x, *map_leaves(reading.whole, args, DTensor), **kwargs)
+
+    if functional is not None and _facts(functional).may_view:
+        return view_in_place
+    return None if replicated else on_whole
+
+
+def _apart(target: Any, source: Any) -> bool:
+    """Whether a copy has to cross from one mesh or device to another."""
+    return layout_on(source, target.mesh.root) is None or (
+        source.device != target.device and source.mesh is not target.mesh
+    )
+
+
+def _copy_between_meshes(target: DTensor, source: DTensor, non_blocking: bool = False) -> Tensor:
+    source.expand(target.shape)  # raises unless it broadcasts
+    layout, skipped = target._layout, target.ndim - source.ndim
+    kept = [
+        sharding if have == want else ()
+        for sharding, have, want in zip(layout.shardings[skipped:], source.shape, layout.shape[skipped:])
+    ]
+    spec = target._spec.with_layout(Layout(layout.mesh, tuple(source.shape), tuple(kept)))
+    local = reading.conform(source, spec)
+    return target.copy_(wrap(local, spec.holding(local)))

@@ -1,0 +1,123 @@
+"""What the other folders may do with a DTensor, beyond its public methods. They touch no private attribute of it.
+
+| To | Call |
+|---|---|
+| know how it is laid out | `spec_of`, `layout_of`, `is_whole`, `is_mirrored` |
+| read its values | `local_of`, `relayout`, `conform`, `whole` |
+| write them | `with writing(x) as local`, or `exposed` if the write comes later |
+| notice that another has | `stamp_of` |
+| ask about its memory or its autograd leaf | `held_by` |
+| make one | `wrap` for new memory, `view_of` for another DTensor's, `wrap_exposed` for a plain tensor's |
+| change what a parameter is | `adopt`, `take_over`, `set_batch_axes` |
+
+A DTensor remembers moves that it has made, and a view may be a copy that follows its base: see `core/aliasing.py`.
+Both go stale on a write that nobody notes, which is why no function here hands out a local tensor for writing unseen.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from shardwise.layout.layout import Layout
+from shardwise.layout.mesh import Axes
+from shardwise.tensor.core import aliasing, reading
+from shardwise.tensor.core.aliasing import check_unchanged, version_of, view_of
+from shardwise.tensor.core.raw_memory import is_whole
+from shardwise.tensor.core.reading import conform, leaves_behind, relayout, whole
+from shardwise.tensor.core.rebinding import adopt, as_replicated, take_over
+from shardwise.tensor.core.spec import Spec
+from shardwise.tensor.dtensor import DTensor, held_by, wrap
+
+__all__ = [
+    "adopt",
+    "as_replicated",
+    "attributes_of",
+    "check_unchanged",
+    "conform",
+    "exposed",
+    "held_by",
+    "is_exposed",
+    "is_mirrored",
+    "is_whole",
+    "layout_of",
+    "leaves_behind",
+    "local_of",
+    "relayout",
+    "set_batch_axes",
+    "spec_of",
+    "stamp_of",
+    "take_over",
+    "version_of",
+    "view_of",
+    "whole",
+    "wrap",
+    "wrap_exposed",
+    "writing",
+]
+
+
+def spec_of(tensor: DTensor) -> Spec:
+    return tensor._spec
+
+
+def layout_of(tensor: DTensor) -> Layout:
+    return tensor._spec.layout
+
+
+def attributes_of(tensor: DTensor) -> dict[str, Any]:
+    """What users and `nn.Parameter` have set on the object."""
+    return tensor._attributes()
+
+
+def is_mirrored(tensor: Tensor) -> bool:
+    """Whether it is a view that needed communication, so that its local tensor is a copy."""
+    return isinstance(tensor, DTensor) and tensor._mirror is not None
+
+
+def local_of(tensor: Tensor) -> Tensor:
+    """This rank's shard, up to date and with its graph, to be read only. A plain tensor is its own."""
+    return reading.unwrap(tensor)
+
+
+@contextlib.contextmanager
+def writing(tensor: Tensor) -> Iterator[Tensor]:
+    """This rank's shard outside the graph, to be written inside the block. All ranks of the mesh enter it."""
+    if not isinstance(tensor, DTensor):
+        yield tensor.detach()
+        return
+    try:
+        yield reading.local_of(tensor).detach()
+    finally:
+        aliasing.note_write(tensor)
+
+
+def exposed(tensor: DTensor) -> Tensor:
+    """`local_of`, for code that keeps the shard and may write to it at any time. The tensor stops remembering moves."""
+    aliasing.cell_of(tensor).exposed = True
+    return reading.local_of(tensor)
+
+
+def wrap_exposed(local: Tensor, spec: Spec) -> DTensor:
+    """`wrap`, for a shard that other code still holds."""
+    tensor = wrap(local, spec)
+    aliasing.cell_of(tensor).exposed = True
+    return tensor
+
+
+def is_exposed(tensor: DTensor) -> bool:
+    """Whether it may be written without a change in its `stamp_of`."""
+    return aliasing.cell_of(tensor).exposed
+
+
+def stamp_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for as long as this rank has not written to the tensor or to a view of it."""
+    return aliasing.stamp_of(tensor) if isinstance(tensor, DTensor) else (version_of(tensor),)
+
+
+def set_batch_axes(tensor: DTensor, axes: Axes) -> None:
+    """See `Spec`."""
+    tensor._spec, tensor._grad_wrapper = tensor._spec.replace(batch_axes=axes), None

@@ -1,0 +1,9 @@
+"""The operators that need more than a rule's labels: masks, lists, random numbers and collectives.
+
+This is also the index of all rules. Importing a module registers its own, and no two may name one operator.
+"""
+
+import shardwise.rules as rules
+from shardwise.tensor.ops import attention, c10d, foreach, masks, random
+
+__all__ = ["attention", "c10d", "foreach", "masks", "random", "rules"]

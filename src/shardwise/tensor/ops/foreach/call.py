@@ -1,0 +1,205 @@
+"""One call of a list operator, and which of its positions can run together on the local tensors.
+
+Lists hold thousands of tensors, so what is done for each is done by `map`, and what follows from their specs is cached.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.base import torch_private
+from shardwise.base.arguments import Args, Kwargs, leaves
+from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.base.modes import state
+from shardwise.rules.form import Function, Operand
+from shardwise.rules.tools.shapes import memory_order
+from shardwise.tensor.core import reading
+from shardwise.tensor.core.spec import Spec, dense_strides
+from shardwise.tensor.dtensor import DTensor
+
+Specs = tuple[Spec | None, ...]  # of one list; None for a plain tensor
+
+
+class ListCall:
+    """
+    Attributes:
+        lists: Which arguments are lists of tensors. An empty one stands for an option that is off.
+        specs, locals: For each of those lists, the spec and the local tensor at each position.
+        apart: The positions that are left out of the joint call.
+    """
+
+    def __init__(self, name: str, function: Function, args: Args, kwargs: Kwargs) -> None:
+        self.name, self.function, self.args, self.kwargs = name, function, list(args), kwargs
+        self.in_place = name.endswith("_")
+        for keyword in sorted(kwargs, key=self.position_of):
+            if self.position_of(keyword) == len(self.args):
+                self.args.append(kwargs.pop(keyword))
+        if name.startswith("_foreach_addc") and isinstance(self.args[-1], Tensor):
+            self.args[-1] = self.args[-1].tolist()  # one number for each position
+        self._per_position = [i for i, arg in enumerate(self.args) if isinstance(arg, list | tuple) and arg]
+        self.lists = [i for i in self._per_position if isinstance(self.args[i][0], Tensor)]
+        lengths = [len(self.args[i]) for i in self._per_position]
+        if len(set(lengths)) != 1:
+            raise ShardwiseRuntimeError(f"The lists of {name} must be equally long, and their lengths are {lengths}.")
+        self.length = lengths[0]
+        self.apart: list[int] = []
+        self.tracked = torch.is_grad_enabled() and any(x.requires_grad for x in leaves((self.args, kwargs)))
+        self.specs: list[Specs] = []
+        self.locals: list[Sequence[Tensor]] = []
+        for column in [self.args[index] for index in self.lists]:
+            plain = type(column[0]) is not DTensor and DTensor not in map(type, column)
+            self.specs.append((None,) * self.length if plain else tuple(_each(column, "_spec")))
+            self.locals.append(column if plain else list(map(getattr, column, repeat("_local"), column)))
+
+    def position_of(self, keyword: str) -> int:
+        """Where an argument stands; -1 if it can only be named."""
+        return _positions(self.name).get(keyword, -1)
+
+    def misfits(self) -> frozenset[int]:
+        """The positions at which an elementwise kernel on the local tensors would not do."""
+        shared = self._shared_tensors()
+        if (
+            state.checked
+            or (self.tracked and any(x.requires_grad for x in shared))  # it needs a mark for each layout
+            or any(isinstance(x, DTensor) and x._spec.mesh.coordinate is None for x in shared)
+        ):
+            return frozenset(range(self.length))
+        kinds = [self.specs[0], *map(_specs_or_ndims, self.specs[1:], self.locals[1:])]
+        return _misfits(tuple(kinds), self.tracked, self.in_place) | self.mirrored()
+
+    def mirrored(self) -> set[int]:
+        """The positions of views that live in a copy of their base."""
+        found: set[int] = set()
+        for index, specs in zip(self.lists, self.specs):
+            column = self.args[index]
+            if any(specs) and any(_each(column, "_mirror")):
+                found.update(position for position, x in enumerate(column) if getattr(x, "_mirror", None))
+        return found
+
+    def positions_overlap(self) -> bool:
+        """Whether a tensor of the first list, or a view of it, stands at another position too."""
+        positions = defaultdict(set)
+        memories = [[id(getattr(x, "_cell", None) or x) for x in self.args[index]] for index in self.lists]
+        for column in memories:
+            for position, memory in enumerate(column):
+                positions[memory].add(position)
+        return any(len(positions[memory]) > 1 for memory in memories[0])
+
+    def strided(self) -> set[int]:
+        """The positions at which the local tensors are not dense in one order. They may differ by rank."""
+        found: set[int] = set()
+        for specs, local in zip(self.specs, self.locals):
+            if any(specs) and not all(map(Tensor.is_contiguous, local)):
+                found.update(position for position, x in enumerate(local) if specs[position] and not x.is_contiguous())
+        return {position for position in found if not self._channels_last(position)}
+
+    def _channels_last(self, position: int) -> bool:
+        shards = [local[position] for local in self.locals if local[position].ndim]
+        return all(shard.is_contiguous(memory_format=torch.channels_last) for shard in shards)
+
+    def set_apart(self, positions: Collection[int]) -> None:
+        self.apart = sorted(positions)
+
+    def pick(self, items: Any) -> Any:
+        """The items at the positions that run together."""
+        if not self.apart:
+            return items
+        skipped = set(self.apart)
+        return tuple([item for position, item in enumerate(items) if position not in skipped])
+
+    def run_together(self) -> Sequence[Tensor]:
+        if len(self.apart) == self.length:
+            return ()
+        args, kwargs = self.local_shared()
+        for index, local in zip(self.lists, self.locals):
+            args[index] = list(map(reading.unwrap, self.args[index])) if self.tracked else local
+        for index in self._per_position:
+            args[index] = self.pick(args[index])
+        return self.function(*args, **kwargs)
+
+    def note_writes(self, written: Iterable[int]) -> None:
+        """After `run_together`, for the lists that it wrote."""
+        for index in written:
+            # All that `aliasing.note_write` has to do where there is no mirror, without a call for each tensor.
+            for cell in filter(None, _each(self.pick(self.args[index]), "_cell")):
+                cell.writes += 1
+
+    def merge(self, together: list[Tensor], apart: list[Tensor]) -> tuple[Tensor, ...]:
+        """All results, in the order of their positions."""
+        for position, result in zip(self.apart, apart):
+            together.insert(position, result)
+        return tuple(together)
+
+    def arguments_at(self, position: int) -> list[Any]:
+        return [arg[position] if index in self._per_position else arg for index, arg in enumerate(self.args)]
+
+    def local_shared(self) -> tuple[list[Any], Kwargs]:
+        """The arguments, with the tensors that serve all positions (a scale, a learning rate) made plain."""
+
+        def plain(arg: Any) -> Any:
+            return reading.whole(arg) if isinstance(arg, DTensor) else arg
+
+        return list(map(plain, self.args)), {name: plain(arg) for name, arg in self.kwargs.items()}
+
+    def _shared_tensors(self) -> list[Tensor]:
+        return [arg for arg in (*self.args, *self.kwargs.values()) if isinstance(arg, Tensor)]
+
+
+def _each(tensors: Iterable[Tensor], attribute: str) -> Iterator[Any]:
+    """An attribute of each DTensor, and None for each plain tensor."""
+    return map(getattr, tensors, repeat(attribute), repeat(None))
+
+
+def _specs_or_ndims(specs: Specs, local: Sequence[Tensor]) -> tuple[Spec | int, ...]:
+    if not any(specs):
+        return tuple(map(Tensor.dim, local))
+    return specs if all(specs) else tuple([spec or x.ndim for spec, x in zip(specs, local)])  # type: ignore[return-value]
+
+
+@functools.cache
+def _positions(name: str) -> dict[str, int]:
+    packet = getattr(torch.ops.aten, name)
+    schemas = [torch_private.schema(getattr(packet, overload)) for overload in packet.overloads()]
+    return {arg.name: index for schema in schemas for index, arg in enumerate(schema.arguments) if not arg.kwarg_only}
+
+
+@functools.lru_cache(256)
+def _misfits(kinds: tuple[tuple[Any, ...], ...], tracked: bool, in_place: bool) -> frozenset[int]:
+    """`kinds` holds the specs of each list. A plain tensor is None in the first, and its ndim in the others."""
+
+    def fits(first: Spec | None, *others: Spec | int) -> bool:
+        if first is None:
+            return not any(isinstance(other, Spec) for other in others)
+        if first.layout.partial or first.layout.reduced or (first.mesh.coordinate is None and not in_place):
+            return False
+        return all(_alike(first, other) or (not tracked and _is_number(other, first)) for other in others)
+
+    return frozenset(position for position, row in enumerate(zip(*kinds)) if not fits(*row))
+
+
+def _alike(first: Spec, other: Spec | int) -> bool:
+    return isinstance(other, Spec) and other.mesh is first.mesh and other.layout == first.layout
+
+
+def _is_number(other: Spec | int, first: Spec) -> bool:
+    if isinstance(other, Spec):
+        return not other.ndim and other.mesh is first.mesh and other.layout.is_replicated
+    return other == 0
+
+
+@functools.lru_cache(256)
+def result_specs(specs: Specs, dtypes: tuple[torch.dtype, ...]) -> Specs:
+    """Of elementwise results, given those of the first operands."""
+
+    def dense(spec: Spec, dtype: torch.dtype) -> Spec:
+        order = memory_order([Operand(spec.layout, spec.strides, spec.dtype, spec.device)], spec.ndim)
+        return spec.replace(strides=dense_strides(spec.shape, order), dtype=dtype)
+
+    return tuple([spec and dense(spec, dtype) for spec, dtype in zip(specs, dtypes)])

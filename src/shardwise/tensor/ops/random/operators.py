@@ -1,0 +1,205 @@
+"""The operators that draw random numbers.
+
+Nearly all come down to filling a tensor, which needs no communication. Those that take more or fewer numbers
+depending on their operands' values, such as `poisson`, run on the gathered operands.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.base import torch_private
+from shardwise.base.arguments import leaves
+from shardwise.base.errors import ShardwiseNotImplementedError, ShardwiseRuntimeError
+from shardwise.comm.redistribute import graph_ops
+from shardwise.rules.form import Call, Function, Operand
+from shardwise.rules.pointwise import unchanged
+from shardwise.rules.registry import rule
+from shardwise.tensor.core.spec import Spec
+from shardwise.tensor.dispatch import planning
+from shardwise.tensor.dtensor import DTensor, held_by, wrap
+from shardwise.tensor.ops.random import counter, exact
+from shardwise.tensor.ops.random.stream import first_rank_stream, is_counter_based
+
+Generator = torch.Generator | None
+_CONTIGUOUS = torch.contiguous_format
+
+
+@rule(torch.Tag.nondeterministic_seeded, always=True)
+def on_whole_operands(call: Call) -> Function | None:
+    switches = [call.arguments.get(name, True) for name in ("dropout_p", "dropout", "train", "training")]
+    if not all(switches):
+        return None
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        first = leaves((args, kwargs), DTensor)[0]
+        if graph_ops.is_being_traced(first._local):
+            raise ShardwiseNotImplementedError(
+                f"{op} draws its random numbers on the gathered operands, which torch.compile cannot follow. "
+                "Call it from a function decorated with torch.compiler.disable."
+            )
+        with first_rank_stream(first.device_mesh, first.device, generator):
+            return planning.run_whole(op, args, kwargs)
+
+    op, generator = call.op, call.arguments.get("generator")
+    return run
+
+
+@rule(*exact.SEQUENTIAL, "exponential_", "bernoulli_.float", always=True)
+def filling(call: Call) -> Function:
+    op, name, given = call.op, call.op.overloadpacket.__name__, call.arguments
+    transform = counter.transform_for(name, given, call.self.dtype)
+
+    def fill(x: DTensor, *args: Any, **kwargs: Any) -> Tensor:
+        def draw(plain: Tensor) -> Tensor:
+            return op(plain, *args, **kwargs)
+
+        def shard(spec: Spec) -> Tensor:
+            if transform and is_counter_based():
+                draw(torch.empty(1, dtype=spec.dtype, device=spec.device))  # PyTorch checks the arguments
+                return counter.shard(spec, transform, given["generator"])
+            return exact.shard(spec, draw, name in exact.SEQUENTIAL)
+
+        return x if x.is_meta else x.copy_(_drawn(shard, x, x.dtype, given["generator"]))
+
+    return fill
+
+
+def _drawn(shard: Callable[[Spec], Tensor], like: DTensor, dtype: torch.dtype, generator: Generator) -> DTensor:
+    """What `piece` takes from the first rank's stream. In a compiled graph that is one operator, run at each call."""
+    spec = like._spec.replace(layout=like._layout.without_pending())
+
+    def draw(*_: Tensor) -> Tensor:
+        with first_rank_stream(spec.mesh, spec.device, generator):
+            return shard(spec)
+
+    if graph_ops.is_being_traced(like._local):
+        local = graph_ops.record(
+            "random", draw, draw, like._local.new_empty(0, dtype=dtype), spec.local_shape, spec.device
+        )
+    else:
+        local = draw()
+    return wrap(local, spec.holding(local))
+
+
+@rule("rand_like", "randn_like", "randint_like", always=True)
+def in_likeness(call: Call) -> Function | None:
+    name, low = call.op.overloadpacket.__name__, call.arguments.get("low", 0)
+    if isinstance(call.arguments.get("high"), Operand):
+        return on_whole_operands(call)
+
+    def run(x: DTensor, *bounds: int, generator: Generator = None, **options: Any) -> Tensor:
+        made = torch.empty_like(x, **options)
+        if name == "randint_like":
+            return made.random_(low, bounds[-1], generator=generator)
+        return (made.uniform_ if name == "rand_like" else made.normal_)(generator=generator)
+
+    return run
+
+
+@rule("bernoulli.default", "bernoulli.p", always=True)
+def coin_flips(call: Call) -> Function:
+    def run(x: DTensor, p: float | None = None, *, generator: Generator = None) -> Tensor:
+        made = torch.empty_like(x, memory_format=_CONTIGUOUS)
+        return _without_gradient(made.bernoulli_(x.detach() if p is None else p, generator=generator), x)
+
+    return run
+
+
+@rule("bernoulli_.Tensor", always=True)
+def weighted_coin_flips(call: Call) -> Function | None:
+    """The CPU's kernel compares one uniform number with each probability."""
+    gathered: Any = on_whole_operands(call)
+
+    def run(x: Tensor, p: Tensor, *, generator: Generator = None) -> Tensor:
+        if not (isinstance(x, DTensor) and p.is_floating_point() and (x.is_cpu or x.is_meta or is_counter_based())):
+            return gathered(x, p, generator=generator)
+        chances = p.detach().expand(x.shape)
+        _require((chances >= 0) & (chances <= 1), "bernoulli takes probabilities between 0 and 1.")
+        uniform = torch.empty_like(x, dtype=torch.promote_types(p.dtype, torch.float32)).uniform_(generator=generator)
+        return x.copy_(uniform < chances)
+
+    return run
+
+
+@rule("normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor", always=True)
+def scaled_normal(call: Call) -> Function | None:
+    if len({x.dtype for x in call.operands}) > 1 or not call.operands[0].dtype.is_floating_point:
+        return on_whole_operands(call)
+
+    def run(mean: Any, std: Any = 1.0, *, generator: Generator = None) -> Tensor:
+        with torch.no_grad():
+            shaped = functools.reduce(torch.add, map(torch.empty_like, leaves((mean, std))))
+            made = torch.empty_like(shaped, memory_format=_CONTIGUOUS)
+            if isinstance(std, Tensor):
+                _require(std >= 0, "normal expects all elements of std >= 0.0.")
+                made.normal_(generator=generator).mul_(std)
+            else:
+                made.normal_(0, std, generator=generator)
+            made.add_(mean)
+        return _without_gradient(made, *leaves((mean, std)))
+
+    return run
+
+
+def _require(condition: Tensor, message: str) -> None:
+    """Checks this rank's piece alone, as a kernel would."""
+    local = held_by(condition)
+    if not (local.is_meta or graph_ops.is_being_traced(local) or local.all()):
+        raise ShardwiseRuntimeError(message)
+
+
+def _without_gradient(sample: Tensor, *parameters: Tensor) -> Tensor:
+    """PyTorch keeps a sample in the graph of its distribution's parameters, and gives them a gradient of zero."""
+    for parameter in parameters:
+        if parameter.requires_grad and torch.is_grad_enabled():
+            sample = torch.where(torch.ones((), dtype=torch.bool, device=sample.device), sample, parameter)
+    return sample
+
+
+@rule("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", always=True)
+def dropout(call: Call) -> Function:
+    """PyTorch's own definition, which comes down to `bernoulli_` or `native_dropout`."""
+    if call.p == 0 or (not call.train and 0 <= call.p <= 1):
+        return unchanged
+    if call.op is torch.ops.aten.dropout.default and 0 < call.p < 1 and call.input.device.type == "cpu":
+        return _dropout_on_cpu
+    definition: Any = torch_private.composite_kernel(call.op)
+    return functools.partial(planning.decompose, call.op, definition)
+
+
+def _dropout_on_cpu(x: DTensor, p: float, train: bool) -> Tensor:
+    """The commonest case, spelled out: following PyTorch's definition takes several times as long on small tensors."""
+    return x * torch.ops.aten.empty_like.default(x).bernoulli_(1 - p).div_(1 - p)
+
+
+@rule("native_dropout", always=True)
+def fused_dropout(call: Call) -> Function:
+    def run(x: DTensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+        if train is False:
+            return x.clone(), torch.ones_like(x, dtype=torch.bool)
+        if is_counter_based() or x.is_meta:
+            kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
+        else:
+            mask = functools.partial(
+                exact.shard, draw=lambda plain: torch.native_dropout(plain, p, True)[1], sequential=False
+            )
+            kept = torch.empty_like(x, dtype=torch.bool).copy_(_drawn(mask, x, torch.bool, None))
+        return x * kept * (1 / (1 - p) if p < 1 else 0.0), kept
+
+    return run
+
+
+@rule("rrelu", "rrelu_with_noise", always=True)
+def randomized_relu(call: Call) -> Function | None:
+    """In training, only the negative elements draw a number. Otherwise the slope is the mean."""
+    if call.training or call.lower > call.upper:
+        call.arguments["training"] = True
+        return on_whole_operands(call)
+    slope, in_place = (call.lower + call.upper) / 2, call.op.overloadpacket.__name__.endswith("_")
+    return lambda x, *args, **kwargs: torch.nn.functional.leaky_relu(x, slope, in_place)

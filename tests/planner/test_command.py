@@ -1,0 +1,110 @@
+import json
+
+import pytest
+import torch
+
+from shardwise.launch.cli import main
+from shardwise.planner import configs
+
+SMALL = {
+    "model_type": "llama",
+    "note": "größe",
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "vocab_size": 64,
+}
+LLAMA_70B = {
+    "model_type": "llama",
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+
+
+def plan(model, mesh="dp=2,tp=2", *options):
+    return main(["plan", str(model), "--mesh", mesh, "--batch", "1024", "--length", "4096", *options])
+
+
+def test_two_layers_of_a_70b_model_on_1024_ranks(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B | {"num_hidden_layers": 2}))
+    assert plan(tmp_path, "DP=128, tp=8", "--layouts") == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert "3,812,663,296 parameters, on 1,024 ranks" in text and "dim 0 over tp and dp" in text
+    assert "parameters 14.9 MB" in text and "optimizer state 29.9 MB" in text  # 4 and 8 bytes each, over 1,024
+    assert "Guessed" not in text and "fallback" not in text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_encodings_and_line_ends(tmp_path, encoding):
+    path = tmp_path / "CONFIG.JSON"
+    path.write_bytes(json.dumps(SMALL, indent=1, ensure_ascii=False).replace("\n", "\r\n").encode(encoding))
+    assert configs.read(path) == SMALL
+
+
+WRONG_FILES = {
+    "is empty": b"",
+    "not JSON": b'{"model_type": "llama",',
+    "not text": json.dumps(SMALL, ensure_ascii=False).encode("latin-1"),
+    "larger than 4 MiB": b" " * (configs.MOST_BYTES + 1),
+    "nested more than 32": b"[" * 100_000,
+    "32 levels deep": b'{"model_type": "llama", "a": ' + b"[" * 40 + b"]" * 40 + b"}",
+    'names no "model_type"': b"[1]",
+    "Did you mean 'llama'": b'{"model_type": "Llama"}',
+    "never runs": b'{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}',
+    "no causal language model": b'{"model_type": "vit"}',
+    "The limit is 1,024": json.dumps(SMALL | {"num_hidden_layers": 10**9}).encode(),
+    "cannot build": json.dumps(SMALL | {"hidden_size": "wide"}).encode(),
+}
+
+
+@pytest.mark.parametrize("message", WRONG_FILES)
+def test_wrong_files(tmp_path, capsys, message):
+    (tmp_path / "config.json").write_bytes(WRONG_FILES[message])
+    assert plan(tmp_path) == 2
+    errors = capsys.readouterr().err
+    assert message in errors and "config.json" in errors
+
+
+def test_a_configurations_code_is_not_run(tmp_path):
+    (tmp_path / "own.py").write_text("raise SystemExit('ran')")
+    pointers = {"auto_map": {"AutoModelForCausalLM": "own.Model"}, "attn_implementation": "no such kernel"}
+    (tmp_path / "config.json").write_text(json.dumps(SMALL | pointers))
+    assert type(configs.hollow_language_model(str(tmp_path), torch.float32)).__name__ == "LlamaForCausalLM"
+
+
+def test_only_names_go_to_the_hub(tmp_path, monkeypatch, capsys):
+    def download(name, file):
+        asked.append((name, file))
+        if name != "maker/model":
+            raise OSError("not found")
+        return tmp_path / "cached"
+
+    asked = []
+    (tmp_path / "cached").write_text(json.dumps(SMALL))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.chdir(tmp_path)
+    assert configs.hollow_language_model("maker/model", torch.bfloat16).dtype is torch.bfloat16
+    assert plan("maker/other") == 2 and "no such model" in capsys.readouterr().err
+    for missing in "missing.json", "./missing", tmp_path:
+        assert plan(missing) == 2 and "No such file" in capsys.readouterr().err
+    assert asked == [("maker/model", "config.json"), ("maker/other", "config.json")]
+
+
+@pytest.mark.parametrize("mesh", ["", "8", "dp=0", "dp=x", "pp=2", "dp=2,dp=2", "dp=99999,tp=8"])
+def test_wrong_meshes(mesh, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        plan("unread.json", mesh)
+    assert "argument --mesh" in capsys.readouterr().err
+
+
+def test_experts_get_equal_shares_of_the_tokens(tmp_path, capsys):
+    experts = {"model_type": "mixtral", "num_key_value_heads": 2, "num_local_experts": 4, "num_experts_per_tok": 2}
+    (tmp_path / "config.json").write_text(json.dumps(SMALL | experts))
+    assert plan(tmp_path, "ep=4") == 0
+    sent = 1024 // 4 * 4096 * 2 * 3 // 4 * 16 * 2  # 3/4 of this rank's choices, as rows of 16 bfloat16
+    assert f"all_to_all 4 {4 * sent / 1e6:.1f} MB" in " ".join(capsys.readouterr().out.split())

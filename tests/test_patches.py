@@ -1,0 +1,26 @@
+import pkgutil
+import subprocess
+import sys
+
+import pytest
+
+from shardwise import patches
+
+PATCHES = patches.TORCH + patches.LIBRARIES + patches.LIGHTNING
+
+
+# `pytorch_lightning` is the same code as `lightning` under its older name.
+@pytest.mark.parametrize(
+    "patch",
+    [p for p in PATCHES if not p.target.startswith(("pytorch_l", "lightning_f"))],
+    ids=lambda patch: patch.target,
+)
+def test_the_pinned_library_has_the_target(patch):
+    assert pkgutil.resolve_name(patch.target).__code__.co_name == "patched"
+    assert callable(pkgutil.resolve_name(patch.wrapper))
+
+
+def test_importing_shardwise_loads_no_optional_package():
+    packages = {patch.target.partition(":")[0].partition(".")[0] for patch in PATCHES} - {"torch"}
+    script = f"import sys, shardwise; assert not {packages} & set(sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], check=True, capture_output=True).stdout == b""
