@@ -17,7 +17,7 @@ from shardwise.rules.form import Call, Dim, Function, Label, Misfit, Operand, Ru
 from shardwise.rules.registry import rule
 from shardwise.rules.tools import positions
 from shardwise.rules.tools.shapes import broadcast
-from shardwise.rules.tools.stages import relayout, whole_along
+from shardwise.rules.tools.stages import layout_of, relayout, whole_along
 
 aten = torch.ops.aten
 SUM, MEAN, MAX = range(3)  # the modes of `embedding_bag`
@@ -207,9 +207,10 @@ def _is_row_by_row(x: Operand, indices: Sequence[Operand | None], indexed: Index
 def _row_by_row(x: Any, indices: Sequence[Any]) -> Tensor:
     """The result stays cut by rows. As a sum it would become whole, and so would a B x T x T mask made from it."""
     picked: Any = aten.index.Tensor(whole_along(x, range(x.ndim)), indices)
-    if picked._layout.mesh != x._layout.mesh:
+    have, rows = layout_of(picked), layout_of(x)
+    if have is None or rows is None or have.mesh != rows.mesh:
         return picked
-    return relayout(picked, picked._layout.with_sharding(0, x._layout.shardings[0])).clone()
+    return relayout(picked, have.with_sharding(0, rows.shardings[0])).clone()
 
 
 def unravelled(index: Tensor, shape: Sequence[int]) -> list[Tensor]:

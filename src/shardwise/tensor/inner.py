@@ -25,7 +25,7 @@ from torch import Tensor
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Axes
 from shardwise.tensor.core import aliasing, reading
-from shardwise.tensor.core.aliasing import check_unchanged, version_of, view_of
+from shardwise.tensor.core.aliasing import check_unchanged, refuse_crossed_writes, version_of, view_of
 from shardwise.tensor.core.raw_memory import is_whole
 from shardwise.tensor.core.reading import conform, leaves_behind, relayout, whole
 from shardwise.tensor.core.rebinding import adopt, as_replicated, take_over
@@ -46,6 +46,7 @@ __all__ = [
     "layout_of",
     "leaves_behind",
     "local_of",
+    "refuse_crossed_writes",
     "relayout",
     "set_batch_axes",
     "spec_of",
@@ -80,7 +81,7 @@ def is_mirrored(tensor: Tensor) -> bool:
 
 def local_of(tensor: Tensor) -> Tensor:
     """This rank's shard, up to date and with its graph, to be read only. A plain tensor is its own."""
-    return reading.unwrap(tensor)
+    return reading.local_of(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 @contextlib.contextmanager

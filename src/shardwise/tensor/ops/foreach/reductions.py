@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardwise.base.modes import state
 from shardwise.comm.collectives.group import Group
+from shardwise.comm.mesh.device_mesh import MeshKey
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Axes
 from shardwise.tensor.core.spec import Spec
@@ -55,7 +56,7 @@ def reduce_each(call: ListCall) -> tuple[Tensor, ...]:
 
 def groups_across_shards(specs: Specs) -> list[Group]:
     """For each mesh, the ranks that hold other pieces than this one does."""
-    meshes: dict[int, list[Spec]] = {}
+    meshes: dict[MeshKey, list[Spec]] = {}
     for spec in dict.fromkeys(specs):
         if spec and spec.layout.sharded_axes and spec.mesh.coordinate is not None:
             meshes.setdefault(spec.mesh.key, []).append(spec)
@@ -69,7 +70,7 @@ def _sharded_axes(specs: Iterable[Spec]) -> Axes:
 @functools.lru_cache(64)
 def _sorted(specs: Specs) -> _Sorted:
     whole, apart = [], set()
-    sharding: dict[tuple[int, torch.dtype, torch.device], dict[int, Spec]] = {}
+    sharding: dict[tuple[MeshKey, torch.dtype, torch.device], dict[int, Spec]] = {}
     for position, spec in enumerate(specs):
         if spec and (spec.layout.partial or spec.mesh.coordinate is None or not spec.shape.numel()):
             apart.add(position)
