@@ -10,7 +10,7 @@ from torch import nn
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError, ShardwiseValueError
-from shardwise.fsdp import containers, unit_call, unsharded
+from shardwise.fsdp import casting, unit_call, unsharded
 from shardwise.fsdp.unit import Unit
 
 
@@ -167,7 +167,7 @@ def run_part(owner: Any, part: nn.Module, method: Callable[..., Any], /, *args: 
         return output
     # The caller goes on with the parameters as they rest, as in `head(backbone(x))`.
     resting = next((p.dtype for p in owner.parameters() if p.is_floating_point()), None)
-    return containers.cast(output, resting) if resting else output
+    return casting.cast(output, resting) if resting else output
 
 
 def enlist(module: Any, unit: Unit) -> None:

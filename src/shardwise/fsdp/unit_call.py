@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.fsdp import containers, graph, saved, slots, stand_ins
+from shardwise.base import containers, swapping
+from shardwise.fsdp import casting, graph, saved, stand_ins
 from shardwise.fsdp.schedule import in_backward, schedule
 from shardwise.fsdp.unit import Unit
 from shardwise.tensor.dtensor import DTensor
@@ -50,7 +51,7 @@ def _enter(stack: contextlib.ExitStack[Any], unit: Unit, module: nn.Module, args
     dtype = unit.precision.param_dtype if unit.precision.cast_forward_inputs else None
     device = unit.scheme.mesh.device if unit.is_root and unit.scheme.mesh.device_type != "cpu" else None
     if dtype or device:
-        args, kwargs = stack.enter_context(containers.cast_meanwhile((args, kwargs), dtype, device))
+        args, kwargs = stack.enter_context(casting.cast_meanwhile((args, kwargs), dtype, device))
     return visit, args, kwargs
 
 
@@ -98,12 +99,12 @@ class UnitCall:
             with torch.inference_mode(False), torch.enable_grad():
                 self._attach()
         self._stamps = list(map(stand_ins.stamp, self._stand_ins))
-        slots.lend((slot, self._stand_ins[index]) for slot, index in self._places)
+        swapping.swap_in((slot.owner, slot.name, self._stand_ins[index]) for slot, index in self._places)
         _lent[self] = None
         self.unit.users += 1
 
     def take_back(self) -> None:
-        slots.take_back((slot, self._stand_ins[index]) for slot, index in self._places)
+        swapping.swap_out((slot.owner, slot.name, self._stand_ins[index]) for slot, index in self._places)
         del _lent[self]
         self.unit.users -= 1
 
@@ -131,7 +132,7 @@ class UnitCall:
     def conclude(self, output: Any) -> Any:
         self.keep_edits(self.edited())
         if self.unit.precision.output_dtype:
-            output = containers.cast(output, self.unit.precision.output_dtype)
+            output = casting.cast(output, self.unit.precision.output_dtype)
         return self._gated(output) if self.members and not torch.is_inference_mode_enabled() else output
 
     def edited(self) -> list[int]:

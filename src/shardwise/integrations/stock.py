@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwise.base import memory, torch_private
+from shardwise.base.containers import tensors_in
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseValueError
 from shardwise.base.memory import HOST
 from shardwise.base.text import name_ranks, show_type
@@ -23,7 +24,6 @@ from shardwise.checkpoint.huggingface import one_writer
 from shardwise.checkpoint.state import objects
 from shardwise.comm.collectives import agreement
 from shardwise.comm.collectives.group import group_of
-from shardwise.fsdp.containers import tensors_in
 from shardwise.integrations.classes import adapt
 from shardwise.integrations.pretrained import writes_shards
 from shardwise.tensor.dtensor import DTensor

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from shardwise.base import torch_private
+from shardwise.base.swapping import Swap, swap_in, swap_out
 from shardwise.comm.job.caller import remember_site
 from shardwise.comm.mesh.device_mesh import DeviceMesh, MeshKey
 from shardwise.comm.redistribute.moves import Move, between
@@ -53,30 +54,26 @@ class Bucket:
 
     def __init__(self, module: nn.Module, slots: Sequence[Slot], mesh: DeviceMesh) -> None:
         self.slots, self.mesh = slots, mesh
-        self._lent: list[list[tuple[dict[str, Any], str, DTensor]]] = []  # for each forward in progress
-        module.register_forward_pre_hook(self._lend)
-        module.register_forward_hook(self._restore, prepend=True, always_call=True)
+        self._swaps: list[list[Swap]] = []  # for each forward in progress
+        module.register_forward_pre_hook(self._swap_in)
+        module.register_forward_hook(self._swap_out, prepend=True, always_call=True)
 
-    def _lend(self, module: nn.Module, args: Any) -> None:
+    def _swap_in(self, module: nn.Module, args: Any) -> None:
         if is_dynamo_compiling():  # the compiled graph sums each gradient where it is made
             return
-        lent: list[tuple[dict[str, Any], str, DTensor]] = []
-        self._lent.append(lent)
+        swaps: list[Swap] = []
+        self._swaps.append(swaps)
         if not torch.is_grad_enabled():
             return
-        for owner, name in self.slots:
-            table = torch_private.parameters_of(owner)
-            if self._takes(table.get(name)):
-                lent.append((table, name, table[name]))
-        aliases = _reduced_aliases(list({id(parameter): parameter for *_, parameter in lent}.values()), self.mesh)
-        for table, name, parameter in lent:
-            table[name] = aliases[id(parameter)]
+        shown = [(owner, name, torch_private.parameters_of(owner).get(name)) for owner, name in self.slots]
+        taken: list[Any] = [entry for entry in shown if self._takes(entry[2])]
+        aliases = _reduced_aliases(list({id(parameter): parameter for *_, parameter in taken}.values()), self.mesh)
+        swaps += [(owner, name, aliases[id(parameter)]) for owner, name, parameter in taken]
+        swap_in(swaps)
 
-    def _restore(self, module: nn.Module, args: Any, output: Any) -> None:
-        if is_dynamo_compiling():
-            return
-        for table, name, parameter in self._lent.pop() if self._lent else ():
-            table[name] = parameter
+    def _swap_out(self, module: nn.Module, args: Any, output: Any) -> None:
+        if not is_dynamo_compiling() and self._swaps:
+            swap_out(self._swaps.pop())
 
     def _takes(self, parameter: Any) -> bool:
         if not isinstance(parameter, DTensor) or not parameter.requires_grad or any(layout_of(parameter).shardings):

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.base.swapping import is_swapped
 from shardwise.checkpoint.state.optimizers import is_number
-from shardwise.fsdp import slots
 from shardwise.fsdp.sharding import resting_device
 from shardwise.layout.layout import Layout
 from shardwise.layout.sharding import WHOLE
@@ -58,7 +58,7 @@ def assign_in_place(original: Original, module: nn.Module, *args: Any, **kwargs:
     original(module, *args, **kwargs)
     for table, name, old in before:
         new = table.get(name)
-        is_ours = isinstance(old, DTensor) or slots.is_lent(module, name)  # a plain one, while a unit is unsharded
+        is_ours = isinstance(old, DTensor) or is_swapped(module, name)  # a plain one, while a unit is unsharded
         if not is_ours or new is old or new is None or old is None or new.shape != old.shape:
             continue
         if isinstance(old, DTensor):

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardwise.base.containers import tensors_in
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseValueError
-from shardwise.fsdp.containers import tensors_in
 from shardwise.integrations.stock import refuse_to_save_shards
 from shardwise.integrations.strategies import folders
 from shardwise.tensor.dtensor import DTensor

@@ -25,9 +25,9 @@ import torch
 from torch import Tensor
 
 from shardwise.base import memory
+from shardwise.base.containers import replace_tensors, tensors_in
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.text import name_ranks
-from shardwise.fsdp.containers import replace_tensors, tensors_in
 from shardwise.layout.placements import Replicate, Shard
 from shardwise.models.data.batches import BatchLayout
 from shardwise.tensor.dtensor import DTensor

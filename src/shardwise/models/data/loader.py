@@ -17,9 +17,9 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from shardwise.base import memory
+from shardwise.base.containers import replace_tensors
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
 from shardwise.base.memory import HOST
-from shardwise.fsdp.containers import replace_tensors
 from shardwise.layout import sharding as shardings
 from shardwise.models.data.batches import BatchLayout, batch_layout, whole_batches
 from shardwise.models.data.collation import Collation, Part, generators_restored
