@@ -1,18 +1,33 @@
-"""Old names of modules, which users' pickles and programs still hold."""
+"""Old names of modules and of what they hold, which users' pickles and programs still use.
+
+`torch.save` of a whole module names each function in its hooks and each class in its attributes, private ones too.
+tests/tensor/test_pickling.py opens such files.
+"""
 
 import importlib
 import sys
 
-_NOW = {
+_MODULES = {
     "shardwise.comm.device_mesh": "shardwise.comm.mesh.device_mesh",  # in a pickled mesh
     "shardwise.layout.cut": "shardwise.layout.sharding",  # in a pickled CustomShard
     "shardwise.plan": "shardwise.reshard",  # the manual imported the planner from here
     "shardwise.plan.planner": "shardwise.reshard.planner",
 }
 
+_NAMES = {
+    "shardwise.parallel.styles._with_cut_features": "shardwise.parallel.styles._with_sharded_features",
+}
+
 
 def keep_old_names() -> None:
-    for old, new in _NOW.items():
-        package, _, name = old.rpartition(".")
-        module = sys.modules[old] = importlib.import_module(new)
-        setattr(sys.modules[package], name, module)
+    for old, new in _MODULES.items():
+        sys.modules[old] = importlib.import_module(new)
+        _alias(old, sys.modules[old])
+    for old, new in _NAMES.items():
+        module, _, name = new.rpartition(".")
+        _alias(old, getattr(importlib.import_module(module), name))
+
+
+def _alias(old: str, value: object) -> None:
+    module, _, name = old.rpartition(".")
+    setattr(sys.modules[module], name, value)
