@@ -3,13 +3,18 @@ BIN := .venv/bin
 READY := .venv/.ready
 unexport PYTHONDONTWRITEBYTECODE  # the tests start many interpreters
 
-.PHONY: test test-all lint demo bench docs check-install test-torch-versions
+.PHONY: test test-quick lint demo bench docs check-install test-torch-versions
 
 test: lint
-	$(BIN)/pytest -m "not slow"
-
-test-all: lint
 	$(BIN)/pytest
+
+# The core, in under two minutes. Run the tests of the folder that you are changing too.
+QUICK := base layout debug parallel fsdp tensor/core/test_aliasing.py tensor/autograd tensor/dispatch \
+	tensor/api/test_local.py tensor/test_dtensor.py tensor/test_training.py rules/test_sweep.py \
+	checkpoint/format/test_format.py test_architecture.py test_released_api.py
+
+test-quick: $(READY)
+	$(BIN)/pytest -m "not slow" $(addprefix tests/,$(QUICK))
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -42,7 +42,7 @@ def test_it_prints_plain_text_to_a_file_and_without_rich(capsys, monkeypatch):
         "0:2            [0,1]",
         "2:4            [2,3]",
         "4:5            [4,5]",
-        "dp cuts dim 0: Shard(0)",
+        "dp shards dim 0: Shard(0)",
         "tp holds copies: Replicate()",
         "Each block names its ranks. A rank holds 0 B to 24 B of 60 B.",
         "Empty on ranks 6,7.",

@@ -74,7 +74,7 @@ def test_a_configurations_code_is_not_run(tmp_path):
     (tmp_path / "own.py").write_text("raise SystemExit('ran')")
     pointers = {"auto_map": {"AutoModelForCausalLM": "own.Model"}, "attn_implementation": "no such kernel"}
     (tmp_path / "config.json").write_text(json.dumps(SMALL | pointers))
-    assert type(configs.hollow_language_model(str(tmp_path), torch.float32)).__name__ == "LlamaForCausalLM"
+    assert type(configs.meta_language_model(str(tmp_path), torch.float32)).__name__ == "LlamaForCausalLM"
 
 
 def test_only_names_go_to_the_hub(tmp_path, monkeypatch, capsys):
@@ -88,7 +88,7 @@ def test_only_names_go_to_the_hub(tmp_path, monkeypatch, capsys):
     (tmp_path / "cached").write_text(json.dumps(SMALL))
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     monkeypatch.chdir(tmp_path)
-    assert configs.hollow_language_model("maker/model", torch.bfloat16).dtype is torch.bfloat16
+    assert configs.meta_language_model("maker/model", torch.bfloat16).dtype is torch.bfloat16
     assert plan("maker/other") == 2 and "no such model" in capsys.readouterr().err
     for missing in "missing.json", "./missing", tmp_path:
         assert plan(missing) == 2 and "No such file" in capsys.readouterr().err

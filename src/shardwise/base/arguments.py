@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise.base import torch_private
+from shardwise.base.schema import schema_of
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -90,6 +90,6 @@ def _invoke_listed(function: Any, tensors: list[Tensor], args: Args, kwargs: Kwa
 
 def written_by(op: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
     """The tensors that the operator's schema says it writes."""
-    declared = torch_private.schema(op).arguments
-    given = {argument.name: value for argument, value in zip(declared, args)} | kwargs
-    return leaves([given.get(argument.name) for argument in declared if argument.is_write])
+    schema = schema_of(op)
+    given = schema.by_name(args, kwargs)
+    return leaves([given[name] for name in schema.written])

@@ -14,7 +14,7 @@ MOST_BANDS = 8
 
 
 class Band(NamedTuple):
-    """Indices of one dim that the same ranks hold. `place` is theirs along the axes that cut the dim."""
+    """Indices of one dim that the same ranks hold. `place` is theirs along the axes that sharding the dim."""
 
     start: int
     stop: int
@@ -41,7 +41,7 @@ class Grid(NamedTuple):
 
 
 def grid_of(layout: Layout) -> Grid:
-    """Of a tensor with more than two dims it shows the first two that are cut, or else the last ones."""
+    """Of a tensor with more than two dims it shows the first two that are sharded, or else the last ones."""
     dims = range(len(layout.shape))
     shown = sorted(
         [*(dim for dim in dims if layout.shardings[dim]), *(d for d in dims[::-1] if not layout.shardings[d])][:2]

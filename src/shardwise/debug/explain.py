@@ -127,14 +127,16 @@ def _roles(spec: Spec) -> Iterator[str]:
     layout = spec.layout
     roles = {axis: f"holds the terms of a pending {op}" for axis, op in layout.partial}
     roles |= {
-        axis: f"cuts dim {dim}" for dim, sharding in enumerate(layout.shardings) for axis in shardings.axes_of(sharding)
+        axis: f"shards dim {dim}"
+        for dim, sharding in enumerate(layout.shardings)
+        for axis in shardings.axes_of(sharding)
     }
     for axis, (name, placement) in enumerate(zip(spec.mesh.axis_names, spec.placements)):
         yield f"{name} {roles.get(axis, 'holds copies')}: {_short(placement)}"
 
 
 def _short(placement: Placement) -> str:
-    """Without the runs of a custom cut, which the picture shows."""
+    """Without the runs of a custom sharding, which the picture shows."""
     return f"{type(placement).__name__}({placement.dim})" if isinstance(placement, Shard) else repr(placement)
 
 

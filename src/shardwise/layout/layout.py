@@ -21,9 +21,9 @@ class Layout(NamedTuple):
 
         state        the ranks along the axis hold             its gradient is
         replicated   the same values                           replicated
-        cut          different parts of one dim                cut alike
-        partial      terms of a reduction that is still owed   marked
-        marked       the same values, for different work       a partial sum
+        sharded      different parts of one dim                sharded alike
+        partial      terms of a reduction that is still owed   reduced
+        reduced      the same values, for different work       a partial sum
     """
 
     mesh: Mesh
@@ -75,7 +75,7 @@ class Layout(NamedTuple):
         return Layout(self.mesh, self.shape, self.shardings, summed_over(self.reduced), self.partial_axes)
 
     def without_pending(self) -> Layout:
-        """The same cuts, replicated on every other axis."""
+        """The same shardings, replicated on every other axis."""
         return Layout(self.mesh, self.shape, self.shardings)
 
     def with_sharding(self, dim: int, sharding: DimSharding) -> Layout:

@@ -38,7 +38,7 @@ class Replicate(Placement):
 
 @dataclass(frozen=True)
 class Shard(Placement):
-    """The ranks along the axis hold the pieces of `torch.chunk` on `dim`, empty at the end if need be."""
+    """The ranks along the axis hold the shards of `torch.chunk` on `dim`, empty at the end if need be."""
 
     dim: int
 
@@ -49,7 +49,7 @@ class Shard(Placement):
 
     @staticmethod
     def local_shard_size_and_offset(curr_local_size: int, num_chunks: int, rank: int) -> tuple[int, int]:
-        """The length and start of piece `rank` in the default cut. An empty piece starts at the end."""
+        """The length and start of shard `rank` in the default sharding. An empty shard starts at the end."""
         step = -(-curr_local_size // num_chunks)
         start = min(rank * step, curr_local_size)
         return min(step, curr_local_size - start), start
@@ -57,14 +57,14 @@ class Shard(Placement):
 
 @dataclass(frozen=True)
 class CustomShard(Shard):
-    """A dim that is cut otherwise than `Shard` would cut it. Pass it back to get the same cut."""
+    """A dim that is sharded otherwise than `Shard` would. Pass it back to get the same sharding."""
 
     cut: DimSharding
 
     @staticmethod
     def local_shard_size_and_offset(curr_local_size: int, num_chunks: int, rank: int) -> tuple[int, int]:
         raise ShardwiseValueError(
-            "local_shard_size_and_offset describes the default cut, which a CustomShard is not. Use "
+            "local_shard_size_and_offset describes the default sharding, which a CustomShard is not. Use "
             "shardwise.compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)."
         )
 
@@ -151,7 +151,7 @@ def _fitted(custom: CustomShard, size: int, mesh: Mesh, axes: Axes) -> DimShardi
     if not fits:
         raise ShardwiseValueError(
             f"{custom} was made for another tensor or mesh: it does not fit a dim of size {size} over axes {axes} "
-            f"of a mesh with shape {mesh.shape}. Use Shard({custom.dim}) for the default cut."
+            f"of a mesh with shape {mesh.shape}. Use Shard({custom.dim}) for the default sharding."
         )
     return custom.cut
 

@@ -1,16 +1,16 @@
-"""How one tensor dim is cut over mesh axes, and what views do to that.
+"""How one tensor dim is sharded over mesh axes, and what views do to that.
 
-A dim is a list of factors, outermost first, as a number is a list of digits. Each factor is cut over
+A dim is a list of factors, outermost first, as a number is a list of digits. Each factor is sharded over
 its own mesh axes, or not at all. On two ranks:
 
     10 rows                       [10 over axis 0: 0..5 | 5..10]
     9 heads of 64, flattened      [576 over axis 0: 0..320 | 320..576]
-    fused gate and up, 2 x 8      [2 uncut][8 over axis 0: 0..4 | 4..8]
+    fused gate and up, 2 x 8      [2 unsharded][8 over axis 0: 0..4 | 4..8]
 
 Invariants:
 - A whole dim has no factors: `()`. Otherwise the sizes multiply to the dim's size.
-- Only the first factor may be uncut; `join` folds any other into the factor before it.
-- A factor's pieces partition its range, and a rank stores its indices in ascending order.
+- Only the first factor may be unsharded; `join` folds any other into the factor before it.
+- A factor's shards partition its range, and a rank stores its indices in ascending order.
 """
 
 from __future__ import annotations
@@ -40,14 +40,14 @@ WHOLE: DimSharding = ()
 
 
 def from_sizes(sizes: Sequence[int], axes: Axes) -> DimSharding:
-    """Consecutive pieces of the given lengths."""
+    """Consecutive shards of the given lengths."""
     bounds = [0, *itertools.accumulate(sizes)]
     return (Factor(bounds[-1], axes, tuple(itertools.starmap(runs.span, itertools.pairwise(bounds)))),)
 
 
 @functools.lru_cache(4096)
 def chunked(size: int, mesh: Mesh, axes: Axes) -> DimSharding:
-    """The default cut: `torch.chunk` over each axis in turn. 10 over 2x2 is 3, 2, 3, 2."""
+    """The default sharding: `torch.chunk` over each axis in turn. 10 over 2x2 is 3, 2, 3, 2."""
     if not axes:
         return WHOLE
     sizes = [size]
@@ -60,7 +60,7 @@ def chunked(size: int, mesh: Mesh, axes: Axes) -> DimSharding:
 
 @functools.lru_cache(1024)
 def zigzag(length: int, ranks: int, axis: int) -> DimSharding:
-    """A cut that gives all ranks equal causal work: each has an early stretch and the late one that mirrors it.
+    """A sharding that gives all ranks equal causal work: each has an early stretch and the late one that mirrors it.
 
     stretch   0 1 2 3 4 5
     rank      0 1 2 2 1 0
@@ -94,12 +94,12 @@ def local_size(sharding: DimSharding, size: int, mesh: Mesh, coordinate: Coordin
 
 
 def as_one_factor(sharding: DimSharding) -> Factor:
-    """The same cut with every run spelled out."""
+    """The same sharding with every run spelled out."""
     return functools.reduce(_merge, sharding)
 
 
 def join(parts: Iterable[tuple[DimSharding, int]]) -> DimSharding:
-    """The cut of several dims, given as (cut, size), flattened into one."""
+    """The sharding of several dims, given as (sharding, size), flattened into one."""
     factors: list[Factor] = []
     for sharding, size in parts:
         for factor in sharding or (Factor(size),):
@@ -111,7 +111,7 @@ def join(parts: Iterable[tuple[DimSharding, int]]) -> DimSharding:
 
 
 def split(sharding: DimSharding, sizes: Sequence[int]) -> list[DimSharding] | None:
-    """The cuts of a dim unflattened into `sizes`, or None if its pieces are no blocks of that shape."""
+    """The shardings of a dim unflattened into `sizes`, or None if its shards are no blocks of that shape."""
     if not sharding:
         return [WHOLE] * len(sizes)
     if 0 in sizes:
@@ -134,7 +134,7 @@ def split(sharding: DimSharding, sizes: Sequence[int]) -> list[DimSharding] | No
 
 
 def sliced(sharding: DimSharding, start: int, stop: int, step: int = 1) -> DimSharding | None:
-    """The cut of `x[start:stop:step]`, or None if some rank's part of it is no slice of its piece."""
+    """The sharding of `x[start:stop:step]`, or None if some rank's part of it is no slice of its shard."""
     factor = as_one_factor(sharding)
     if step > 1 and any(len(shard) > 1 for shard in factor.shards):
         return None
@@ -148,7 +148,7 @@ def sliced(sharding: DimSharding, start: int, stop: int, step: int = 1) -> DimSh
 
 @functools.lru_cache(4096)
 def subdivided(sharding: DimSharding, size: int, mesh: Mesh, axes: Axes) -> DimSharding:
-    """Each piece of `cut` chunked again over further axes, as FSDP does to a tensor-parallel shard."""
+    """Each shard of `sharding` chunked again over further axes, as FSDP does to a tensor-parallel shard."""
     if not sharding:
         return chunked(size, mesh, axes)
     factor = as_one_factor(sharding)
@@ -161,7 +161,7 @@ def subdivided(sharding: DimSharding, size: int, mesh: Mesh, axes: Axes) -> DimS
 
 
 def _take(shard: Runs, positions: Runs) -> Runs:
-    """The indices that stand at `positions` within `piece`."""
+    """The indices that stand at `positions` within `shard`."""
     taken, offset = [], 0
     for start, stop in shard:
         here = runs.intersect(positions, ((offset, offset + stop - start),))
@@ -180,7 +180,7 @@ def _merge(outer: Factor, inner: Factor) -> Factor:
 
 
 def _split_factor(factor: Factor, inner: int) -> tuple[Factor, Factor] | None:
-    """`factor` as two, of which one carries the cut: each piece is whole rows, or the same columns of every row."""
+    """`factor` as two, of which one is sharded: each shard is whole rows, or the same columns of every row."""
     outer, remainder = divmod(factor.size, inner)
     if remainder:
         return None

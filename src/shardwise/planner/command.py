@@ -34,7 +34,7 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "--precision", choices=_PRECISIONS, default="mixed", help="mixed (the default) is float32 weights in bfloat16"
     )
-    parser.add_argument("--sequence-parallel", action="store_true", help="cut activations along the sequence over tp")
+    parser.add_argument("--sequence-parallel", action="store_true", help="shard activations along the sequence over tp")
     parser.add_argument("--activation-checkpointing", action="store_true", help="recompute each block in backward")
     parser.add_argument("--layouts", action="store_true", help="also list the layout of each parameter")
     parser.set_defaults(handler=_run)
@@ -62,7 +62,7 @@ def _mesh(text: str) -> dict[str, int]:
 
 def _run(options: argparse.Namespace) -> int:
     stored, computed = _PRECISIONS[options.precision]
-    model: Any = configs.hollow_language_model(options.model, stored).train()
+    model: Any = configs.meta_language_model(options.model, stored).train()
     mesh = init_device_mesh("meta", tuple(options.mesh.values()), mesh_dim_names=tuple(options.mesh))
     print(
         f"{type(model).__name__}, {counted(sum(p.numel() for p in model.parameters()), 'parameter')}, on "

@@ -22,7 +22,7 @@ _FILE = "config.json"
 _LAYER_COUNT = re.compile(r"(\w+_)?layers|n_layer|num_blocks|depth")
 
 
-def hollow_language_model(source: str, dtype: torch.dtype) -> nn.Module:
+def meta_language_model(source: str, dtype: torch.dtype) -> nn.Module:
     """Only architectures that Transformers itself ships: code that a configuration points to is never run."""
     path = _locate(source)
     fields = read(path)

@@ -75,16 +75,16 @@ def dry_run(model: nn.Module, optimizer: Optimizer | None = None) -> Iterator[Dr
     """
     _check(model, optimizer)
     step = _Step(model, optimizer)
-    hollow = MetaMode(step.allocated)
+    meta_mode = MetaMode(step.allocated)
     with contextlib.ExitStack() as stack:
         if optimizer is not None:
             stack.enter_context(optimizer.register_step_pre_hook(step.begin_update))
             stack.enter_context(optimizer.register_step_post_hook(step.end_update))
-        with trace() as collectives, accelerator_kernels(), hollow:
+        with trace() as collectives, accelerator_kernels(), meta_mode:
             yield (run := DryRun(collectives))
     step.take_stock()
     run.memory, run.memory_at_peak = step.ledger.totals()
-    run.guesses = dict(hollow.guesses)
+    run.guesses = dict(meta_mode.guesses)
 
 
 def _check(model: nn.Module, optimizer: Optimizer | None) -> None:

@@ -18,6 +18,7 @@ from torch import Tensor
 from shardwise.base import torch_private
 from shardwise.base.arguments import Args, Kwargs, leaves, map_leaves
 from shardwise.base.errors import ShardwiseNotImplementedError
+from shardwise.base.schema import schema_of
 from shardwise.base.scope import Role, role_of
 from shardwise.comm.job.caller import user_line
 from shardwise.tensor.dtensor import DTensor
@@ -121,8 +122,7 @@ class _Outline:
 @functools.cache
 def _can_repeat(op: Any) -> bool:
     """Whether the operator leaves the shapes of its operands alone."""
-    has_out = any(argument.is_out for argument in torch_private.schema(op).arguments)
-    return op.namespace == "aten" and not (op.is_view or has_out or torch.Tag.inplace_view in op.tags)
+    return op.namespace == "aten" and not (op.is_view or schema_of(op).has_out or schema_of(op).rebinds)
 
 
 def _is_fresh(result: Tensor, operands: list[Tensor]) -> bool:
@@ -161,7 +161,7 @@ class _Values:
                 for tensor, twin in zip(made, leaves(twins)):
                     self._twins[id(tensor)] = twin, weakref.ref(tensor, functools.partial(self._forget, id(tensor)))
                 return
-        if not op.is_view and torch_private.schema(op).is_mutable:
+        if not op.is_view and schema_of(op).written:
             self._spoiled.update(x.untyped_storage() for x in made if not x.is_floating_point())
 
     def _forget(self, key: int, _: object) -> None:

@@ -69,7 +69,7 @@ def lacking(source: Layout, target: Layout) -> Iterator[int]:
 
 
 def nests(inner: DimSharding, outer: DimSharding, size: int, mesh: Mesh) -> bool:
-    """Whether `inner` only divides the pieces of `outer` further, so that each rank holds a part of what it held."""
+    """Whether `inner` only divides the shards of `outer` further, so that each rank holds a part of what it held."""
     if not outer or inner == outer:
         return True
     if not set(shardings.axes_of(outer)) <= set(shardings.axes_of(inner)):
@@ -94,7 +94,7 @@ def _shard_indices(mesh: Mesh, axes: Axes) -> list[int]:
 def aligned(source: Layout, target: Layout) -> tuple[Layout, Layout]:
     """Two layouts of one tensor, viewed so that each dim is one factor and each axis in use has several ranks.
 
-    A flattened [100000 uncut][8 cut] is 100,000 runs as one dim, and one run in each of two.
+    A flattened [100000 unsharded][8 sharded] is 100,000 runs as one dim, and one run in each of two.
     The local tensors take the same view, since a rank stores its indices in ascending order.
     """
     source, target = _without_unit_axes(source), _without_unit_axes(target)

@@ -1,7 +1,7 @@
 """From a pair of layouts to steps: reduce, exchange, and open the reductions that the target owes.
 
 A plan depends on the layouts alone, so all ranks make the same one without talking.
-To the planner a marked axis is a replicated one: the two differ only in their gradients.
+To the planner a reduced axis is a replicated one: the two differ only in their gradients.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ def _before_padding(source: Layout, target: Layout) -> Layout:
     if {op for _, op in target.partial} != {"sum"}:
         return goal
     for dim, (size, have, want) in enumerate(zip(source.shape, source.shardings, target.shardings)):
-        # Pieces padded with zeros add up to the whole, so there is no need to gather them.
+        # Shards padded with zeros add up to the whole, so there is no need to gather them.
         dropped = {*shardings.axes_of(have)} - {*shardings.axes_of(want)}
         if dropped and dropped <= {*target.partial_axes} and nests(have, want, size, source.mesh):
             goal = goal.with_sharding(dim, have)
@@ -86,7 +86,7 @@ def _reduced(layout: Layout, axes: Axes) -> Layout:
 
 
 def _narrowed(source: Layout, goal: Layout, summed: Axes) -> Layout:
-    """`source` with as many of the goal's cuts as slicing, and scattering over `reduced`, can make."""
+    """`source` with as many of the goal's shardings as slicing, and scattering over `reduced`, can make."""
     if source.mesh != goal.mesh:
         return source
     narrow, taken = source, {*source.sharded_axes}

@@ -64,7 +64,7 @@ def _tickets(sources: list[Box], wants: dict[int, Box]) -> dict[int, int]:
     """Numbers the receivers so that those who draw on one source box get consecutive numbers, modulo their count.
 
     The replicas of that box then serve them in turn. A number's last digit tells apart the ranks that want
-    the same box. Each dim adds a digit that counts the target pieces within one source piece.
+    the same box. Each dim adds a digit that counts the target shards within one source shard.
     """
     tickets, copies = {}, Counter[Box]()
     for rank, box in wants.items():

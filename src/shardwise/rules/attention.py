@@ -74,7 +74,7 @@ def _after_gathering(op: Any, dims: list[int], key: Tensor, value: Tensor, **arg
             return x
         axes = sorted(axis for dim in dims for axis in shardings.axes_of(layout.shardings[dim]))
         kept = tuple(WHOLE if dim in dims else sharding for dim, sharding in enumerate(layout.shardings, -x.ndim))
-        # Marked at once, so that the backward is one reduce-scatter.
+        # Reduced at once, so that the backward is one reduce-scatter.
         return relayout(x, Layout(layout.mesh, layout.shape, kept, reduced=tuple(axes)))
 
     return op(key=gather(key), value=gather(value), **arguments)

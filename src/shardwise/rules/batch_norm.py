@@ -1,4 +1,4 @@
-"""Batch and instance normalisation. The statistics are those of the whole batch, however it is cut."""
+"""Batch and instance normalisation. The statistics are those of the whole batch, however it is sharded."""
 
 from typing import Any
 
@@ -50,7 +50,7 @@ def _across_the_batch(input: Tensor, weight: Tensor | None, bias: Tensor | None,
 
 
 def _reduced(coefficients: Tensor, x: Tensor) -> Tensor:
-    """`coefficients` cut like the channels of `x`, and marked together, so that one all-reduce sums their gradients."""
+    """`coefficients`, sharded like the channels of `x`. They move as one, so one all-reduce sums their gradients."""
     own, other = layout_of(coefficients), layout_of(x)
     if own is None or other is None or own.mesh != other.mesh:
         return coefficients

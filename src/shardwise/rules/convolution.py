@@ -1,4 +1,4 @@
-"""Convolutions: plain, grouped and transposed. A cut spatial dim stays cut: see `halo`."""
+"""Convolutions: plain, grouped and transposed. A sharded spatial dim stays sharded: see `halo`."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Cross-entropy and negative log-likelihood. Logits that are cut by class stay where they are.
+"""Cross-entropy and negative log-likelihood. Logits that are sharded by class stay where they are.
 
 Each rank sums the exponentials of its own classes. One all-gather of three numbers for each row
 finishes the forward, and the backward needs no communication.

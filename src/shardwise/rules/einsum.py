@@ -27,7 +27,7 @@ def einsum(call: Call) -> Rule | None:
     contracted = [x for x in found.summed if sum(x in dims for dims in found.operands.values()) > 1]
 
     def as_a_product(equation: str, tensors: list[Tensor], **options: Any) -> Tensor:
-        # Over a piece of one element PyTorch just multiplies, and autocast would give this rank another dtype.
+        # Over a shard of one element PyTorch just multiplies, and autocast would give this rank another dtype.
         return call.op(equation, [x.to(product_dtype(x)) for x in tensors], **options)
 
     found.kernel = lambda site: (

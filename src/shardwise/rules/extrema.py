@@ -1,4 +1,4 @@
-"""Maxima, minima and their positions. Over a cut dim only each rank's own winner travels."""
+"""Maxima, minima and their positions. Over a sharded dim only each rank's own winner travels."""
 
 import math
 from typing import Any

@@ -4,8 +4,8 @@ A rule names the dims of the operands and the results, as an einsum does:
 
     Rule({x: ("m", "k"), w: ("k", "n")}, [("m", "n")], summed={"k"})
 
-A label that stands in a result passes through: it may be cut, alike wherever it stands. A label in
-`summed` may be cut too, which leaves the result a partial sum. Every other dim must be whole. A
+A label that stands in a result passes through: it may be sharded, alike wherever it stands. A label in
+`summed` may be sharded too, which leaves the result a partial sum. Every other dim must be whole. A
 rule states facts about the operator alone; the solver chooses the layouts.
 """
 
@@ -31,9 +31,9 @@ Label = str | int
 
 @dataclass(frozen=True)
 class Derived:
-    """A result dim that is cut wherever `label` is, but otherwise: a slice of it, say.
+    """A result dim that is sharded wherever `label` is, but otherwise: a slice of it, say.
 
-    `cut` maps the label's cut to this dim's, or to None if the operator cannot work on that cut.
+    `sharding` maps the label's sharding to this dim's, or to None if the operator cannot work on that sharding.
     """
 
     label: Label
@@ -72,7 +72,7 @@ class Operand:
         return math.prod(self.shape)
 
     def dim(self, index: int) -> int:
-        """`index` counted from the front. A 0-dim tensor has no dim to cut, and so is a misfit."""
+        """`index` counted from the front. A 0-dim tensor has no dim to shard, and so is a misfit."""
         if not -self.ndim <= index < self.ndim:
             raise Misfit
         return index % self.ndim
@@ -115,7 +115,7 @@ class Rule:
         operands: The dims of each operand. One that is not listed must be whole. The key None, from an
             optional tensor that was left out, is ignored.
         results: The dims of each tensor that the operator returns. The last entry serves any further
-            ones. Sizes of dims that are not cut are read off the local result.
+            ones. Sizes of dims that are not sharded are read off the local result.
         summed: The labels that are summed away.
         sizes: The sizes of the labels that stand in products.
         linear: The operands in which the operator is linear, jointly. A pending sum stays pending if
@@ -128,7 +128,7 @@ class Rule:
         kernel: Given the `Site`, returns the function to run on the local tensors in the operator's
             place, with its arguments; or None for the operator itself.
         then: Finishes the results, on distributed tensors: `then(results, *args, **kwargs)`.
-        takes_empty: The kernel treats an empty piece like any other. If not, such a piece is padded to
+        takes_empty: The kernel treats an empty shard like any other. If not, such a shard is padded to
             one element, so that the kernel runs and every rank saves the same tensors for backward.
         any_floats: Nothing above depends on the values of float arguments, so one plan serves them all. Zeros,
             infinities and NaN get plans of their own.

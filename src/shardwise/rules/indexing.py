@@ -1,6 +1,6 @@
 """Reading by index.
 
-Where the indexed dim is cut, each rank picks what it holds and gives zeros for the rest. The result is a
+Where the indexed dim is sharded, each rank picks what it holds and gives zeros for the rest. The result is a
 partial sum, and the table never moves. Boolean masks give ragged results: see `tensor.ragged`.
 """
 
@@ -195,7 +195,7 @@ def index(call: Call) -> Rule | Function:
 
 
 def _is_row_by_row(x: Operand, indices: Sequence[Operand | None], indexed: Indexed) -> bool:
-    """Whether this looks like `mask[rows[:, None], columns]`, on integers or booleans that are cut by rows."""
+    """Whether this looks like `mask[rows[:, None], columns]`, on integers or booleans that are sharded by rows."""
     rows = indices[0]
     if rows is None or x.dtype.is_floating_point or x.dtype.is_complex or x.layout.partial or not x.layout.shardings[0]:
         return False
@@ -205,7 +205,7 @@ def _is_row_by_row(x: Operand, indices: Sequence[Operand | None], indexed: Index
 
 
 def _row_by_row(x: Any, indices: Sequence[Any]) -> Tensor:
-    """The result stays cut by rows. As a sum it would become whole, and so would a B x T x T mask made from it."""
+    """The result stays sharded by rows. As a sum it would become whole, and so would a B x T x T mask made from it."""
     picked: Any = aten.index.Tensor(whole_along(x, range(x.ndim)), indices)
     have, rows = layout_of(picked), layout_of(x)
     if have is None or rows is None or have.mesh != rows.mesh:

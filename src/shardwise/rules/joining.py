@@ -1,4 +1,4 @@
-"""Joining, padding and repeating. Along a cut dim no data moves: the result is cut where its parts are."""
+"""Joining, padding and repeating. Along a sharded dim no data moves: the result is sharded where its parts are."""
 
 import functools
 import itertools
@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 @rule("cat", "concat", "concatenate")
 def concatenation(call: Call) -> Rule:
-    """Two parts cut as [0:2 | 2:4] make one cut as [0:2,4:6 | 2:4,6:8], as in a packed projection."""
+    """Two parts sharded as [0:2 | 2:4] make one that is sharded as [0:2,4:6 | 2:4,6:8], as in a packed projection."""
     parts = [x for x in call.tensors if x.shape != (0,)] or call.tensors  # PyTorch skips these, whatever the ndim
     dim, skipped = parts[0].dim(call.dim), [x for x in call.tensors if x not in parts]
     others = parts[0].labels([dim])

@@ -97,7 +97,7 @@ def lu_unpack(call: Call) -> Rule | None:
 def _system(call: Call, a: Operand, side: str) -> tuple[Function, dict[str, int]]:
     """How to solve with the right-hand side named `side`, and its core dims.
 
-    PyTorch tells a batch of vectors from a matrix by the shapes, and the pieces' shapes could mislead it.
+    PyTorch tells a batch of vectors from a matrix by the shapes, and the shards' shapes could mislead it.
     """
     b = call.arguments[side]
     if b.ndim == 1 or b.shape == a.shape[:-1]:
@@ -143,7 +143,7 @@ def distances(call: Call) -> Rule:
     a, b = call.operands
     rows, columns = (x.shape[x.dim(-2)] for x in (a, b))
     (batch_a, batch_b), batch = broadcast([a.shape[:-2], b.shape[:-2]])
-    # PyTorch picks its formula by the number of points, which must not be a piece's.
+    # PyTorch picks its formula by the number of points, which must not be a shard's.
     run = with_arguments(call, compute_mode=call.compute_mode or (1 if max(rows, columns) > 25 else 2))
     dims = {a: [*batch_a, "rows"], b: [*batch_b, "columns"]}
     return Rule(dims, [[*batch, "rows", "columns"]], kernel=lambda site: run)

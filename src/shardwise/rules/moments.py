@@ -1,4 +1,4 @@
-"""Variance and standard deviation. Over a cut dim the pieces' moments are gathered once, and merged."""
+"""Variance and standard deviation. Over a sharded dim the shards' moments are gathered once, and merged."""
 
 import math
 from typing import Any
@@ -32,7 +32,7 @@ def variance(call: Call) -> Rule | Function:
         return results(real[0] + imag[0], torch.complex(real[1], imag[1]))
 
     def of_shard(shard: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        # The mean travels as two numbers: one would round away the differences between the pieces.
+        # The mean travels as two numbers: one would round away the differences between the shards.
         rough = shard.detach().mean(dims, True, dtype=wide(shard.dtype))
         centred = shard - rough
         rest = centred.mean(dims, True)
@@ -44,7 +44,7 @@ def variance(call: Call) -> Rule | Function:
         first = moments = whole_along(moments, dims)
         for dim in dims:
             first = first.narrow(dim, 0, 1)
-        # Measured from the first piece's mean, the offsets of a constant are exactly zero.
+        # Measured from the first shard's mean, the offsets of a constant are exactly zero.
         weight, rough, rest, spread = moments.unbind(-1)
         _, first_rough, first_rest, _ = first.detach().unbind(-1)
         weight, offsets = weight.detach(), (rough.detach() - first_rough) + (rest - first_rest)

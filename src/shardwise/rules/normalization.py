@@ -1,4 +1,4 @@
-"""Softmax and the normalisation layers. Over a cut dim only the statistics travel."""
+"""Softmax and the normalisation layers. Over a sharded dim only the statistics travel."""
 
 import math
 from typing import Any
@@ -113,7 +113,7 @@ def group_norm(call: Call) -> Rule | Function:
         return by_name(call, across_ranks)
     channel: Dim = ("group", "within")
     dims = {x: ["batch", channel], call.weight: [channel], call.bias: [channel]}
-    # A second entry also keeps the solver from cutting within a group.
+    # A second entry also keeps the solver from sharding within a group.
     return Rule(dims, [["batch", channel], ["batch", "group"]], sizes=sizes, kernel=kernel, order=image_order(x))
 
 

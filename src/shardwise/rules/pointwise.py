@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.base.schema import schema_of
 from shardwise.rules.form import Call, Function, Misfit, Operand, Rule
 from shardwise.rules.registry import rule
 from shardwise.rules.tools.dtypes import sums_exactly
@@ -26,7 +26,7 @@ _UNTAGGED = """
 def pointwise(call: Call, linear: Sequence[Operand] = (), operands: Sequence[Operand] = ()) -> Rule:
     operands = operands or call.operands
     labels, result = broadcast([x.shape for x in operands])
-    if labels[0] != result and torch_private.schema(call.op).is_mutable:
+    if labels[0] != result and schema_of(call.op).written:
         shape = torch.broadcast_shapes(*(x.shape for x in operands))
         raise ShardwiseRuntimeError(
             f"output with shape {list(operands[0].shape)} doesn't match the broadcast shape {list(shape)}: an in-place "
@@ -63,7 +63,7 @@ def fill(call: Call) -> Rule | Function:
     x, value = call.self, call.value
     if isinstance(value, Operand) and value.ndim:
         raise Misfit
-    if not (x.layout.partial and torch_private.schema(call.op).is_mutable):
+    if not (x.layout.partial and schema_of(call.op).written):
         return pointwise(call)
     if isinstance(value, Operand):
         return lambda x, value: x.copy_(value.to(x.dtype))
@@ -133,7 +133,7 @@ def likeness(call: Call) -> Rule:
 
 @rule("new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided")
 def new_tensor(call: Call) -> Rule:
-    """Cut like its model along the dims that have the model's size, if it has as many dims."""
+    """Sharded like its model along the dims that have the model's size, if it has as many dims."""
     x, op, size = call.self, call.op, tuple(call.size)
     if len(size) != x.ndim or "stride" in call.arguments:
         return Rule({}, [()], unread=[x])

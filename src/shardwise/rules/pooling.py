@@ -1,4 +1,4 @@
-"""Pooling. Samples and channels pass through, and a cut spatial dim stays cut: see `halo`."""
+"""Pooling. Samples and channels pass through, and a sharded spatial dim stays sharded: see `halo`."""
 
 import math
 import re
@@ -63,7 +63,7 @@ class _Slide(NamedTuple):
 
 
 def _slide(call: Call) -> _Slide | None:
-    """Along the first cut spatial dim, if there is one and the window has no gaps."""
+    """Along the first sharded spatial dim, if there is one and the window has no gaps."""
     x, spatial = call.self, spatial_dims(call)
     dim = halo.sharded_spatial_dim(x, spatial)
     if dim is None or not x.dtype.is_floating_point:

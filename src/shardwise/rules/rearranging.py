@@ -1,4 +1,4 @@
-"""Copies that reorder or blank out elements. Where it can, a rank keeps its data, and the cut says where that went."""
+"""Copies that reorder or blank out elements. Where it can, a rank keeps its data, under a new sharding."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.base import torch_private
+from shardwise.base.schema import schema_of
 from shardwise.layout import runs
 from shardwise.layout import sharding as shardings
 from shardwise.layout.runs import Runs
@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 
 def _moved(dim: int, move: Callable[[Runs], Runs]) -> Derived:
-    """The dim in which a rank holds `move(piece)`."""
+    """The dim in which a rank holds `move(shard)`."""
 
     def sharding(source: DimSharding) -> DimSharding:
         factor = shardings.as_one_factor(source)
@@ -86,7 +86,7 @@ def _by_distance(call: Call, blanked: Callable[[Tensor, Tensor], Tensor], value:
     """Fills the elements of the last two dims for which `blanked(row, column)` holds."""
     x = call.self
     rows, columns = x.dim(-2), x.dim(-1)
-    fill = Tensor.masked_fill_ if torch_private.schema(call.op).is_mutable else Tensor.masked_fill
+    fill = Tensor.masked_fill_ if schema_of(call.op).written else Tensor.masked_fill
 
     def kernel(site: Site) -> Function | None:
         def blank(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -125,7 +125,7 @@ def fill_diagonal(call: Call) -> Rule | Function:
 
 @rule("diag_embed")
 def diag_embed(call: Call) -> Rule:
-    """A cut vector gives a matrix whose rows are cut alike."""
+    """A sharding vector gives a matrix whose rows are sharded alike."""
     x, offset = call.self, call.offset
     along = x.dim(-1)
     if not all(-x.ndim - 1 <= dim <= x.ndim for dim in (call.dim1, call.dim2)):
@@ -186,7 +186,7 @@ def channel_shuffle(call: Call) -> Rule:
 
 @rule("glu")
 def glu(call: Call) -> Rule:
-    """Local if both halves are cut alike, as a packed projection's are."""
+    """Local if both halves are sharded alike, as a packed projection's are."""
     x, dim = call.self, call.self.dim(call.dim)
     dims = x.labels()
     dims[dim] = ("half", dim)

@@ -1,4 +1,4 @@
-"""Sums, products, norms and truth values. Over a cut dim each rank reduces its own piece first."""
+"""Sums, products, norms and truth values. Over a sharded dim each rank reduces its own shard first."""
 
 import math
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ def along_whole_dims(call: Call) -> Rule:
 
 
 def in_two_stages(call: Call, reduce: Function, again: Function | None = None) -> Rule:
-    """Each rank reduces its piece; then the results are gathered and reduced. Both take `(x, dims, keepdim)`."""
+    """Each rank reduces its shard; then the results are gathered and reduced. Both take `(x, dims, keepdim)`."""
     if not spans_ranks(call):
         return along_whole_dims(call)
     x, dims, keepdim = call.self, reduced_dims(call), keeps_dims(call)
@@ -112,7 +112,7 @@ def truth(call: Call) -> Rule:
 
 @rule("linalg_vector_norm", "norm")
 def norm(call: Call) -> Rule | Function:
-    """The norm of the pieces' norms."""
+    """The norm of the shards' norms."""
     x, op, dtype = call.self, call.op, call.arguments.get("dtype") or call.self.dtype
     if not spans_ranks(call) or not (x.dtype.is_floating_point or x.dtype.is_complex):
         return along_whole_dims(call)
@@ -129,7 +129,7 @@ def norm(call: Call) -> Rule | Function:
         return lambda x, *args, **kwargs: extremum(x.to(result_of(x)).abs(), dims, keepdim)
 
     def by_powers(x: torch.Tensor) -> bool:
-        """The norm of a piece of zeros has no second derivative, though the whole's has."""
+        """The norm of a shard of zeros has no second derivative, though the whole's has."""
         return order > 1 and x.requires_grad and torch.is_grad_enabled()
 
     def of_shard(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -5,7 +5,7 @@ A rule function takes the `Call` and answers with one of:
 - a function of the operator's arguments that computes it from other operators on distributed tensors;
 - None, to leave it to PyTorch's decomposition or, failing that, to gathering the operands.
 
-It is asked only if some operand is cut, partial or marked, unless it is registered with `always`.
+It is asked only if some operand is sharded, partial or reduced, unless it is registered with `always`.
 """
 
 import functools
@@ -16,6 +16,7 @@ import torch
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseValueError
+from shardwise.base.schema import schema_of
 from shardwise.rules.form import Call, Function, Rule
 
 RuleFunction = Callable[[Call], Rule | Function | None]
@@ -78,4 +79,4 @@ def functional_form(op: Any) -> Any | None:
 
 
 def _argument_types(op: Any) -> list[str]:
-    return [str(argument.type) for argument in torch_private.schema(op).arguments]
+    return list(schema_of(op).types.values())

@@ -33,7 +33,7 @@ def _enlargement(call: Call) -> tuple[list[int], dict[int, int]]:
 
 @rule("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d")
 def smooth(call: Call) -> Rule:
-    """A cut dim that grows by a whole number needs only the nearest rows of its neighbours."""
+    """A sharded dim that grows by a whole number needs only the nearest rows of its neighbours."""
     x, (new, factors) = call.operands[0], _enlargement(call)
     dim = halo.sharded_spatial_dim(x, len(new))
     if dim is None or dim not in factors or call.align_corners:

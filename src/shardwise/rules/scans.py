@@ -1,4 +1,4 @@
-"""Running sums and their kin. Over a cut dim each rank scans its piece, and only the pieces' totals travel."""
+"""Running sums and their kin. Over a sharded dim each rank scans its shard, and only the shards' totals travel."""
 
 from typing import Any
 
@@ -59,7 +59,7 @@ def scan(call: Call) -> Rule | Function:
 
 
 def _one_each_in_order(sharding: DimSharding) -> DimSharding | None:
-    """One element for each piece, in the order of the pieces along the dim. None if they interleave."""
+    """One element for each shard, in the order of the shards along the dim. None if they interleave."""
     factor = shardings.as_one_factor(sharding)
     if any(len(shard) > 1 for shard in factor.shards):
         return None

@@ -1,6 +1,6 @@
 """Writing by index.
 
-Where the indexed dim is cut, each rank applies the entries that fall into its piece and drops the others, so
+Where the indexed dim is sharded, each rank applies the entries that fall into its shard and drops the others, so
 the destination never moves. An operator that adds, and is not in-place, may instead split its entries among
 the ranks, which leaves a partial sum.
 """
@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.base.schema import schema_of
 from shardwise.rules.form import Call, Dim, Function, Label, Misfit, Rule, Site
 from shardwise.rules.indexing import Indexed, clamped, overhangs, trimmed, unravelled
 from shardwise.rules.registry import rule
@@ -26,7 +26,7 @@ aten = torch.ops.aten
 
 
 def is_in_place(call: Call) -> bool:
-    return torch_private.schema(call.op).is_mutable
+    return bool(schema_of(call.op).written)
 
 
 def _writing(call: Call, dims: dict[Any, Any], kernel: Function, summed: Sequence[Label] = ()) -> Rule:
@@ -89,7 +89,7 @@ def scatter(call: Call) -> Rule | Function:
 
     def kernel(site: Site) -> Function | None:
         def write(x: Tensor, _: int, index: Tensor, values: Any, *args: Any, **kwargs: Any) -> Tensor:
-            # The entries that remain form no box, so they go into the flattened piece.
+            # The entries that remain form no box, so they go into the flattened shard.
             position, here = positions.locate(site, dim, index, positions.gathering)
             held, dense = positions.entries_held(here), x.contiguous()
             coordinates = (*held[:dim], position[held].long(), *held[dim + 1 :])

@@ -1,6 +1,6 @@
 """Chooses the layouts in which an operator runs, given its rule.
 
-A choice gives some labels a cut, with no mesh axis used twice. If the operands' own cuts agree on
+A choice gives some labels a sharding, with no mesh axis used twice. If the operands' own shardings agree on
 one, it is taken, and costs no communication. Otherwise every choice is priced by the redistribution
 planner, the result's pending sum included, and the first of the cheapest wins.
 """
@@ -37,7 +37,7 @@ class Solution:
         self.targets = [self._target(operand) for operand in problem.operands]
 
     def result_layout(self, index: int, local_shape: Shape) -> Layout:
-        """The layout of a result. `local_shape` supplies the sizes of the dims that are not cut."""
+        """The layout of a result. `local_shape` supplies the sizes of the dims that are not sharded."""
         dim_shardings = self._shardings(self.result_dims(index), len(local_shape))
         shape = tuple(
             [
@@ -138,7 +138,7 @@ class _Problem:
             elif isinstance(dim, str | int) and self.sizes.setdefault(dim, size) != size:
                 raise Misfit
         labels = labels_of(dims)
-        if len(set(labels)) < len(labels):  # a diagonal: one axis cannot cut two dims
+        if len(set(labels)) < len(labels):  # a diagonal: one axis cannot shard two dims
             self.shardable.difference_update([label for label in labels if labels.count(label) > 1])
 
     def pending(self, operands: Sequence[Operand]) -> Pending:
@@ -157,7 +157,7 @@ class _Problem:
         )
 
     def offers(self, operand: Operand) -> tuple[list[tuple[Label, DimSharding]], list[tuple[Label | None, Axes]]]:
-        """The cuts that `operand` already gives to labels; and for each cut that cannot stay, where it might go."""
+        """The shardings that `operand` gives to labels; and for each that cannot stay, where it might go."""
         dims = self.rule.operands.get(operand, ())
         offers: list[tuple[Label, DimSharding]] = []
         stuck: list[tuple[Label | None, Axes]] = []
@@ -184,7 +184,7 @@ class _Problem:
     def choices(
         self, offers: list[tuple[Label, DimSharding]], stuck: list[tuple[Label | None, Axes]]
     ) -> Iterator[Choice]:
-        """Each axis goes to a label that it cuts somewhere already, to a new home, or to none."""
+        """Each axis goes to a label that it shards somewhere already, to a new home, or to none."""
         takers: dict[int, dict[Label | None, None]] = defaultdict(dict)  # ordered sets
         for label, axes in [*((label, shardings.axes_of(sharding)) for label, sharding in offers), *stuck]:
             for axis in axes:

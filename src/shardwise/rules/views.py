@@ -70,7 +70,7 @@ def regroup(old: Shape, new: Shape) -> tuple[list[tuple[Label, ...]], list[tuple
     """Both shapes as products of labels, shared as far as the sizes allow, and the labels' sizes.
 
     (20, 12) -> (5, 48)    (a b, c) -> (a, b c)
-    (6, 4) -> (4, 6)       (a b, c) -> (a d, e), where only `a` is shared and so may be cut
+    (6, 4) -> (4, 6)       (a b, c) -> (a d, e), where only `a` is shared and so may be sharded
     """
     sizes: dict[Label, int] = {}
     labels: list[list[tuple[Label, ...]]] = [[()] * len(old), [()] * len(new)]
@@ -87,7 +87,7 @@ def regroup(old: Shape, new: Shape) -> tuple[list[tuple[Label, ...]], list[tuple
     while 0 not in old and at[0] < len(old) and at[1] < len(new):
         a, b = left[0][at[0]], left[1][at[1]]
         if a == 1 and b != 1:
-            take(1, 0, 1)  # a dropped dim may be cut, held by one rank: the next dim inherits that
+            take(1, 0, 1)  # a dropped dim may be sharded, held by one rank: the next dim inherits that
         elif b == 1 and a != 1:
             at[1] += 1
         elif a == b or math.gcd(a, b) > 1:
@@ -122,7 +122,7 @@ def expand(call: Call) -> Rule:
 
 @rule("slice")
 def slicing(call: Call) -> Rule:
-    """Along a cut dim each rank keeps what it holds of the range, so the pieces become uneven."""
+    """Along a sharded dim each rank keeps what it holds of the range, so the shards become uneven."""
     x, dim = call.self, call.self.dim(call.dim)
     start, stop, step = slice(call.start, call.end, call.step).indices(x.shape[dim])
     result = x.labels()
@@ -180,7 +180,7 @@ def _slices(x: torch.Tensor, dim: int, start: int, lengths: Sequence[int]) -> li
 
 @rule("diagonal")
 def diagonal(call: Call) -> Rule:
-    """One of the two dims may stay cut: a rank's rows then hold a stretch of the diagonal."""
+    """One of the two dims may stay sharded: a rank's rows then hold a stretch of the diagonal."""
     x, first, second, offset = call.self, call.self.dim(call.dim1), call.self.dim(call.dim2), call.offset
     dims = x.labels([first, second])
     batch = [dim for dim in dims if dim is not None]

@@ -160,18 +160,18 @@ class DTensor(Tensor):
         stride: Sequence[int] | None = None,
         grad_placements: Sequence[Placement] | None = None,
     ) -> DTensor:
-        """The tensor of which each rank passes its own piece. Shares memory with it, and is differentiable.
+        """The tensor of which each rank passes its own shard. Shares memory with it, and is differentiable.
 
-        Without `shape` the ranks exchange the sizes of their pieces, which may be ragged. With `shape`
-        nothing is sent, and each piece must be the one that `placements` gives its rank. The result
-        has the pieces' memory order; with `shape`, it has `stride`. `run_check` compares the dtypes, and
-        replaces replicas with the first one. `grad_placements` is the layout whose piece becomes the
+        Without `shape` the ranks exchange the sizes of their shards, which may be ragged. With `shape`
+        nothing is sent, and each shard must be the one that `placements` gives its rank. The result
+        has the shards' memory order; with `shape`, it has `stride`. `run_check` compares the dtypes, and
+        replaces replicas with the first one. `grad_placements` is the layout whose shard becomes the
         gradient of `local_tensor`.
         """
         return DTensor._from_local(local_tensor, device_mesh, placements, run_check, shape, stride, grad_placements)
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
-        """This rank's piece. Shares memory, and is differentiable.
+        """This rank's shard. Shares memory, and is differentiable.
 
         If the ranks go on to do different work with a replica, pass `Partial()` in `grad_placements`
         for that mesh dim, so that their gradients are summed.

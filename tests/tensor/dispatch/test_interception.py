@@ -1,11 +1,12 @@
 """Functions that stand-ins find hard to follow."""
 
+import pytest
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
 import shardwise
 from shardwise import Shard
-from tests.oracle import check, place
+from tests.oracle import check, place, same
 from tests.ranks import on_ranks
 
 
@@ -45,3 +46,15 @@ def test_choosing_an_overload_reads_no_values(mesh):
     with shardwise.trace() as trace:
         assert torch.ops.aten.masked_fill(x, mask, torch.tensor(2.0)).placements == (Shard(0),)
     assert not trace.collectives
+
+
+@on_ranks(2)
+def test_a_function_that_keeps_its_operand_for_later(mesh):
+    kept, want = [], torch.randn(3, 2)
+    keep = intercepted(kept.append)
+    keep(x := place(want, mesh, Shard(0)))
+    kept[0].mul_(2)
+    same(x, 2 * want)
+    keep(x.requires_grad_())
+    with pytest.raises(shardwise.ShardwiseError, match="gradient would be lost"):
+        kept[1].sum()

@@ -1,8 +1,8 @@
-"""Calling an operator, or a stand-in for it, with the arguments of a call."""
+"""Calling an operator, or a function in its place, with the arguments of a call."""
 
 from typing import Any
 
-from shardwise.base import torch_private
+from shardwise.base.schema import schema_of
 from shardwise.rules.form import Call, Function
 
 
@@ -15,7 +15,7 @@ def by_name(call: Call, function: Function) -> Function:
 def with_arguments(call: Call, **changes: Any) -> Function:
     """The operator with some of its arguments replaced."""
     op, known = call.op, call.arguments
-    positional = [argument.name for argument in torch_private.schema(op).arguments if not argument.kwarg_only]
+    positional = schema_of(op).positional
 
     def run(*args: Any, **kwargs: Any) -> Any:
         arguments = {**known, **dict(zip(known, args)), **kwargs, **changes}

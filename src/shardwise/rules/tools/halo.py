@@ -1,4 +1,4 @@
-"""Sliding-window operators on a cut spatial dim: each rank fetches only the rows that border its own.
+"""Sliding-window operators on a sharded spatial dim: each rank fetches only the rows that border its own.
 
 Every rank gets a window of the input, all of one length and with the padding filled in. Windows are then
 just more samples of the batch, so the operator's ordinary rule does the rest. For 6 rows on 2 ranks,
@@ -45,7 +45,7 @@ class _Parcel(NamedTuple):
 
 
 def sharded_spatial_dim(x: Operand, spatial: int, but: Collection[int] = ()) -> int | None:
-    """The first of the last `spatial` dims that is cut."""
+    """The first of the last `spatial` dims that is sharded."""
     dims = range(x.ndim - spatial, x.ndim) if x.numel else ()
     return next((dim for dim in dims if x.is_sharded(dim) and dim not in but), None)
 
@@ -118,7 +118,7 @@ def _parcels(sharding: DimSharding, windows: Windows) -> list[_Parcel]:
 
 @functools.lru_cache(256)
 def _by_sender(sharding: DimSharding, windows: Windows) -> DimSharding:
-    """The cut of the windows, laid end to end, in which each rank holds the rows that it provides."""
+    """The sharding of the windows, laid end to end, in which each rank holds the rows that it provides."""
     factor, parcels = shardings.as_one_factor(sharding), _parcels(sharding, windows)
     shards: list[list[runs.Run]] = [[] for _ in factor.shards]
     bounds = list(itertools.accumulate((parcel.length for parcel in parcels), initial=0))

@@ -1,4 +1,4 @@
-"""What kernels share that index a cut dim: each rank serves the indices that it holds."""
+"""What kernels share that index a sharded dim: each rank serves the indices that it holds."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""For rules that work in two stages: a kernel on each rank's piece, then a finish on the distributed results.
+"""For rules that work in two stages: a kernel on each rank's shard, then a finish on the distributed results.
 
 A finish, like a decomposition, computes on distributed and plain tensors alike.
 """
@@ -14,7 +14,7 @@ from shardwise.rules.form import Derived, Dim, Operand
 
 
 def at_most(count: int, sharding: DimSharding) -> DimSharding:
-    """The cut of a dim to which each rank gives `count` of the elements that it holds under `cut`, or all of them."""
+    """The sharding of a dim to which each rank gives up to `count` of the elements that it holds under `sharding`."""
     factor = shardings.as_one_factor(sharding)
     sizes = [min(count, runs.length(shard)) for shard in factor.shards]
     return shardings.from_sizes(sizes, factor.axes)
@@ -42,7 +42,7 @@ def without_pending(x: Any) -> Any:
 
 
 def whole_along(x: Any, dims: Sequence[int]) -> Any:
-    """`x` with `dims` gathered, and its other cuts kept."""
+    """`x` with `dims` gathered, and its other shardings kept."""
     layout = layout_of(x)
     if layout is None:
         return x

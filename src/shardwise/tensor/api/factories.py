@@ -1,4 +1,4 @@
-"""New distributed tensors, of which each rank allocates only its piece."""
+"""New distributed tensors, of which each rank allocates only its shard."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ def from_local(
 ) -> DTensor:
     if isinstance(local, DTensor) or not isinstance(local, Tensor):
         raise ShardwiseTypeError(
-            f"from_local takes this rank's piece as a plain tensor, and got a {type(local).__name__}. "
+            f"from_local takes this rank's shard as a plain tensor, and got a {type(local).__name__}. "
             "To change the layout of a DTensor, call its redistribute."
         )
     mesh = given_or_current(mesh)
@@ -64,9 +64,9 @@ def from_local(
         local = local.flatten()[:0]
     elif local.shape != layout.local_shape(mesh.coordinate):
         raise ShardwiseValueError(
-            f"Rank {mesh.rank} passed a piece of shape {tuple(local.shape)}, but {list(placements or ())} gives it "
-            f"{layout.local_shape(mesh.coordinate)} of a tensor of shape {layout.shape}. Cut the pieces as "
-            "torch.chunk does, or leave out shape= and use plain Shard placements to keep ragged pieces."
+            f"Rank {mesh.rank} passed a shard of shape {tuple(local.shape)}, but {list(placements or ())} gives it "
+            f"{layout.local_shape(mesh.coordinate)} of a tensor of shape {layout.shape}. Split the tensor as "
+            "torch.chunk does, or leave out shape= and use plain Shard placements to keep ragged shards."
         )
     if stride is not None and len(stride) != len(layout.shape):
         raise ShardwiseValueError(f"stride={tuple(stride)} does not fit a tensor of shape {layout.shape}.")
@@ -143,7 +143,7 @@ class _Shard(NamedTuple):
 
 
 def _tell_something(placements: tuple[Placement, ...], ndim: int) -> bool:
-    """Whether the other ranks' pieces bear on the result: by their sizes, or by their memory order."""
+    """Whether the other ranks' shards bear on the result: by their sizes, or by their memory order."""
     return any(not p.is_replicate() if ndim > 1 else type(p) is Shard for p in placements)
 
 
@@ -155,20 +155,20 @@ def _shards(local: Tensor, mesh: DeviceMesh) -> list[_Shard]:
     dtypes = {rank: dtype for rank, (dtype, _, _) in zip(mesh.grid.ranks, heard)}
     if len(set(dtypes.values())) > 1:
         raise ShardwiseValueError(
-            f"The pieces do not form one tensor. Their dtypes, by rank, are {dtypes}. Cast them to one dtype first."
+            f"The shards do not form one tensor. Their dtypes, by rank, are {dtypes}. Cast them to one dtype first."
         )
     return [_Shard(tuple(shape), tuple(strides)) for _, shape, strides in heard]
 
 
 def _memory_order(shards: list[_Shard]) -> list[int] | None:
-    """That of the first piece which shows the most of it."""
+    """That of the first shard which shows the most of it."""
     return memory_order(*max(shards, key=lambda shard: (0 not in shard.shape, sum(n > 1 for n in shard.shape))))
 
 
 def _layout_of_shards(
     mine: Shape, mesh: DeviceMesh, placements: tuple[Placement, ...], shards: list[_Shard] | None
 ) -> Layout:
-    """Without `pieces`, they count as equal."""
+    """Without `shards`, they count as equal."""
     grid = mesh.grid
     axes = [tuple(axis for axis, p in enumerate(placements) if p.is_shard(dim)) for dim in range(len(mine))]
     custom = {p.dim: shardings.as_one_factor(p.cut).size for p in placements if isinstance(p, CustomShard)}
@@ -176,15 +176,15 @@ def _layout_of_shards(
         shape = [custom.get(dim, size * grid.size(axes[dim])) for dim, size in enumerate(mine)]
         return to_layout(placements, grid, shape)
     shapes = {rank: shard.shape for rank, shard in zip(grid.ranks, shards)}
-    sizes: list[dict[int, int]] = [{} for _ in mine]  # of each dim's pieces, by position
+    sizes: list[dict[int, int]] = [{} for _ in mine]  # of each dim's shards, by position
     for rank, shard in shapes.items():
         positions = [grid.index(grid.coordinate(rank) or (), sharded_by) for sharded_by in axes]
         if shard != tuple(known.setdefault(*at) for known, *at in zip(sizes, positions, shard)) or len(shard) != len(
             mine
         ):
             raise ShardwiseValueError(
-                f"The pieces do not form one tensor under {list(placements)}. Their shapes, by rank, are {shapes}. "
-                "Pieces may differ only in the length of a sharded dim, and replicas must be equal in shape."
+                f"The shards do not form one tensor under {list(placements)}. Their shapes, by rank, are {shapes}. "
+                "Shards may differ only in the length of a sharded dim, and replicas must be equal in shape."
             )
     lengths = [[known[position] for position in sorted(known)] for known in sizes]
     layout = to_layout(placements, grid, [sum(along) for along in lengths])
@@ -201,7 +201,7 @@ def _check_assumed_layout(
     found = _layout_of_shards(tuple(local.shape), mesh, placements, _shards(local, mesh) if asks else None)
     if any(len(set(map(runs.length, factor.shards))) > 1 for sharding in found.shardings for factor in sharding):
         raise ShardwiseValueError(
-            f"Under torch.compile, from_local takes the pieces to be equal, making a tensor of shape {assumed.shape}, "
+            f"Under torch.compile, from_local takes the shards to be equal, making a tensor of shape {assumed.shape}, "
             f"but they make one of shape {found.shape}. Pass shape=, or call from_local outside the compiled code."
         )
     return local.new_empty(0)

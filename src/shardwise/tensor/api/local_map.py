@@ -1,4 +1,4 @@
-"""Running a function of plain tensors on the pieces of distributed ones."""
+"""Running a function of plain tensors on the shards of distributed ones."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def local_map(
     Pass each tensor that needs a gradient as an argument: one that `func` holds itself gets only this rank's term.
 
     Args:
-        out_placements: How the ranks' results form each tensor. Their pieces may be uneven.
+        out_placements: How the ranks' results form each tensor. Their shards may be uneven.
         in_placements: The layouts that `func` needs. Another is an error, unless `redistribute_inputs` is set.
         in_grad_placements: The layouts of the gradients that `func` gives its local inputs. By default a replicated
             input, plain or not, gets the sum over the mesh dims along which some input or result is not replicated.
@@ -134,7 +134,7 @@ def _write_back(argument: DTensor, copy: DTensor) -> None:
 
 
 def _serves_as(sharding: shardings.DimSharding, wanted: shardings.DimSharding) -> bool:
-    """Consecutive pieces of any lengths are a `Shard` here, as they are to `from_local`."""
+    """Consecutive shards of any lengths are a `Shard` here, as they are to `from_local`."""
     if sharding == wanted or len(sharding) != 1:
         return sharding == wanted
     return sharding == shardings.from_sizes(list(map(runs.length, sharding[0].shards)), shardings.axes_of(wanted))
@@ -181,9 +181,9 @@ class _Sums:
         if not axes or self._root.coordinate is None:
             return local
         self._summed.update(axes)
-        source = Layout.replicated(self._root.grid, local.shape)  # the ranks along `axes` hold this very piece
-        mark: Any = between(source, source._replace(reduced=axes), self._root.rank, local.device, local.device)
-        return mark(local)
+        source = Layout.replicated(self._root.grid, local.shape)  # the ranks along `axes` hold this very shard
+        move: Any = between(source, source._replace(reduced=axes), self._root.rank, local.device, local.device)
+        return move(local)
 
     def call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not any(placements and self._repeated(placements) for placements in self._declared):

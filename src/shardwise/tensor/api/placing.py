@@ -34,7 +34,7 @@ def distribute_tensor(
     """A copy of a whole tensor, laid out over the mesh. The result is a leaf, and requires a gradient if `tensor` does.
 
     The data is that of the rank at position `src_data_rank` along every mesh dim; the other ranks'
-    tensors only lend their shape. With None, each rank cuts its own tensor, and nothing is sent.
+    tensors only lend their shape. With None, each rank slices its own tensor, and nothing is sent.
     """
     mesh = given_or_current(device_mesh)
     if not isinstance(tensor, Tensor):

@@ -31,7 +31,7 @@ _regions = itertools.count(1)
 
 
 class LocalGraph:
-    """Runs in the place of the backend's result. Pieces depend on sizes, so it compiles once for each set of them."""
+    """Runs in the place of the backend's result. Shards depend on sizes, so it compiles once for each set of them."""
 
     def __init__(self, graph: fx.GraphModule, backend: Backend) -> None:
         self.graph, self.backend = graph, backend

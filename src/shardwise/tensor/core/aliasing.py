@@ -97,7 +97,8 @@ def route(source: Layout, target: Layout, rank: int, device: torch.device) -> Ro
 def fetch(tensor: DTensor, moves: Route) -> Tensor:
     """The local tensor after `moves`, to be read only.
 
-    Activations remember the result, so that Q, K and V share one mark and a sum is reduced once.
+    Activations remember the result, so that a pending sum is taken once, and so that Q, K and V, which read one
+    input, share one all-reduce of its gradient.
     Leaves do not: they outlive a step, and the graph of the memo would not.
     """
     local = tensor._local

@@ -91,7 +91,7 @@ def to_dlpack(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def local_data(tensor: DTensor) -> Tensor:
-    """PyTorch's `_local_tensor`: this rank's piece outside the graph, as `.data` is. Programs write through it."""
+    """PyTorch's `_local_tensor`: this rank's shard outside the graph, as `.data` is. Programs write through it."""
     _refuse_mirror(tensor)
     aliasing.cell_of(tensor).exposed = True
     return tensor._local.detach()
@@ -102,7 +102,7 @@ def set_local_data(tensor: DTensor, local: Tensor) -> None:
     spec = tensor._spec
     if isinstance(local, DTensor) or not isinstance(local, Tensor) or local.shape != spec.local_shape:
         raise ShardwiseValueError(
-            f"Rank {spec.mesh.rank} holds a plain piece of shape {spec.local_shape} of this tensor, so its "
+            f"Rank {spec.mesh.rank} holds a plain shard of shape {spec.local_shape} of this tensor, so its "
             f"_local_tensor cannot become a {type(local).__name__} of shape {tuple(getattr(local, 'shape', ()))}. "
             "Make a new tensor with DTensor.from_local."
         )

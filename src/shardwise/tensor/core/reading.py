@@ -131,7 +131,7 @@ def whole(tensor: DTensor) -> Tensor:
 
 @scoped(lambda value, spec: Scope(mesh=spec.mesh))
 def conform(value: Tensor, spec: Spec) -> Tensor:
-    """This rank's piece of `value`, distributed or plain, in the layout and on the device of `spec`."""
+    """This rank's shard of `value`, distributed or plain, in the layout and on the device of `spec`."""
     if value.shape != spec.shape:
         raise ShardwiseValueError(f"Expected a tensor of shape {tuple(spec.shape)}, and got {tuple(value.shape)}.")
     if isinstance(value, DTensor):
@@ -147,5 +147,5 @@ def conform(value: Tensor, spec: Spec) -> Tensor:
 
 
 def shard_of_plain(plain: Tensor, mesh: DeviceMesh) -> Tensor:
-    """A plain tensor counts as replicated: it is its own piece, except outside the mesh."""
+    """A plain tensor counts as replicated: it is its own shard, except outside the mesh."""
     return plain if mesh.coordinate is not None else plain.flatten()[:0]

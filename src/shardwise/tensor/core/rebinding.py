@@ -43,7 +43,7 @@ def set_data(tensor: DTensor, value: Tensor) -> None:
         spec = make_spec(old.mesh, old.layout, None, value.dtype, value.device)
         value = wrap(reading.conform(value, spec).clone(memory_format=torch.contiguous_format), spec)
     if value.shape != old.shape:
-        tensor.grad = None  # its pieces would be read by the new layout
+        tensor.grad = None  # its shards would be read by the new layout
     spec = value._spec.replace(batch_axes=old.batch_axes)
     rebind(tensor, _with_data(tensor._local, reading.local_of(value)), spec)
     tensor._cell, tensor._mirror = aliasing.cell_of(value), None

@@ -6,15 +6,14 @@ cache, nor, if it is one of PyTorch's C++ bindings, on other shapes.
 
 from __future__ import annotations
 
-import functools
 from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise.base import torch_private
 from shardwise.base.arguments import Args, Kwargs, leads, map_leaves, passing, rebuild, substitute
+from shardwise.base.schema import schema_of
 from shardwise.tensor.dispatch import plan_cache
 from shardwise.tensor.dispatch.interception import OnlyOperator
 from shardwise.tensor.dispatch.plans import Shortcut
@@ -87,31 +86,24 @@ def _form(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return tuple(form)
 
 
-@functools.cache
-def _parameters(op: Any) -> tuple[list[tuple[str, bool]], Kwargs]:
-    """The positional ones, each with whether it takes a list of integers, and the defaults of all."""
-    declared = torch_private.schema(op).arguments
-    positional = [(x.name, "List[int]" in str(x.type)) for x in declared if not x.kwarg_only]
-    return positional, {x.name: x.default_value for x in declared if x.has_default_value()}
-
-
 def _parsed(op: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """A binding's arguments as its operator gets them: by position, in lists, and without default values."""
-    positional, defaults = _parameters(op)
+    schema = schema_of(op)
+    positional, defaults = schema.positional, schema.defaults
     values, keywords = list(args), dict(kwargs)
     if len(args) > len(positional) == 2:  # as in `view(2, 3)`
         values[1:] = [values[1:]]
-    values += [keywords.pop(name, defaults.get(name)) for name, _ in positional[len(values) :]]
-    for index, (_, takes_list) in enumerate(positional):
+    values += [keywords.pop(name, defaults.get(name)) for name in positional[len(values) :]]
+    for index, name in enumerate(positional):
         if type(values[index]) in _SEQUENCES:
             values[index] = list(values[index])
-        elif takes_list and type(values[index]) is int:
+        elif type(values[index]) is int and "List[int]" in schema.types[name]:
             values[index] = [values[index]]
 
     def is_default(name: str, value: Any) -> bool:
         return name in defaults and _is_same(value, defaults[name])
 
-    while 0 < len(values) <= len(positional) and is_default(positional[len(values) - 1][0], values[-1]):
+    while 0 < len(values) <= len(positional) and is_default(positional[len(values) - 1], values[-1]):
         values.pop()
     return tuple(values), {name: value for name, value in keywords.items() if not is_default(name, value)}
 

@@ -15,7 +15,9 @@ from torch import Tensor
 from shardwise.base import torch_private
 from shardwise.base.arguments import Args, Kwargs, leaves, map_leaves, written_by
 from shardwise.base.dispatch_state import DispatchState
+from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.base.lowering import phase
+from shardwise.base.schema import schema_of
 from shardwise.tensor.dtensor import DTensor
 
 _READS_MEMORY = "its data is not allocated yet"  # what C++ says when it asks a stand-in for its data pointer
@@ -107,7 +109,7 @@ class Interception:
             return _real(operand)
 
         real_args, real_kwargs = map_leaves(unwrap, args), map_leaves(unwrap, kwargs)
-        writes = torch_private.schema(op).is_mutable
+        writes = schema_of(op).written
         if writes and _writes_behind_autograd(op, args, kwargs):
             raise NeedsWholeOperands
         real = self._state.call_restored(op, real_args, real_kwargs)
@@ -132,6 +134,8 @@ class StandIn(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first = args[0] if args and type(args[0]) is StandIn else leaves((args, kwargs), StandIn)[0]
+        if not vars(first.interception):
+            return _run_afterwards(op, args, kwargs or {})
         return first.interception.run(op, args, kwargs or {})
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -140,6 +144,17 @@ class StandIn(Tensor):
 
     def tolist(self) -> Any:
         return self.value.tolist()
+
+
+def _run_afterwards(op: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The function kept a stand-in past its call, as `dist.all_reduce` does while collectives are being coalesced."""
+    if torch.is_grad_enabled() and any(x.requires_grad for x in leaves((args, kwargs), StandIn)):
+        raise ShardwiseRuntimeError(
+            f"{op} got a tensor that an earlier function had kept from a call on DTensors, and its gradient would be "
+            "lost. Pass that function the tensor's detach(), or its full_tensor()."
+        )
+    args, kwargs = map_leaves(_real, (args, kwargs), StandIn)
+    return op(*args, **kwargs)
 
 
 def _needs_stand_in(value: Tensor) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor
 from shardwise.base import torch_private
 from shardwise.base.arguments import Args, Kwargs, invoke, leaves, map_leaves, substitute
 from shardwise.base.dispatch_state import without_modes
+from shardwise.base.schema import schema_of
 from shardwise.base.scope import Scope, scoped
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout.layout import Layout
@@ -38,23 +39,7 @@ class GatherWarning(UserWarning):
     """An operator has no rule, so its operands were gathered on every rank."""
 
 
-class _Facts:
-    """What an operator's schema and tags say."""
-
-    def __init__(self, op: Any) -> None:
-        schema, name = torch_private.schema(op), op.overloadpacket.__name__
-        self.names = [argument.name for argument in schema.arguments]
-        self.defaults = {argument.name: argument.default_value for argument in schema.arguments}
-        self.written = [argument.name for argument in schema.arguments if argument.is_write]
-        aliases = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
-        self.may_view = (aliases and name not in ("to", "pin_memory")) or name == "_unsafe_view"
-        self.has_fixed_shape = torch.Tag.pointwise in op.tags or name in _FIXED_SHAPE
-        self.rebinds = torch.Tag.inplace_view in op.tags
-        self.returns_tensors = any("Tensor" in str(result.type) for result in schema.returns)
-        self.composite = torch_private.composite_kernel(op)
-
-
-_facts = functools.cache(_Facts)
+_composite_kernel = functools.cache(torch_private.composite_kernel)
 
 
 def plan(op: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Plan:
@@ -62,7 +47,8 @@ def plan(op: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Plan:
 
 
 def _plan(op: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Plan:
-    facts, specs = _facts(op), [x._spec for x in tensors if isinstance(x, DTensor)]
+    schema, specs = schema_of(op), [x._spec for x in tensors if isinstance(x, DTensor)]
+    # Three cases come before any rule: a copy between meshes, FSDP's own batches, and operators such as `t_`.
     if op is aten.copy_.default and len(specs) == 2 and _apart(*specs):
         return Plan(_copy_between_meshes)
     if any(spec.batch_axes for spec in specs) and (per_rank := data_parallel.per_rank_form(op, args, kwargs)):
@@ -70,12 +56,13 @@ def _plan(op: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Plan:
     mesh = common_mesh(specs, op)
     operands = [_operand(x, mesh) for x in tensors]
     replicated = all(operand.layout.is_replicated for operand in operands)
-    if facts.rebinds and (rebinder := _rebinder(op, replicated)):
+    if schema.rebinds and (rebinder := _rebinder(op, replicated)):
         return Plan(rebinder)
     given, keywords = substitute((args, kwargs), operands)
-    call = Call(op, operands, {**facts.defaults, **dict(zip(facts.names, given)), **keywords})
-    if facts.may_view:
+    call = Call(op, operands, schema.by_name(given, keywords))
+    if schema.may_view:
         _view_on_meta(call, args, kwargs, tensors)
+    # The rule, which replicated operands do not need.
     entry = registry.find(op)
     asked = entry if entry and (entry.always or call.viewed or not replicated) else None
     try:
@@ -87,8 +74,9 @@ def _plan(op: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Plan:
         return _gathering_plan(call, mesh, any_floats=False)
     if found is not None:
         return Plan(found)
-    if facts.composite and not replicated:
-        return Plan(functools.partial(decompose, op, facts.composite))
+    # Without one: PyTorch's decomposition, or else gathering.
+    if not replicated and (composite := _composite_kernel(op)):
+        return Plan(functools.partial(decompose, op, composite))
     return _gathering_plan(call, mesh, any_floats=not (asked or call.viewed))  # a rule may take other floats
 
 
@@ -143,7 +131,7 @@ def _ruled_plan(call: Call, mesh: DeviceMesh, rule: Rule) -> Plan:
 def _local_plan(call: Call, mesh: DeviceMesh, rule: Rule) -> Plan:
     operands = call.operands
     targets = [
-        *leaves([call.arguments[name] for name in _facts(call.op).written], Operand),
+        *leaves([call.arguments[name] for name in schema_of(call.op).written], Operand),
         *filter(None, rule.mutates),
     ]
     written = [operands.index(target) for target in targets]
@@ -162,7 +150,7 @@ def _local_plan(call: Call, mesh: DeviceMesh, rule: Rule) -> Plan:
         made = LocalPlan(function, mesh, operands, solution)
     made.is_direct = kernel is None
     made.is_fallback = not rule.operands and any(any(operand.layout.shardings) for operand in operands)
-    made.has_fixed_shape = _facts(call.op).has_fixed_shape
+    made.has_fixed_shape = torch.Tag.pointwise in call.op.tags or call.op.overloadpacket.__name__ in _FIXED_SHAPE
     made.batch_axes = max([operand.batch_axes for operand in operands])
     return made if mesh.coordinate is not None else empties.AbsentPlan(made, written)
 
@@ -182,7 +170,7 @@ def _kernel(call: Call, mesh: DeviceMesh, solution: Solution, written: Sequence[
 
 
 def _gathering_plan(call: Call, mesh: DeviceMesh, any_floats: bool) -> Plan:
-    if _facts(call.op).returns_tensors:
+    if schema_of(call.op).returns_tensors:
         _warn_of_gathering(call.op, call.operands)
     return _local_plan(call, mesh, Rule({}, [()], any_floats=any_floats))  # names no dim, so all are gathered
 
@@ -246,7 +234,7 @@ def _rebinder(op: Any, replicated: bool) -> Function | None:
             rebinding.become(x, rebinding.as_replicated(reading.whole(x).clone(), x._spec))
         return op(x, *map_leaves(reading.whole, args, DTensor), **kwargs)
 
-    if functional is not None and _facts(functional).may_view:
+    if functional is not None and schema_of(functional).may_view:
         return view_in_place
     return None if replicated else on_whole
 

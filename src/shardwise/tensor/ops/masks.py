@@ -1,6 +1,6 @@
 """Boolean masks and `nonzero`, whose results have a length that depends on the data.
 
-Each rank keeps what the mask selects of its own piece, so the result is a ragged shard. Only counts travel:
+Each rank keeps what the mask selects of its own shard, so the result is a ragged shard. Only counts travel:
 
     x     [a b c | d e f]
     mask  [1 1 0 | 0 0 1]
@@ -30,7 +30,7 @@ from shardwise.tensor.core.spec import Spec, make_spec
 from shardwise.tensor.dtensor import DTensor, wrap
 
 aten = torch.ops.aten
-_MOST_RUNS = 4096  # of a ragged cut. A mask on an inner cut dim makes one for each row and rank.
+_MOST_RUNS = 4096  # of a ragged sharding. A mask on an inner sharded dim makes one for each row and rank.
 _MASK_TYPES = (torch.bool, torch.uint8)
 
 
@@ -38,8 +38,8 @@ class _Selection:
     """What `mask` selects of a tensor of `spec`, from dim `start` on.
 
     Attributes:
-        mask: This rank's piece of the mask.
-        key: That piece as an index into this rank's piece of the tensor.
+        mask: This rank's shard of the mask.
+        key: That shard as an index into this rank's shard of the tensor.
         layout: The layout of the selected elements.
     """
 
@@ -81,7 +81,7 @@ def _counts(mask: Tensor, ends: list[int]) -> Tensor:
 
 
 def _stays_ragged(dim_shardings: Sequence[DimSharding], shape: Sequence[int]) -> bool:
-    """Whether dims are cut, and into few enough runs."""
+    """Whether dims are sharded, and into few enough runs."""
     last = max((dim for dim, sharding in enumerate(dim_shardings) if sharding), default=None)
     if last is None or 0 in shape:
         return False
@@ -94,7 +94,7 @@ def nonzero(call: Call) -> Function:
     if not call.self.numel or not any(layout.shardings):
         raise Misfit
     layout = layout.without_pending()
-    if not _stays_ragged(layout.shardings, layout.shape):  # cut it by rows instead
+    if not _stays_ragged(layout.shardings, layout.shape):  # shard it by rows instead
         flat = shardings.chunked(call.self.numel, layout.mesh, tuple(sorted(layout.sharded_axes)))
         layout = Layout(layout.mesh, (call.self.numel,), (flat,))
 

@@ -10,6 +10,7 @@ import torch
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
+from shardwise.base.schema import schema_of
 from shardwise.rules import registry
 from shardwise.rules.form import Call, Dim, Function, Rule
 from shardwise.rules.tools.shapes import broadcast
@@ -35,7 +36,7 @@ def register_rule(op: Any, rule: str | Callable[..., str | Function | None], *, 
         rule: A formula, or a function of the operator's arguments, defaults filled in, in which a tensor shows only
             `shape`, `ndim` and `dtype`. It returns a formula; or a function that computes the operator from others,
             on the DTensors; or None, to gather.
-        summed: The letters that the operator sums over, so that its results on the pieces add up to the whole.
+        summed: The letters that the operator sums over, so that its results on the shards add up to the whole.
     """
     names = names_of(op)
     if isinstance(rule, str):
@@ -57,9 +58,8 @@ def register_rule(op: Any, rule: str | Callable[..., str | Function | None], *, 
 
 def ask(rule: Callable[..., Any], call: Call) -> Any:
     """Calls `rule` as the operator was called, with the defaults filled in."""
-    declared = torch_private.schema(call.op).arguments
-    positional = [call.arguments[argument.name] for argument in declared if not argument.kwarg_only]
-    return rule(*positional, **{x.name: call.arguments[x.name] for x in declared if x.kwarg_only})
+    arguments = dict(call.arguments)
+    return rule(*[arguments.pop(name) for name in schema_of(call.op).positional], **arguments)
 
 
 def names_of(op: Any) -> list[str]:

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.base import torch_private
 from shardwise.base.arguments import Args, Kwargs, leaves
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.base.modes import state
+from shardwise.base.schema import schema_of
 from shardwise.rules.form import Function, Operand
 from shardwise.rules.tools.shapes import memory_order
 from shardwise.tensor.core import reading
@@ -67,7 +67,7 @@ class ListCall:
         shared = self._shared_tensors()
         if (
             state.checked
-            or (self.tracked and any(x.requires_grad for x in shared))  # it needs a mark for each layout
+            or (self.tracked and any(x.requires_grad for x in shared))  # its gradient is summed anew for each layout
             or any(isinstance(x, DTensor) and x._spec.mesh.coordinate is None for x in shared)
         ):
             return frozenset(range(self.length))
@@ -166,8 +166,8 @@ def _specs_or_ndims(specs: Specs, local: Sequence[Tensor]) -> tuple[Spec | int, 
 @functools.cache
 def _positions(name: str) -> dict[str, int]:
     packet = getattr(torch.ops.aten, name)
-    schemas = [torch_private.schema(getattr(packet, overload)) for overload in packet.overloads()]
-    return {arg.name: index for schema in schemas for index, arg in enumerate(schema.arguments) if not arg.kwarg_only}
+    schemas = [schema_of(getattr(packet, overload)) for overload in packet.overloads()]
+    return {argument: index for schema in schemas for index, argument in enumerate(schema.positional)}
 
 
 @functools.lru_cache(256)

@@ -65,7 +65,7 @@ def _one_by_one(call: ListCall) -> Any:
 
 
 def _fused_step(call: ListCall) -> None:
-    # The kernels walk the memory of all operands in step, and a piece need not have the strides of its whole.
+    # The kernels walk the memory of all operands in step, and a shard need not have the strides of its whole.
     call.set_apart(call.misfits() | call.strided())
     call.run_together()
     written = [index for index in call.lists if index != call.position_of("state_steps")]
@@ -75,7 +75,7 @@ def _fused_step(call: ListCall) -> None:
 
 
 def _unscale(call: ListCall) -> None:
-    """An overflow in any piece sets `found_inf` on every rank of that tensor's mesh."""
+    """An overflow in any shard sets `found_inf` on every rank of that tensor's mesh."""
     found_inf = call.args[1]
     flag = call.args[1] = reading.whole(found_inf).clone() if isinstance(found_inf, DTensor) else found_inf
     call.set_apart(call.misfits())
@@ -90,7 +90,7 @@ def _unscale(call: ListCall) -> None:
 
 
 def _run_on_copies(call: ListCall, position: int, written: list[int]) -> None:
-    """For a kernel with no single-tensor form: runs it on copies that are cut as the first operand is."""
+    """For a kernel with no single-tensor form: runs it on copies that are sharded as the first operand is."""
     operands = call.arguments_at(position)
     first = operands[0]
     spec = first._spec.with_layout(first._layout.without_pending()) if isinstance(first, DTensor) else None

@@ -21,7 +21,7 @@ from shardwise.tensor.ops.foreach.call import ListCall, Specs
 
 
 class _Batch(NamedTuple):
-    """The tensors of one mesh and dtype that are cut, and so share a collective."""
+    """The tensors of one mesh and dtype that are sharded, and so share a collective."""
 
     group: Group
     positions: list[int]
@@ -55,7 +55,7 @@ def reduce_each(call: ListCall) -> tuple[Tensor, ...]:
 
 
 def groups_across_shards(specs: Specs) -> list[Group]:
-    """For each mesh, the ranks that hold other pieces than this one does."""
+    """For each mesh, the ranks that hold other shards than this one does."""
     meshes: dict[MeshKey, list[Spec]] = {}
     for spec in dict.fromkeys(specs):
         if spec and spec.layout.sharded_axes and spec.mesh.coordinate is not None:

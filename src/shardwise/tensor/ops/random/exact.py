@@ -1,4 +1,4 @@
-"""One rank's piece of what a single process would draw: every rank draws it all, and keeps its part."""
+"""One rank's shard of what a single process would draw: every rank draws it all, and keeps its part."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def shard(spec: Spec, draw: Draw, sequential: bool) -> Tensor:
     _count_discarded(spec)
     if sequential and spec.device.type == "cpu" and spec.shape.numel() > _BATCH and spec.meta.is_contiguous():
         return _in_batches(spec, draw)
-    # Kernels fill a tensor in the order of its memory, so the stand-in has the global strides.
+    # Kernels fill a tensor in the order of its memory, so the copy has the global strides.
     whole = draw(torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=spec.device))
     region = _region(spec)
     return region.read(whole) if region else whole.new_empty(spec.local_shape)

@@ -71,7 +71,7 @@ def filling(call: Call) -> Function:
 
 
 def _drawn(shard: Callable[[Spec], Tensor], like: DTensor, dtype: torch.dtype, generator: Generator) -> DTensor:
-    """What `piece` takes from the first rank's stream. In a compiled graph that is one operator, run at each call."""
+    """What `shard` takes from the first rank's stream. In a compiled graph that is one operator, run at each call."""
     spec = like._spec.replace(layout=like._layout.without_pending())
 
     def draw(*_: Tensor) -> Tensor:
@@ -148,7 +148,7 @@ def scaled_normal(call: Call) -> Function | None:
 
 
 def _require(condition: Tensor, message: str) -> None:
-    """Checks this rank's piece alone, as a kernel would."""
+    """Checks this rank's shard alone, as a kernel would."""
     local = held_by(condition)
     if not (local.is_meta or graph_ops.is_being_traced(local) or local.all()):
         raise ShardwiseRuntimeError(message)

@@ -21,7 +21,7 @@ def set_random_mode(mode: Mode) -> Mode:
     """Chooses how distributed tensors get random values, and returns the previous choice. Call it on all ranks.
 
     "exact", the default, gives the bits that one process gets from the same seed. Each rank draws as many numbers as
-    that process would. "counter" computes each element from its position, so a rank pays only for its own piece. Its
+    that process would. "counter" computes each element from its position, so a rank pays only for its own shard. Its
     values are the same on any mesh and layout, but are not those of plain PyTorch.
 
     Do not switch between a forward pass and its backward: activation checkpointing draws again.
