@@ -24,6 +24,9 @@ class Layout(NamedTuple):
         sharded      different parts of one dim                sharded alike
         partial      terms of a reduction that is still owed   reduced
         reduced      the same values, for different work       a partial sum
+
+    In `x @ w` with the columns of `w` sharded, `x` is reduced: each rank has all of it, and gets only its own
+    columns' term of its gradient. The name is JAX's, and users see the state as `Replicate`.
     """
 
     mesh: Mesh

@@ -85,7 +85,7 @@ def translated(source: Mesh, spans: tuple[Axes, ...], target: Mesh) -> tuple[Axe
         others = tuple(axis for axis in range(source.ndim) if axis not in span)
         ranks, size = source.peers((0,) * source.ndim, others + span), source.size(span)
         places = [target.coordinate(rank) or () for rank in ranks]
-        # Along a group, an outer axis leaves 0 later than an inner one.
+        # In a group's order the innermost axis changes first, as the last digit of a counter does.
         moving = dict.fromkeys(axis for place in places[:size] for axis in range(target.ndim) if place[axis])
         axes = tuple(reversed(moving)) if size > 1 else tuple(spare[-1:])
         if not axes or any(target.peers(places[i], axes) != ranks[i : i + size] for i in range(0, len(ranks), size)):

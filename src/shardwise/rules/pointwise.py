@@ -133,7 +133,7 @@ def likeness(call: Call) -> Rule:
 
 @rule("new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided")
 def new_tensor(call: Call) -> Rule:
-    """Sharded like its model along the dims that have the model's size, if it has as many dims."""
+    """Sharded like `self` along the dims that have its size, if it has as many dims."""
     x, op, size = call.self, call.op, tuple(call.size)
     if len(size) != x.ndim or "stride" in call.arguments:
         return Rule({}, [()], unread=[x])

@@ -31,7 +31,7 @@ class Solution:
         self.pending = tuple([entry for entry in pending if entry[0] not in self.sharded_axes]) if pending else ()
         self.summed_axes = [axis for label in self.rule.summed for axis in shardings.axes_of(choice.get(label, WHOLE))]
         self.split_axes = self.sharded_axes.union([axis for axis, _ in self.pending])
-        # An operator of one operand does the same on every rank, so the sum of its gradient can wait.
+        # With one operand, as in `x.exp()`, a reduced axis stays reduced: the sum of the gradient can wait.
         lone = problem.operands[0] if len(problem.operands) == 1 and not self.rule.unread else None
         self.reduced = tuple([a for a in lone.layout.reduced if a not in self.split_axes]) if lone else ()
         self.targets = [self._target(operand) for operand in problem.operands]
@@ -69,9 +69,9 @@ class Solution:
     def _shardings(self, dims: Dims, ndim: int) -> tuple[DimSharding, ...]:
         if not self.choice:
             return (WHOLE,) * ndim
-        return (*map(self._cut, dims[:ndim]), *(WHOLE,) * (ndim - len(dims)))
+        return (*map(self._sharding, dims[:ndim]), *(WHOLE,) * (ndim - len(dims)))
 
-    def _cut(self, dim: Dim) -> DimSharding:
+    def _sharding(self, dim: Dim) -> DimSharding:
         if isinstance(dim, tuple):
             return shardings.join([(self.choice.get(label, WHOLE), self.sizes[label]) for label in dim])
         if isinstance(dim, Derived):
@@ -175,7 +175,7 @@ class _Problem:
             kept = [axis for _, part in usable for axis in shardings.axes_of(part)]
             lost = tuple([axis for axis in shardings.axes_of(sharding) if axis not in kept])
             if lost and operand not in self.rule.unread:
-                # A new home must spread the work: within the same dim, or long enough for every rank.
+                # The axes move only where they spread the work: within this dim, or to one with a row for each rank.
                 homes = [label for label in labels if self.sizes[label] > 1]
                 homes += [label for label in labels_of(dims) if self.sizes[label] >= self.mesh.size(lost)]
                 stuck += [(home, lost) for home in (*homes, None)]

@@ -152,12 +152,12 @@ def selection(call: Call) -> Rule | Function:
 
 
 @rule("unsafe_split", "unsafe_split_with_sizes")
-def unsafe_pieces(call: Call) -> Function:
+def unsafe_splits(call: Call) -> Function:
     return torch.split
 
 
 @rule("tensor_split.tensor_indices_or_sections")
-def pieces_by_tensor(call: Call) -> Function:
+def split_by_tensor(call: Call) -> Function:
     return lambda x, bounds, *args: x.tensor_split(bounds.tolist(), *args)
 
 

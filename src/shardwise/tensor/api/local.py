@@ -45,9 +45,9 @@ def from_local(
             "To change the layout of a DTensor, call its redistribute."
         )
     mesh = given_or_current(mesh)
-    # Neither a rank outside the mesh nor a compiler hears from the others.
+    # A rank outside the mesh is in none of its collectives, and a compiler runs none while it traces.
     can_ask = mesh.coordinate is not None and not phase.lowering
-    order = None  # unless all ranks hear the same, only the contiguous order is one that they agree on
+    order = None  # contiguous, unless the ranks compare their strides: all must give the result the same ones
     if shape is not None:
         layout = to_layout(placements, mesh.grid, shape)
         if run_check and can_ask:
@@ -119,7 +119,7 @@ def full_tensor(tensor: DTensor, grad_placements: Sequence[Placement] | None) ->
         aliasing.cell_of(tensor).exposed = True
     local = reading.local_of(tensor)
     if not (local.requires_grad and torch.is_grad_enabled()):
-        local = local.detach()  # a replica too is an object of its own, without a gradient
+        local = local.detach()  # or `full_tensor().requires_grad_()` of a replica would change the DTensor
     return move(local) if move else local
 
 

@@ -181,7 +181,7 @@ class _Sums:
         if not axes or self._root.coordinate is None:
             return local
         self._summed.update(axes)
-        source = Layout.replicated(self._root.grid, local.shape)  # the ranks along `axes` hold this very shard
+        source = Layout.replicated(self._root.grid, local.shape)  # all ranks along `axes` have the same shard
         move: Any = between(source, source._replace(reduced=axes), self._root.rank, local.device, local.device)
         return move(local)
 

@@ -50,7 +50,8 @@ def redistribute(
     if move.source == move.target and forward_dtype in (None, source.dtype) and backward_dtype in (None, source.dtype):
         tracked = local.requires_grad and torch.is_grad_enabled()
         return aliasing.view_of(tensor, local.view_as(local) if tracked else local.detach(), target)
-    # A view would let a write reach one replica of the source, and would keep the whole of it alive.
+    # From Replicate to Shard the move is a slice. It is copied, since a write to the slice would change this rank's
+    # replica alone, and since it would keep the whole replica alive.
     return wrap(move(local, forward_dtype, backward_dtype).clone(memory_format=torch.contiguous_format), target)
 
 

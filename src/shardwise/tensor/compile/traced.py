@@ -133,7 +133,7 @@ def _run_on_examples(function: Callable[..., Any], args: Args, kwargs: Kwargs) -
 
 
 def run_operator(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    if function is torch.ops.aten.detach.default:  # Dynamo is turning an input into the non-leaf that the real one is
+    if function is torch.ops.aten.detach.default:  # Dynamo does this to build the fake of a non-leaf input
         return _traced(args[0]._local.detach(), args[0]._spec.example, args[0]._spec.shard)
     originals = {id(x._local): x for x in leaves((args, kwargs), DTensor)}
     given, keywords = map_leaves(lambda x: x._local, (args, kwargs), DTensor)

@@ -126,7 +126,7 @@ class Mirror:
     """
 
     def __init__(self, base: DTensor, source: Layout, target: Layout) -> None:
-        self.base = view_of(base, base._local.view_as(base._local), base._spec)  # it outlasts `base.data = ...`
+        self.base = view_of(base, base._local.view_as(base._local), base._spec)  # `base.data = y` leaves this alias
         rank, device = base._spec.mesh.rank, base._spec.device
         self._read, self._write = (between(a, b, rank, device, device) for a, b in ((source, target), (target, source)))
         self._tracked = torch.is_grad_enabled()

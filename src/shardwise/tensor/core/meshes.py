@@ -88,7 +88,7 @@ def layout_on(spec: Spec, mesh: DeviceMesh) -> Layout | None:
     if own.device != mesh.device:
         return None
     same_root = own.root.grid == mesh.root.grid
-    # `batch_axes` count the axes of the tensor's own root, so such a tensor stays under it.
+    # A tensor may be seen from another root, unless it has `batch_axes`: those are numbered by its own root.
     if (same_root or not spec.batch_axes) and (spans := own.axes_in(mesh.root)) is not None:
         axes = [_spanning(spanned, mesh) for spanned in spans]
         if None not in axes:

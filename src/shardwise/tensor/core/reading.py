@@ -49,7 +49,9 @@ def bridged(tensor: DTensor) -> Tensor:
             _check_ends_in_plain_tensors(node)
             with torch.enable_grad():
                 tensor._local = native_apply.__get__(None, _Bridge)(tensor)
-        elif wanted:  # a checkpoint's input, as saved-tensor hooks unpack it: recomputation must save what forward did
+        elif wanted:
+            # Only the wrapper requires a gradient when `checkpoint` unpacks a saved input. Its local tensor must too,
+            # or the recomputation would save fewer tensors than the forward did.
             tensor._local = tensor._local.detach().requires_grad_()
     return tensor._local
 

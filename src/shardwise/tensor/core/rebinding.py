@@ -43,7 +43,7 @@ def set_data(tensor: DTensor, value: Tensor) -> None:
         spec = make_spec(old.mesh, old.layout, None, value.dtype, value.device)
         value = wrap(reading.conform(value, spec).clone(memory_format=torch.contiguous_format), spec)
     if value.shape != old.shape:
-        tensor.grad = None  # its shards would be read by the new layout
+        tensor.grad = None  # the old gradient does not fit the new layout
     spec = value._spec.replace(batch_axes=old.batch_axes)
     rebind(tensor, _with_data(tensor._local, reading.local_of(value)), spec)
     tensor._cell, tensor._mirror = aliasing.cell_of(value), None
@@ -145,7 +145,8 @@ def _carry_hooks(hooks: tuple[Any, Any], tensor: Tensor) -> None:
 @override(Tensor.detach_, torch.detach_)
 def _detach_in_place(tensor: DTensor) -> DTensor:
     local = reading.local_of(tensor)
-    if tensor._cell is None:  # nothing else holds the local tensor, but perhaps the one whose `.grad` it is
+    # In place where no view shares the local tensor, so that `p.grad.detach_()` reaches the gradient that `p` holds.
+    if tensor._cell is None:
         with contextlib.suppress(RuntimeError):  # a view cannot be detached in place
             local.detach_()
     rebind(tensor, local.detach() if local.requires_grad else local, tensor._spec)

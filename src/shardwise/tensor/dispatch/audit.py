@@ -17,7 +17,7 @@ from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout.layout import Layout
 from shardwise.layout.placements import Replicate
 from shardwise.tensor.core.strictness import outermost, refuse_move
-from shardwise.tensor.dispatch.plans import LocalPlan, Plan, Shortcut, ViewPlan, WritePlan
+from shardwise.tensor.dispatch.plans import LocalPlan, OperatorPlan, Shortcut, ViewPlan, WritePlan
 from shardwise.tensor.dtensor import DTensor, held_by
 
 _OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "exponential_"}
@@ -29,7 +29,7 @@ def scope_of(function: Any, operands: list[Tensor]) -> Scope:
     return Scope(operator=name_of(function).removeprefix("__").removesuffix("__"), mesh=mesh)
 
 
-def run(op: Any, shortcut: Shortcut, plan: Plan, operands: list[Tensor], args: Args, kwargs: Kwargs) -> Any:
+def run(op: Any, shortcut: Shortcut, plan: OperatorPlan, operands: list[Tensor], args: Args, kwargs: Kwargs) -> Any:
     outer = outermost.call
     if state.strict and outer is None:
         refuse_plain_operands(op, operands)

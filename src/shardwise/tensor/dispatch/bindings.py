@@ -1,7 +1,12 @@
 """Functions that are one operator by another name, as `Tensor.view` and `F.silu` are.
 
 Interception finds that out. Later calls need none: neither on the same specs, for which the function enters the plan
-cache, nor, if it is one of PyTorch's C++ bindings, on other shapes.
+cache, nor, if it is one of PyTorch's C++ bindings, on other shapes:
+
+    x.view(2, 3)   intercepted, and found to be `aten.view(x, [2, 3])`. `learn` notes that operator for the call's
+                   form, (Tensor.view, a 1-D float32 tensor, int, int), and `remember` caches the plan.
+    x.view(2, 3)   a hit in the plan cache.
+    y.view(4, 5)   a miss of the same form. `predict` gives `aten.view(y, [4, 5])`, and only that is planned.
 """
 
 from __future__ import annotations
@@ -42,7 +47,7 @@ def learn(func: Any, args: Args, kwargs: Kwargs, found: OnlyOperator) -> None:
 def remember(call: plan_cache.Lookup, only: OnlyOperator, result: Any) -> None:
     """Enters the function in the plan cache, with the plan of its operator."""
     func = call.function
-    if not _is_pytorchs(func):  # a user's function may go by more than its arguments
+    if not _is_pytorchs(func):  # a user's function may read globals, and do otherwise next time
         return
     entry = plan_cache.look_up(only.op, only.args, only.kwargs).entry
     if entry is None:

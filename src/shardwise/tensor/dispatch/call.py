@@ -67,7 +67,8 @@ def call(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -
         raise _OUR_TYPES[type(error)](f"{error}\nIn {name_of(func)}, on {shown}.") from error
 
 
-vars(call)["__self__"] = None  # PyTorch asks at every call, and an AttributeError would cost a seventh of it
+# PyTorch reads `__torch_function__.__self__` at every call. Raising AttributeError would take a seventh of a hit.
+vars(call)["__self__"] = None
 
 
 @implements("__torch_dispatch__", staticmethod)
@@ -78,6 +79,6 @@ def call_from_cpp(op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = 
     given = leaves((args, kwargs), DTensor)
     for tensor in leaves(result, DTensor):
         if tensor._local.requires_grad and not any(tensor is operand for operand in given):
-            # C++ autograd is about to record on the wrapper too, and wants a blank one.
+            # C++ autograd is about to record on the wrapper too, and demands one that requires no gradient yet.
             torch_private.swap_tensor_impl(tensor, wrap(tensor._local.detach(), tensor._spec))
     return result

@@ -22,7 +22,7 @@ from shardwise.rules.form import Dims, Function, Label, Operand, Site
 from shardwise.rules.solver import Solution, labels_of
 from shardwise.rules.tools.dtypes import is_autocast
 from shardwise.tensor.core import aliasing
-from shardwise.tensor.dispatch.plans import LocalPlan, Plan, ViewPlan
+from shardwise.tensor.dispatch.plans import LocalPlan, OperatorPlan, ViewPlan
 from shardwise.tensor.dtensor import DTensor, wrap
 
 _META = torch.device("meta")
@@ -82,7 +82,7 @@ def padded(
     return run
 
 
-class AbsentPlan(Plan):
+class AbsentPlan(OperatorPlan):
     """On a rank outside the mesh: runs the first coordinate's plan on the meta device, for the results' metadata."""
 
     def __init__(self, plan: LocalPlan, written: Sequence[int]) -> None:

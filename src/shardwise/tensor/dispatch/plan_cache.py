@@ -10,10 +10,10 @@ from torch import Tensor
 
 from shardwise.base.arguments import Args, Kwargs, leaves
 from shardwise.tensor.core import reading
-from shardwise.tensor.dispatch.plans import Plan, Shortcut
+from shardwise.tensor.dispatch.plans import OperatorPlan, Shortcut
 from shardwise.tensor.dtensor import DTensor
 
-Entry = tuple[Shortcut, Plan]
+Entry = tuple[Shortcut, OperatorPlan]
 Key = list[Any]  # the function, whether grad is enabled, and then what `describe` adds
 
 LIMIT = 1 << 13
@@ -31,7 +31,7 @@ def describe(values: Iterable[Any], key: Key, operands: list[Any], floats: list[
         kind = type(value)
         if kind is DTensor:
             if value._mirror is not None or (key[1] and not value._local.requires_grad):
-                reading.local_of(value)  # which has nothing to do otherwise
+                reading.local_of(value)  # refreshes a mirror, or joins a graph on the wrapper
             key.append(value._spec)
             operands.append(value)
         elif kind is int or kind in CONSTANTS:
@@ -96,7 +96,7 @@ def remember(call: Lookup, entry: Entry, any_floats: bool) -> None:
         forget()
     if floats and not any_floats:
         entries[tuple(key)] = BY_VALUE
-        key = [*key, BY_VALUE, *floats]  # without the mark, 1.0 would pass for a further argument of 1
+        key = [*key, BY_VALUE, *floats]  # BY_VALUE keeps `f(x, 1.0)` apart from `f(x, 2.0, 1)`
     entries[tuple(key)] = entry
 
 

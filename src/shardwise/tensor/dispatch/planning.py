@@ -27,7 +27,7 @@ from shardwise.tensor.core.meshes import common_mesh, layout_on
 from shardwise.tensor.core.spec import Spec
 from shardwise.tensor.dispatch import data_parallel, empties
 from shardwise.tensor.dispatch.interception import Interception, NeedsWholeOperands
-from shardwise.tensor.dispatch.plans import LocalPlan, Plan, ViewPlan, WritePlan
+from shardwise.tensor.dispatch.plans import LocalPlan, OperatorPlan, ViewPlan, WritePlan
 from shardwise.tensor.dtensor import DTensor, wrap
 
 aten = torch.ops.aten
@@ -42,22 +42,22 @@ class GatherWarning(UserWarning):
 _composite_kernel = functools.cache(torch_private.composite_kernel)
 
 
-def plan(op: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Plan:
+def plan(op: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> OperatorPlan:
     return without_modes(_plan, op, args, kwargs, tensors)
 
 
-def _plan(op: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Plan:
+def _plan(op: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> OperatorPlan:
     schema, specs = schema_of(op), [x._spec for x in tensors if isinstance(x, DTensor)]
     # Three cases come before any rule: a copy between meshes, FSDP's own batches, and operators such as `t_`.
     if op is aten.copy_.default and len(specs) == 2 and _apart(*specs):
-        return Plan(_copy_between_meshes)
+        return OperatorPlan(_copy_between_meshes)
     if any(spec.batch_axes for spec in specs) and (per_rank := data_parallel.per_rank_form(op, args, kwargs)):
-        return Plan(per_rank)
+        return OperatorPlan(per_rank)
     mesh = common_mesh(specs, op)
     operands = [_operand(x, mesh) for x in tensors]
     replicated = all(operand.layout.is_replicated for operand in operands)
     if schema.rebinds and (rebinder := _rebinder(op, replicated)):
-        return Plan(rebinder)
+        return OperatorPlan(rebinder)
     given, keywords = substitute((args, kwargs), operands)
     call = Call(op, operands, schema.by_name(given, keywords))
     if schema.may_view:
@@ -73,11 +73,11 @@ def _plan(op: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Plan:
         _raise_as_pytorch_would(op, args, kwargs, tensors)
         return _gathering_plan(call, mesh, any_floats=False)
     if found is not None:
-        return Plan(found)
+        return OperatorPlan(found)
     # Without one: PyTorch's decomposition, or else gathering.
     if not replicated and (composite := _composite_kernel(op)):
-        return Plan(functools.partial(decompose, op, composite))
-    return _gathering_plan(call, mesh, any_floats=not (asked or call.viewed))  # a rule may take other floats
+        return OperatorPlan(functools.partial(decompose, op, composite))
+    return _gathering_plan(call, mesh, any_floats=not (asked or call.viewed))  # with other floats the rule may apply
 
 
 def _operand(tensor: Tensor, mesh: DeviceMesh) -> Operand:
@@ -117,7 +117,7 @@ def _raise_as_pytorch_would(op: Any, args: Args, kwargs: Kwargs, tensors: list[T
         op(*args, **kwargs)
 
 
-def _ruled_plan(call: Call, mesh: DeviceMesh, rule: Rule) -> Plan:
+def _ruled_plan(call: Call, mesh: DeviceMesh, rule: Rule) -> OperatorPlan:
     if rule.then is None:
         return _local_plan(call, mesh, rule)
     first, then = _local_plan(call, mesh, rule), rule.then
@@ -125,10 +125,10 @@ def _ruled_plan(call: Call, mesh: DeviceMesh, rule: Rule) -> Plan:
     def run(*args: Any, **kwargs: Any) -> Any:
         return then(first.run(first.function, invoke, leaves((args, kwargs)), args, kwargs), *args, **kwargs)
 
-    return Plan(run)
+    return OperatorPlan(run)
 
 
-def _local_plan(call: Call, mesh: DeviceMesh, rule: Rule) -> Plan:
+def _local_plan(call: Call, mesh: DeviceMesh, rule: Rule) -> OperatorPlan:
     operands = call.operands
     targets = [
         *leaves([call.arguments[name] for name in schema_of(call.op).written], Operand),
@@ -169,7 +169,7 @@ def _kernel(call: Call, mesh: DeviceMesh, solution: Solution, written: Sequence[
     return empties.padded(kernel or torch_private.boxed(call.op), site, solution, call.operands, written)
 
 
-def _gathering_plan(call: Call, mesh: DeviceMesh, any_floats: bool) -> Plan:
+def _gathering_plan(call: Call, mesh: DeviceMesh, any_floats: bool) -> OperatorPlan:
     if schema_of(call.op).returns_tensors:
         _warn_of_gathering(call.op, call.operands)
     return _local_plan(call, mesh, Rule({}, [()], any_floats=any_floats))  # names no dim, so all are gathered

@@ -1,4 +1,4 @@
-"""A plan is how one operator runs on operands of given specs. It is made once, and run many times."""
+"""An operator plan is how one operator runs on operands of given specs. It is made once, and run many times."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Shortcut = Callable[[list[Any], Args, Kwargs], Any]
 _STRIDED = torch.strided
 
 
-class Plan:
+class OperatorPlan:
     """Runs `function` on the distributed tensors themselves: a decomposition into other operators."""
 
     is_direct = False  # `function` is the operator, so any binding of it can run in its place
@@ -42,7 +42,7 @@ class Plan:
         return function(*args, **kwargs)
 
 
-class LocalPlan(Plan):
+class LocalPlan(OperatorPlan):
     """Moves the operands into the solution's layouts, runs a kernel on the local tensors, and wraps the results."""
 
     batch_axes: tuple[int, ...] = ()
@@ -54,7 +54,7 @@ class LocalPlan(Plan):
         self.routes: list[tuple[int, aliasing.Route]] = []
         for index, (operand, target) in enumerate(zip(operands, solution.targets)):
             source = operand.layout
-            if source != target and not torch.is_grad_enabled():  # which is in the plan's key
+            if source != target and not torch.is_grad_enabled():  # no gradient to sum; the grad mode is in the key
                 source, target = source._replace(reduced=()), target._replace(reduced=())
             if source != target:
                 self.routes.append((index, aliasing.route(source, target, mesh.rank, operand.device)))
@@ -141,7 +141,7 @@ class ViewPlan(LocalPlan):
             out = invoke(function, [mirror.copy, *local[1:]], args, kwargs)
         if type(out) is Tensor and type(base) is DTensor:
             spec = self._fixed_spec or self.result_spec(0, out)
-            if len(operands) == 1:  # so no tensor's value chose the view
+            if len(operands) == 1:  # unlike in `x[index]`, no value can change the shape
                 self._fixed_spec = spec
             return aliasing.view_of(base, out, spec, mirror)
         indices = itertools.count()
