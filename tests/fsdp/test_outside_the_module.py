@@ -87,3 +87,45 @@ def test_edits_stay_sharded_and_refuse_activations(mesh):
     same(layer.weight, torch.ones(7, 5))
     with pytest.raises(ShardwiseError, match="own activation"):
         layer.bias.new_zeros(3, 7).add_(layer(torch.randn(3, 5)))
+
+
+def with_a_late_adapter(mesh):
+    layer, reference = twins(nn.Linear(5, 7))
+    fully_shard(layer, mesh=mesh)
+    layer.adapter, reference.adapter = twins(nn.Sequential(nn.Linear(5, 2, bias=False), nn.Linear(2, 7, bias=False)))
+    return layer, reference
+
+
+def merge(layer):
+    layer.weight.data += layer.adapter[1].weight @ layer.adapter[0].weight
+
+
+@on_ranks(3)
+def test_a_late_adapter_merges_before_any_forward(mesh):
+    layer, reference = with_a_late_adapter(mesh)
+    for each in (layer, reference):
+        merge(each)
+        del each.adapter
+    same(layer.weight, reference.weight)
+    check_training(layer, reference, mesh)
+
+
+@on_ranks(3)
+def test_a_late_adapter_that_differs_between_ranks_merges_only_after_a_forward(mesh):
+    layer, reference = with_a_late_adapter(mesh)
+    layer.adapter[0].weight.data += mesh.get_rank() == 2
+    with pytest.raises(ShardwiseError, match=r"added after fully_shard.*differs between the ranks. Run one forward"):
+        merge(layer)
+    same(layer.weight, reference.weight)
+    layer(torch.ones(5))
+    merge(layer)
+    merge(reference)
+    same(layer.weight, reference.weight)
+
+
+@on_ranks(3)
+def test_no_gradient_is_lost_in_a_write_from_unsharded_parameters(mesh):
+    layer, _ = with_a_late_adapter(mesh)
+    merged = layer.bias.clone().add_(layer.adapter(torch.ones(5)))
+    with pytest.raises(ShardwiseError, match="backward cannot pass"):
+        merged.sum().backward()

@@ -12,10 +12,11 @@ import weakref
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise.base.arguments import Args, Kwargs, leaves, map_leaves, written_by
 from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout.mesh import Axes
 from shardwise.layout.placements import Partial, Replicate
 from shardwise.rules.form import Function
@@ -70,7 +71,7 @@ def _has_plain(tensors: list[Tensor]) -> bool:
 
 
 def _edit(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """What is written to a parameter counts as replicated, which something that needs a gradient cannot be."""
+    """What is written to a parameter counts as replicated, which this rank's own activation is not."""
     tensors = leaves((args, kwargs))
     mesh = next(filter(_is_shared, tensors)).device_mesh
 
@@ -78,15 +79,50 @@ def _edit(op: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(tensor, DTensor):
             return tensor
         if tensor.requires_grad:
-            raise ShardwiseRuntimeError(
-                f"{op} writes this rank's own activation, of shape {tuple(tensor.shape)}, into a tensor that comes "
-                "from a fully_shard parameter, which all ranks share. Use the out-of-place operator, or make the "
-                "method gather its parameters with register_fsdp_forward_method."
-            )
+            tensor = _common_value(op, tensor, mesh)
         return DTensor.from_local(tensor, mesh, shape=tensor.shape)
 
     args, kwargs = map_leaves(replicated, (args, kwargs))
     return op(*args, **kwargs)
+
+
+def _common_value(op: Any, tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Lets `weight.data += B @ A` through, as when an adapter is merged before any forward has sharded it.
+
+    The graph cannot tell that from `x @ A` of this rank's own `x`, so the ranks compare their values.
+    """
+    sources = reading.leaves_behind(tensor.grad_fn) if tensor.grad_fn else [tensor]
+    if not all(type(source) is nn.Parameter for source in sources):
+        raise ShardwiseRuntimeError(
+            f"{op} writes this rank's own activation, of shape {tuple(tensor.shape)}, into a tensor that comes "
+            "from a fully_shard parameter, which all ranks share. Use the out-of-place operator, or make the "
+            "method gather its parameters with register_fsdp_forward_method."
+        )
+    problem = (
+        f"{op} writes a tensor of shape {tuple(tensor.shape)} into one that comes from a fully_shard parameter, which "
+        "all ranks share. It was computed from parameters that are not sharded, as an adapter that was added after "
+        "fully_shard is until the next forward, and "
+    )
+    if not (tensor.is_meta or _is_same_on_all_ranks(tensor.detach(), mesh)):
+        raise ShardwiseRuntimeError(
+            f"{problem}it differs between the ranks. Run one forward first, which gives all ranks the first rank's "
+            "new parameters, or seed the ranks alike. If it is an activation, use the out-of-place operator."
+        )
+
+    def refuse(gradient: Tensor) -> None:
+        raise ShardwiseRuntimeError(f"{problem}backward cannot pass that write. Use the out-of-place operator.")
+
+    alias = tensor.view_as(tensor)
+    alias.register_hook(refuse)
+    return alias
+
+
+def _is_same_on_all_ranks(tensor: Tensor, mesh: DeviceMesh) -> bool:
+    mine = tensor.to(mesh.device)
+    first = mine.clone(memory_format=torch.contiguous_format)
+    mesh.everyone.broadcast(first, 0)
+    agrees = bool(torch.isclose(mine, first, rtol=0, atol=0, equal_nan=True).all())
+    return all(message[0] for message in mesh.everyone.exchange(bytes([agrees])))
 
 
 def _on_gathered(op: Any, *args: Any, **kwargs: Any) -> Any:
