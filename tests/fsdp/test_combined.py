@@ -78,12 +78,12 @@ def test_three_dims(mesh):
     same(weights(model), weights(reference))
 
 
-@pytest.mark.parametrize("cut", [from_sizes([6, 0], (0,)), (Factor(2), *from_sizes([1, 2], (0,)))])
+@pytest.mark.parametrize("sharding", [from_sizes([6, 0], (0,)), (Factor(2), *from_sizes([1, 2], (0,)))])
 @on_ranks(2, 2, transport=("shm", "gloo"))
-def test_ragged_and_packed_tensor_parallel_cuts(mesh, cut):
+def test_ragged_and_packed_tensor_parallel_shardings(mesh, sharding):
     model, reference = twins(nn.Sequential(nn.Linear(5, 6, bias=False), nn.Tanh(), nn.Linear(6, 2)))
     tp = mesh["tp"]
-    adopt(model[0].weight, place(model[0].weight, tp, Layout.replicated(tp.grid, (6, 5)).with_sharding(0, cut)))
+    adopt(model[0].weight, place(model[0].weight, tp, Layout.replicated(tp.grid, (6, 5)).with_sharding(0, sharding)))
     check_training(shard_layers(model, mesh["dp"]), reference, mesh["dp"])
 
 

@@ -1,4 +1,4 @@
-"""Gradients that are piled up without sync count exactly as those in `.grad` do on one device."""
+"""Gradients that accumulate without sync count exactly as those in `.grad` do on one device."""
 
 import pytest
 import torch
@@ -67,7 +67,7 @@ def test_a_weight_that_is_computed_from_a_parameter(mesh):
 
 
 @on_ranks(2)
-def test_zero_grad_reaches_the_piles_and_the_models_own_method(mesh):
+def test_zero_grad_reaches_accumulated_gradients_and_the_models_own_method(mesh):
     class Counting(torch.nn.Linear):
         def zero_grad(self, set_to_none=True):
             calls.append(set_to_none)

@@ -83,7 +83,7 @@ def twins(model, mesh, plan):
 
 
 @on_ranks(3)
-def test_a_packed_projection_is_cut_by_whole_heads_and_keeps_its_order(mesh):
+def test_a_packed_projection_is_sharded_by_whole_heads_and_keeps_its_order(mesh):
     plan = {"qkv": ColwiseParallel(heads=4, packed=(16, 8, 8)), "out": RowwiseParallel(heads=4)}
     model, reference = twins(Attention(), mesh, plan)
     same(model.qkv.weight, reference.qkv.weight)
@@ -92,7 +92,7 @@ def test_a_packed_projection_is_cut_by_whole_heads_and_keeps_its_order(mesh):
 
 
 @on_ranks(3)
-def test_heads_that_the_cut_splits_still_come_out_right(mesh):
+def test_heads_that_the_sharding_splits_still_come_out_right(mesh):
     compare(*twins(Attention(), mesh, {"qkv": ColwiseParallel(), "out": RowwiseParallel()}), torch.randn(2, 5, 6))
 
 
@@ -168,7 +168,7 @@ def test_parameters_keep_identity_ties_and_requires_grad(mesh):
     model[1].weight = model[0].weight
     model[1].bias.requires_grad_(False)
     reference, before = copy.deepcopy(model), list(model.parameters())
-    parallelize_module(model, mesh, {"0": ColwiseParallel(), "1": ColwiseParallel()})  # the two cuts conflict
+    parallelize_module(model, mesh, {"0": ColwiseParallel(), "1": ColwiseParallel()})  # the two shardings conflict
     assert [id(p) for p in model.parameters()] == [id(p) for p in before]
     assert model[1].weight is model[0].weight and not model[1].bias.requires_grad
     compare(model, reference, torch.arange(10))
@@ -207,16 +207,16 @@ def test_inputs_and_outputs_are_prepared(mesh):
         desired_output_layouts=(Shard(1), None),
     )
     x, shift = torch.randn(2, 5, 4)
-    pieces = x.tensor_split(3)[mesh.rank], shift.tensor_split(3, 1)[mesh.rank]
-    got, scale = parallelize_module(Pair(), mesh, style)(pieces[0], 2, shift=pieces[1])
+    shards = x.tensor_split(3)[mesh.rank], shift.tensor_split(3, 1)[mesh.rank]
+    got, scale = parallelize_module(Pair(), mesh, style)(shards[0], 2, shift=shards[1])
     assert got.placements == (Shard(1),) and scale == 2
     same(got, x * 2 + shift)
     gather = PrepareModuleOutput(output_layouts=Shard(0), desired_output_layouts=Replicate())
-    assert torch.equal(parallelize_module(nn.Identity(), mesh, gather)(pieces[0]), x)
+    assert torch.equal(parallelize_module(nn.Identity(), mesh, gather)(shards[0]), x)
 
 
 @on_ranks(2, 2)
-def test_a_batch_that_is_cut_over_another_axis_stays_cut(mesh):
+def test_a_batch_that_is_sharded_over_another_axis_stays_sharded(mesh):
     plan = {"norm": SequenceParallel(), **gated_plan("mlp.", output_layouts=Shard(1))}
     model, reference = twins(Block(), mesh["tp"], plan)
     x = torch.randn(3, 5, 6)
@@ -270,13 +270,13 @@ def test_an_input_passed_by_name_has_its_declared_layout(mesh, style):
     same(layer(input=x.chunk(2)[mesh.rank]), reference(x))
 
 
-@pytest.mark.parametrize("cut", [False, True])
+@pytest.mark.parametrize("sharded", [False, True])
 @on_ranks(2)
-def test_a_column_layer_sees_new_data_in_its_input(mesh, cut):
+def test_a_column_layer_sees_new_data_in_its_input(mesh, sharded):
     reference, x = nn.Linear(4, 6), torch.randn(4, 4, requires_grad=True)
     layer = parallelize_module(copy.deepcopy(reference), mesh, ColwiseParallel())
-    with torch.set_grad_enabled(not cut):
-        h = (shardwise.distribute_tensor(x.detach(), mesh, [Shard(0)]) if cut else x) * 1
+    with torch.set_grad_enabled(not sharded):
+        h = (shardwise.distribute_tensor(x.detach(), mesh, [Shard(0)]) if sharded else x) * 1
         layer(h)
         h.data = h.data * 2
         same(layer(h), reference(x * 2))

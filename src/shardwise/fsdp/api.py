@@ -37,7 +37,7 @@ def fully_shard(
 
     The parameters that no earlier call took form one unit: they are gathered together for the module's forward
     and backward, and their gradients are reduced together. So call this on each layer, and then on the model.
-    Each rank feeds its own batch, and gradients are averaged over the ranks. Each rank cuts its shard from its
+    Each rank feeds its own batch, and gradients are averaged over the ranks. Each rank takes its shard from its
     own copy of the weights, so build the model alike on all of them.
 
     Args:
@@ -87,11 +87,11 @@ def shard_modules(
 ) -> None:
     """Makes one unit of `modules`. By default it computes the global program, as `parallelize` does.
 
-    Parameters may be plain, or DTensors on `mesh` or a slice of it. Each is cut further over `shard_axes`, and
-    ends up on `mesh`. The modules see DTensors on `mesh` with the earlier cuts, marked on `shard_axes` and
-    `replica_axes`: their gradients are summed over the first by one reduce-scatter, and over the second by one
-    all-reduce. Either may be empty. `replica_axes` may be a function of the parameter. An axis that already cuts
-    a parameter is left alone for that parameter.
+    Parameters may be plain, or DTensors on `mesh` or a slice of it. Each is sharded further over `shard_axes`, and
+    ends up on `mesh`. The modules see DTensors on `mesh`, sharded as they were before, and in the reduced state on
+    `shard_axes` and `replica_axes`: their gradients are summed over the first by one reduce-scatter, and over the
+    second by one all-reduce. Either may be empty. `replica_axes` may be a function of the parameter. An axis that
+    already shards a parameter is left alone for that parameter.
 
     With `own_batches`, the ranks of `mesh` run a program each, as under `fully_shard`: the modules see
     parameters as they were before this call, and the sums become means.
@@ -107,14 +107,14 @@ def shard_modules(
         for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
         if id(parameter) not in ignored
     ]
-    # Everything is planned before anything is changed, so that an error leaves the model as it was.
-    plans = {id(parameter): scheme.plan(parameter) for _, _, parameter in found}
+    # Everything is checked before anything is changed, so that an error leaves the model as it was.
+    shardings = {id(parameter): scheme.sharding_for(parameter) for _, _, parameter in found}
     for _, _, parameter in found:
-        scheme.apply(parameter, plans[id(parameter)])
+        scheme.apply(parameter, shardings[id(parameter)])
     for owner in owners:
         move_buffers(owner, mesh.device)
     inner = [part._unit for module in modules for part in module.modules() if isinstance(part, FSDPModule)]
-    slots = [Slot(owner, name, plans[id(parameter)]) for owner, name, parameter in found]
+    slots = [Slot(owner, name, shardings[id(parameter)]) for owner, name, parameter in found]
     unit = Unit(modules, slots, scheme, mp_policy, _simplified(reshard_after_forward, mesh.grid.size(shard_axes)))
     unit.enclose([each for each in dict.fromkeys(inner) if each.is_root])
     for module in modules:

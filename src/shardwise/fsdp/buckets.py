@@ -7,12 +7,13 @@ gradient that no rank has stays None.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from shardwise.base.buckets import bucketed, sum_as_one
 from shardwise.base.scope import Scope, scoped
 from shardwise.comm.collectives.group import Group
 from shardwise.fsdp.sharding import Sharding
@@ -37,10 +38,10 @@ def _scope(members: Sequence[Member], *_: Any, gathers: bool = False, **__: Any)
 
 @scoped(functools.partial(_scope, gathers=True))
 def gather(members: Sequence[Member], shards: Sequence[Tensor], tag: int) -> list[Tensor]:
-    """The tensors that `shards` are pieces of, each with memory of its own, on the mesh's device."""
+    """The tensors of which `shards` are the local shards, each with memory of its own, on the mesh's device."""
     mine = [shard.to(member.sharding.mesh.device, member.dtype) for member, shard in zip(members, shards)]
     gathered = [shard.new_empty(member.sharding.shape) for member, shard in zip(members, mine)]
-    for group, indices in _bucketed(member.sharding.scatter_group for member in members).items():
+    for group, indices in bucketed(member.sharding.scatter_group for member in members).items():
         outs = [members[index].sharding.shards(gathered[index]) for index in indices]
         group.all_gather_many([mine[index] for index in indices], outs, tag=tag)
     return gathered
@@ -56,7 +57,7 @@ def gather_flat(group: Group, parts: Sequence[Tensor], shapes: Sequence[Sequence
 
 @scoped(_scope)
 def scatter_sum(members: Sequence[Member], gradients: Gradients, tag: int) -> Gradients:
-    """This rank's piece of each gathered tensor's sum over its scatter group."""
+    """This rank's shard of each gathered tensor's sum over its scatter group."""
 
     def reduce(group: Group, bucket: list[Member], terms: list[Tensor], counts: Tensor) -> list[Tensor]:
         shards = [member.sharding.shards(term) for member, term in zip(bucket, terms)]
@@ -71,9 +72,7 @@ def replica_sum(members: Sequence[Member], gradients: Gradients, tag: int) -> Gr
     """Each shard's sum over its replicas."""
 
     def reduce(group: Group, bucket: list[Member], terms: list[Tensor], counts: Tensor) -> list[Tensor]:
-        terms = [*terms, counts]
-        totals = group.all_reduce(torch.cat([term.reshape(-1) for term in terms]), tag=tag)
-        return [total.view(term.shape) for total, term in zip(totals.split([term.numel() for term in terms]), terms)]
+        return sum_as_one([*terms, counts], functools.partial(group.all_reduce, tag=tag))
 
     groups, shapes = zip(
         *[(member.sharding.replica_group, spec_of(member.parameter).local_shape) for member in members]
@@ -89,7 +88,7 @@ def _summed(
     reduce: Callable[[Group, list[Member], list[Tensor], Tensor], list[Tensor]],
 ) -> Gradients:
     sums = list(gradients)
-    for (group, dtype), indices in _bucketed(zip(groups, [member.reduce_dtype for member in members])).items():
+    for (group, dtype), indices in bucketed(zip(groups, [member.reduce_dtype for member in members])).items():
         if group.size == 1:
             continue
         counts, terms = torch.ones(len(indices), dtype=dtype, device=group.device), []
@@ -106,10 +105,3 @@ def _summed(
         for index, total, is_present in zip(indices, totals, present):
             sums[index] = total if is_present else None
     return sums
-
-
-def _bucketed(keys: Iterable[Hashable]) -> dict[Any, list[int]]:
-    buckets: dict[Hashable, list[int]] = {}
-    for index, key in enumerate(keys):
-        buckets.setdefault(key, []).append(index)
-    return buckets

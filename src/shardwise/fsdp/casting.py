@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from shardwise.base.containers import replace_tensors
-from shardwise.fsdp.stand_ins import stamp
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.inner import state_of
 
 
 def cast(value: Any, dtype: torch.dtype) -> Any:
@@ -36,12 +36,12 @@ def cast_meanwhile(value: Any, dtype: torch.dtype | None, device: torch.device |
         if id(tensor) not in copies:  # attention tells self-attention by `query is key`
             with torch.inference_mode(False), torch.set_grad_enabled(tracked):  # for a version counter
                 copy = copies[id(tensor)] = tensor.to(device=new_device, dtype=new_dtype)
-            originals[id(copy)] = tensor, None if copy.is_sparse else stamp(copy)
+            originals[id(copy)] = tensor, None if copy.is_sparse else state_of(copy)
         return copies[id(tensor)]
 
     def restore(tensor: Tensor) -> Tensor:
         original, before = originals.get(id(tensor), (tensor, None))
-        if before is not None and stamp(tensor) != before and not (tracked and original.requires_grad):
+        if before is not None and state_of(tensor) != before and not (tracked and original.requires_grad):
             original.copy_(tensor)
         return original
 

@@ -25,7 +25,7 @@ class Census:
         return self._outline() != self._seen
 
     def _outline(self) -> list[Any]:
-        """Taken at every forward. It leaves out the parameters themselves, which others swap for a while."""
+        """Taken at every forward. It leaves out the parameters themselves, which may be swapped out at that time."""
         outline: list[Any] = []
         for owner in self.owners:
             outline += torch_private.submodules_of(owner).values()

@@ -53,14 +53,19 @@ def gate(output: Tensor, token: Tensor | None, on_entering: Callable[[], None], 
     gated = _Gate.apply(output, token, on_entering)
     if output.requires_grad:
         base = torch_private.base_of(output)
-        watch = _WriteWatch(base, is_shared)
+        guard = _WriteGuard(base, is_shared)
         for node in filter(None, (gated.grad_fn, base.grad_fn)):  # a loss may come through either name
-            node.register_prehook(watch.check)
+            node.register_prehook(guard.check)
     return gated
 
 
-class _WriteWatch:
-    """Autograd does not know that a gate's result is an alias. So a write is sound only once it has no other name."""
+class _WriteGuard:
+    """Refuses a write to a gated output while its memory has another name.
+
+    Autograd does not know that a gate's result is an alias. If a hook has kept the module's `h`, and the caller does
+    `y.relu_()` on the gated `y`, then `h` changes too, and a loss on `h` would miss the relu in its gradient. Once
+    nothing refers to `h`, the write is harmless.
+    """
 
     def __init__(self, base: Tensor, is_shared: bool) -> None:
         self._memory: Tensor | None = base.detach()

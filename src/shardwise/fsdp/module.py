@@ -10,8 +10,9 @@ from torch import nn
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError, ShardwiseValueError
-from shardwise.fsdp import casting, unit_call, unsharded
+from shardwise.fsdp import casting, unit_call
 from shardwise.fsdp.unit import Unit
+from shardwise.fsdp.unsharded import end_unshard, unshard, unsharded_call
 
 
 class UnshardHandle:
@@ -24,7 +25,7 @@ class UnshardHandle:
         """Gives the module its gathered parameters."""
         unit, self._unit = self._unit, None
         if unit is not None:
-            unsharded.unshard(unit)
+            unshard(unit)
 
 
 class FSDPModule:
@@ -40,6 +41,12 @@ class FSDPModule:
         type(self).__init__(self, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        unit = self._unit
+        if unsharded_call(unit) and (unit.precision.param_dtype or any(slot.sharding.used_as for slot in unit.slots)):
+            raise ShardwiseRuntimeError(
+                f"A {type(unit.modules[0]).__name__} is unsharded, and shows parameters of another dtype or layout "
+                "than its own. Call reshard(), or leave summon_full_params, before copying it."
+            )
         return _blank, (self._unsharded_class, self._name_prefix), self.__getstate__()
 
     def _get_name(self) -> str:
@@ -51,7 +58,7 @@ class FSDPModule:
         return _run(self, super().__call__, *args, **kwargs)  # type: ignore[misc]
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        if self._unit.unsharded and self._unit.unsharded.outdated():
+        if (call := unsharded_call(self._unit)) and call.outdated():
             raise ShardwiseRuntimeError(
                 f"This {type(self).__name__} is unsharded, and its shards have changed since, as by an optimizer's "
                 "step. Its state dict would hold the old weights. Call reshard() first."
@@ -59,10 +66,11 @@ class FSDPModule:
         return super().state_dict(*args, **kwargs)  # type: ignore[misc]
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        """Also drops the gradients that were piled up without sync, and those of shards that `unshard` hides."""
+        """Also drops the gradients that accumulated without sync, and those of shards that `unshard` hides."""
         for unit in self._units(recurse=True):
             unit.reduction.forget()
-            for member in unit.unsharded.members if unit.unsharded else ():
+            call = unsharded_call(unit)
+            for member in call.members if call else ():
                 member.parameter.grad = None
         super().zero_grad(*args, **kwargs)  # type: ignore[misc]
 
@@ -77,11 +85,11 @@ class FSDPModule:
 
     def reshard(self) -> None:
         """Frees this module's own gathered parameters. What was written to them reaches the shards."""
-        self._unit.end_unshard()
+        end_unshard(self._unit)
         self._unit.release()
 
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
-        """While False, backward piles whole gradients up on each rank. The next one with True reduces them all."""
+        """While False, backward accumulates whole gradients on each rank. The next one with True reduces them all."""
         for unit in self._units(recurse):
             unit.reduction.scatters = unit.reduction.all_reduces = requires_gradient_sync
 
@@ -119,9 +127,9 @@ class FSDPModule:
     set_reduce_scatter_divide_factor = set_gradient_divide_factor
 
     def reset_iter_state(self) -> None:
-        """Abandons a step: frees what is gathered, and drops gradients that were piled up without sync."""
+        """Abandons a step: frees what is gathered, and drops gradients that accumulated without sync."""
         for unit in self._units(recurse=True):
-            unit.end_unshard()
+            end_unshard(unit)
             unit.release()
             unit.reduction.forget()
 
@@ -180,6 +188,7 @@ def enlist(module: Any, unit: Unit) -> None:
 
 @torch_private.breaks_the_graph
 def _run(module: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    end_unshard(module._unit)
     return unit_call.run(module._unit, module, method, args, kwargs)
 
 
@@ -191,6 +200,7 @@ def _sharded_class(original: type, prefix: str) -> type:
 
 
 def _blank(original: type, prefix: str = "FSDP") -> Any:
+    """Pickles name this function."""
     return object.__new__(_sharded_class(original, prefix))
 
 

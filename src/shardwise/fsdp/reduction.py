@@ -13,77 +13,90 @@ from shardwise.fsdp import buckets
 from shardwise.fsdp.buckets import Gradients, Member
 from shardwise.tensor.inner import held_by
 
-# By id of the parameter. None is an entry too, so that all ranks agree on whether something is owed.
-Pile = dict[int, Tensor | None]
+# By id of the parameter. None is an entry too, so that all ranks agree on whether a flush is due.
+Accumulated = dict[int, Tensor | None]
 
 
 class Reduction:
-    """A unit's reduce-scatter, then its all-reduce. While a stage is off, gradients pile up in front of it."""
+    """A unit's reduce-scatter, then its all-reduce. While a stage is off, gradients accumulate in front of it."""
 
     def __init__(self, tag: int) -> None:
         self.tag = tag
         self.scatters = self.all_reduces = True
         self.divisor: float | None = None  # by default, the number of batches
-        self._piles: tuple[Pile, Pile] = ({}, {})
-        self._piled_for: dict[int, float] = {}  # the divisor that each pile awaits
+        self._accumulated: tuple[Accumulated, Accumulated] = ({}, {})
+        self._divisors: dict[int, float] = {}  # what each accumulated gradient has yet to be divided by
 
     @property
     def is_on(self) -> bool:
         return self.scatters and self.all_reduces
 
     def like(self, tag: int) -> Reduction:
-        """The same settings, with nothing piled up."""
+        """The same settings, with nothing accumulated."""
         twin = Reduction(tag)
         twin.scatters, twin.all_reduces, twin.divisor = self.scatters, self.all_reduces, self.divisor
         return twin
 
-    def forget(self) -> None:
-        self._piles = ({}, {})
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only the settings: models that were pickled earlier have other names for the rest, which is empty."""
+        Reduction.__init__(self, state["tag"])
+        self.scatters, self.all_reduces, self.divisor = state["scatters"], state["all_reduces"], state["divisor"]
 
-    def is_owed(self, member: Member) -> bool:
-        return any(id(member.parameter) in pile for pile in self._piles)
+    def forget(self) -> None:
+        self._accumulated = ({}, {})
+
+    def has_accumulated(self, member: Member) -> bool:
+        return any(id(member.parameter) in totals for totals in self._accumulated)
 
     def job(self, members: Sequence[Member], gradients: Gradients, kept: Sequence[bool]) -> Callable[[], Gradients]:
         """The reduction under the present settings, which may run in the background.
 
-        `kept` says which gradients this backward pass adds to `.grad`. Only those join the piles, and drain them.
+        `kept` says which gradients this backward pass adds to `.grad`. Only those accumulate, or flush.
         Any other is wanted for this pass alone, as by `autograd.grad`, and is reduced at once.
         """
         stages_on = self.scatters, self.all_reduces
 
-        def run_for(chosen: Sequence[bool], piles: Sequence[Pile], stages_on: Sequence[bool]) -> Iterator[Any]:
+        def run_for(
+            chosen: Sequence[bool], accumulated: Sequence[Accumulated], stages_on: Sequence[bool]
+        ) -> Iterator[Any]:
             if any(chosen):
-                yield from self._run([*compress(members, chosen)], [*compress(gradients, chosen)], piles, stages_on)
+                yield from self._run(
+                    [*compress(members, chosen)], [*compress(gradients, chosen)], accumulated, stages_on
+                )
 
         def run() -> Gradients:
             for member in compress(members, kept):
-                self._rescale_piles(member)
-            piled = run_for(kept, self._piles, stages_on)
+                self._rescale(member)
+            ours = run_for(kept, self._accumulated, stages_on)
             others = run_for([not is_kept for is_kept in kept], ({}, {}), (True, True))
-            return [next(piled if is_kept else others) for is_kept in kept]
+            return [next(ours if is_kept else others) for is_kept in kept]
 
         return run
 
     def _run(
-        self, members: Sequence[Member], gradients: Gradients, piles: Sequence[Pile], stages_on: Sequence[bool]
+        self,
+        members: Sequence[Member],
+        gradients: Gradients,
+        accumulated: Sequence[Accumulated],
+        stages_on: Sequence[bool],
     ) -> Gradients:
         gradients = [None if g is None else self._prepared(member, g) for member, g in zip(members, gradients)]
-        for stage, pile, is_on in zip((buckets.scatter_sum, buckets.replica_sum), piles, stages_on):
-            if pile or not is_on:
-                gradients = [_pile_up(pile, member, g) for member, g in zip(members, gradients)]
+        for stage, totals, is_on in zip((buckets.scatter_sum, buckets.replica_sum), accumulated, stages_on):
+            if totals or not is_on:
+                gradients = [_accumulate(totals, member, g) for member, g in zip(members, gradients)]
             if not is_on:
                 return [None] * len(members)
-            for member in members if pile else ():
-                del pile[id(member.parameter)]
+            for member in members if totals else ():
+                del totals[id(member.parameter)]
             gradients = stage(members, gradients, self.tag)
         return [None if g is None else self._finished(member, g) for member, g in zip(members, gradients)]
 
-    def _rescale_piles(self, member: Member) -> None:
-        """A pile may have been begun on the other side of `whole_batches`, where gradients have another scale."""
+    def _rescale(self, member: Member) -> None:
+        """Microbatches inside `whole_batches` are summed and those outside it averaged, and one step may mix them."""
         key, divisor = id(member.parameter), member.sharding.batches / _early_divisor(member)
-        before, self._piled_for[key] = self._piled_for.get(key, divisor), divisor
-        for pile in self._piles if before != divisor else ():
-            if (total := pile.get(key)) is not None:
+        before, self._divisors[key] = self._divisors.get(key, divisor), divisor
+        for totals in self._accumulated if before != divisor else ():
+            if (total := totals.get(key)) is not None:
                 total.mul_(divisor / before)
 
     def _prepared(self, member: Member, gradient: Tensor) -> Tensor:
@@ -93,12 +106,12 @@ class Reduction:
 
     def _finished(self, member: Member, total: Tensor) -> Tensor:
         shard, sharding = held_by(member.parameter), member.sharding
-        is_set_aside = sharding.own_axes and not sharding.own_batches  # a factor for own batches' gradients
-        divisor = (1 if is_set_aside else self.divisor or sharding.batches) / _early_divisor(member)
-        is_ours = sharding.scatter_group.size > 1 or sharding.replica_group.size > 1
+        in_whole_batches = sharding.own_axes and not sharding.own_batches  # there the user's divisor does not apply
+        divisor = (1 if in_whole_batches else self.divisor or sharding.batches) / _early_divisor(member)
+        is_new_tensor = sharding.scatter_group.size > 1 or sharding.replica_group.size > 1
         total = total.to(shard.dtype)
         if divisor != 1:
-            total = total.div_(divisor) if is_ours else total / divisor
+            total = total.div_(divisor) if is_new_tensor else total / divisor
         return total.to(shard.device)
 
 
@@ -107,10 +120,10 @@ def _early_divisor(member: Member) -> int:
     return 1 << (member.sharding.batches.bit_length() // 2) if member.reduce_dtype is torch.float16 else 1
 
 
-def _pile_up(pile: Pile, member: Member, gradient: Tensor | None) -> Tensor | None:
-    total = pile.get(id(member.parameter))
+def _accumulate(totals: Accumulated, member: Member, gradient: Tensor | None) -> Tensor | None:
+    total = totals.get(id(member.parameter))
     if gradient is not None:
         # The first one is copied, since autograd may share a gradient among several tensors.
         total = gradient.to(member.reduce_dtype, copy=True) if total is None else total.add_(gradient)
-    pile[id(member.parameter)] = total
+    totals[id(member.parameter)] = total
     return total

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -17,8 +17,7 @@ from shardwise.base import torch_private
 from shardwise.fsdp.unit import Unit
 from shardwise.tensor.inner import held_by
 
-if TYPE_CHECKING:
-    from shardwise.fsdp.unit_call import UnitCall
+Close = Callable[[], None]
 
 
 def in_backward() -> bool:
@@ -31,12 +30,12 @@ class Schedule:
     def __init__(self) -> None:
         self.tick = itertools.count().__next__
         self._depth = 0
-        self._started: Unit | None = None  # last, in this forward
+        self._started: Unit | None = None  # the last unit to start, in this forward
         self._finished: Unit | None = None
         self._vacated = 0  # see `postpone`
-        self._loose: dict[Unit, None] = {}  # have a copy that nobody may come for
-        self._open: list[UnitCall] = []  # lent for backward
-        self._owing: dict[Unit, None] = {}  # have piled gradients up
+        self._loose: dict[Unit, None] = {}  # have a copy that may go unused, as after a wrong prefetch
+        self._open: dict[Close, int] = {}  # the unit calls that are swapped in for backward, and when each began
+        self._unflushed: dict[Unit, None] = {}  # have accumulated gradients without sync
         self._watched: set[int] = set()  # the backward passes whose end we will hear of
 
     @contextlib.contextmanager
@@ -65,9 +64,10 @@ class Schedule:
         return before
 
     def postpone(self, collect: Any) -> None:
-        """Lets a reduction run beside the backward of the unit before.
+        """Lets the reduction of layer n run beside the backward of layer n - 1.
 
-        Autograd runs the newest of the ready nodes. So the node that waits takes the place of that unit's.
+        Autograd runs the newest of the ready nodes, so layer n's `_Collect` would wait at once. It gets the sequence
+        number of the `_Collect` of layer n - 1 instead, which is older than all the nodes of that layer.
         """
         self._vacated = torch_private.renumber(collect, self._vacated)
 
@@ -90,45 +90,41 @@ class Schedule:
         """At the end of this forward or backward pass, unless it is used before."""
         self._loose[unit] = None
         if in_backward():
-            self._watch_backward()
+            self.watch_backward()
 
-    def open(self, visit: UnitCall) -> None:
-        self._watch_backward()
-        visit.lend()
-        self._open.append(visit)
-        self._loose.pop(visit.unit, None)
+    def note_opened(self, unit: Unit, began: int, close: Close) -> None:
+        """A unit call that `began` at that tick is swapped in for backward. `close` is called once that has left it."""
+        self._open[close] = began
+        self._loose.pop(unit, None)
 
-    def close(self, visit: UnitCall) -> None:
-        if visit in self._open:
-            self._open.remove(visit)
-            visit.take_back()
-            visit.forget()
-        if visit.unit.reshard_after_backward:
-            visit.unit.release()
+    def note_closed(self, close: Close) -> bool:
+        """Returns whether the call was open."""
+        return self._open.pop(close, None) is not None
 
     def close_begun_after(self, time: int) -> None:
-        """Backward has got back to `time`. This is how we learn that it has left a unit that it does not train."""
-        for visit in [visit for visit in self._open if visit.began > time]:
-            self.close(visit)
+        """Backward has got back to `time`. A frozen unit has no reduction, so only this tells that it was left."""
+        for close in [close for close, began in self._open.items() if began > time]:
+            close()
 
     def note_reduction(self, unit: Unit) -> None:
         if not unit.reduction.is_on:
-            self._owing[unit] = None
+            self._unflushed[unit] = None
 
-    def _watch_backward(self) -> None:
+    def watch_backward(self) -> None:
+        """Arranges to clean up at the end of the running backward pass."""
         backward = torch_private.backward_id()
         if backward not in self._watched:
             self._watched.add(backward)
             torch_private.after_backward(_Ending(functools.partial(self._end_backward, backward, list(self._open))))
 
-    def _end_backward(self, backward: int, opened_before: list[UnitCall], succeeded: bool) -> None:
+    def _end_backward(self, backward: int, opened_before: list[Close], succeeded: bool) -> None:
         self._watched.remove(backward)
-        for visit in [visit for visit in self._open if visit not in opened_before]:
-            self.close(visit)
+        for close in [close for close in self._open if close not in opened_before]:
+            close()
         if not self._watched:
             self._release_loose()
             if succeeded:
-                self._settle()
+                self._flush()
 
     def _release_loose(self, keep: Unit | None = None) -> None:
         for unit in self._loose:
@@ -136,11 +132,11 @@ class Schedule:
                 unit.release()
         self._loose.clear()
 
-    def _settle(self) -> None:
-        """Reduces what is piled up for parameters that the synchronizing backward did not reach."""
-        for unit in [unit for unit in self._owing if unit.reduction.is_on]:
-            del self._owing[unit]
-            if members := list(filter(unit.reduction.is_owed, unit.members()[0])):
+    def _flush(self) -> None:
+        """Reduces what has accumulated for parameters that the synchronizing backward did not reach."""
+        for unit in [unit for unit in self._unflushed if unit.reduction.is_on]:
+            del self._unflushed[unit]
+            if members := list(filter(unit.reduction.has_accumulated, unit.members()[0])):
                 gradients = unit.start(unit.reduction.job(members, [None] * len(members), [True] * len(members)))()
                 for member, gradient in zip(members, gradients):
                     _accumulate(held_by(member.parameter), gradient)

@@ -35,9 +35,9 @@ class Sharding:
     scattered: Axes
     replicated: Axes
     dim: int
-    sizes: tuple[int, ...]  # along `dim`, of the pieces that this rank gathers
+    sizes: tuple[int, ...]  # along `dim`, of the shards that this rank gathers
     shape: Shape  # of the local tensor that they make
-    gathered: Layout  # marked wherever the ranks do different work with it
+    gathered: Layout  # in the reduced state wherever the ranks do different work with it
     came_as: tuple[DeviceMesh, Layout] | None  # before it was sharded; None for a plain tensor
     own_axes: Axes  # of the root mesh: those of a `fully_shard` call
     own_batches: bool  # false under `parallelize`, and within `whole_batches`
@@ -96,13 +96,13 @@ class Scheme:
     placement_fn: PlacementFn | None
     offload: OffloadPolicy
 
-    def plan(self, parameter: Tensor) -> Sharding:
+    def sharding_for(self, parameter: Tensor) -> Sharding:
         """Checks all that can be wrong, and changes nothing. A parameter that another unit has sharded stays so."""
         known = getattr(parameter, "_sharding", None)
         if known is not None and known.describes(parameter):
             return self._shared(known)
         if known is not None and isinstance(parameter, DTensor) and parameter.device_mesh == known.mesh:
-            # Its `.data` has been given another shape. It keeps the cuts that it had before this unit's.
+            # Its `.data` has been given another shape. It stays sharded as it was before this unit, as by `tp`.
             mesh, gathered = known.mesh, _refitted(known.gathered, parameter.shape)
             came_as = known.came_as and (known.came_as[0], _refitted(known.came_as[1], parameter.shape))
         elif self._is_derived(parameter):
@@ -192,7 +192,7 @@ class Scheme:
         return mesh, layout
 
     def _dim(self, parameter: Tensor) -> int | None:
-        """The dim to cut, or None for a parameter that stays whole."""
+        """The dim to shard, or None for a parameter that stays whole."""
         chosen = from_pytorch(self.placement_fn(parameter)) if self.placement_fn else None  # type: ignore[arg-type]
         if chosen is None:
             return 0 if parameter.ndim else None
@@ -206,7 +206,7 @@ class Scheme:
 
 
 def _refitted(layout: Layout, shape: Shape) -> Layout:
-    """For a tensor of `shape`: the same axes cut the same dims."""
+    """For a tensor of `shape`: the same axes shard the same dims."""
     new = Layout.replicated(layout.mesh, shape)
     for dim, sharding in enumerate(layout.shardings if len(shape) == len(layout.shape) else ()):
         if sharding:

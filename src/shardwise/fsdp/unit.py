@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -24,14 +24,9 @@ from shardwise.fsdp.policies import MixedPrecisionPolicy
 from shardwise.fsdp.reduction import Reduction
 from shardwise.fsdp.sharding import Scheme
 from shardwise.fsdp.slots import Slot
-from shardwise.fsdp.stand_ins import stamp
 from shardwise.tensor.dispatch import data_parallel
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import held_by, spec_of
-
-if TYPE_CHECKING:
-    from shardwise.fsdp.unit_call import UnitCall
-    from shardwise.fsdp.unsharded import Unsharded
+from shardwise.tensor.inner import held_by, set_batch_axes, state_of
 
 # By set of ranks, which therefore agree on the count. A dry run counts apart, since one rank may make it alone.
 _units_made: dict[tuple[tuple[int, ...], bool], int] = world.cache()
@@ -42,8 +37,14 @@ class _Copy(NamedTuple):
     get: Callable[[], list[Tensor]]
 
 
+class Holder(Protocol):
+    """Refers to a unit's copy without having it swapped in, and so must be told when that is released."""
+
+    def forget(self) -> None: ...
+
+
 class Unit:
-    """The settings of one `fully_shard` call, and its state between visits."""
+    """The settings of one `fully_shard` call, and its state between unit calls."""
 
     def __init__(
         self,
@@ -65,30 +66,25 @@ class Unit:
         _units_made[ranks] = _units_made.get(ranks, 0) + 1
         # The tag is on each of the unit's collectives, so that ranks in different units cannot mix weights up.
         self.reduction = Reduction(tag=_units_made[ranks])
-        self._clones = self._whole_batch_holds = 0
-        self.__setstate__(self._idle_state())
+        self._clones = 0
+        self.__setstate__({})
 
     _outer: weakref.ref[Unit] | None = None  # set by that unit, so that a copy of a block does not take it along
-    users: int  # visits that have lent the copy to the modules
+    whole_batch_holds = 0  # see `on_whole_batches`
+    users: int  # unit calls that have the copy swapped in
     successor: Unit | None  # what ran next in the last forward
-    unfinished: UnitCall | None  # has run some of `modules`, and waits for the others
-    unsharded: Unsharded | None
+    holder: Holder | None
     _copy: _Copy | None
-    _remnant: _Copy | None  # gathers among fewer ranks
-    _is_for_backward: bool
+    _remnant: _Copy | None  # with `reshard_after_forward=n`: what n ranks have kept between them, to gather from
+    _is_for_backward: bool  # the copy or the remnant was kept for a backward
 
     @staticmethod
     def _idle_state() -> dict[str, Any]:
-        nothing = "successor", "unfinished", "unsharded", "_copy", "_remnant"
+        nothing = "successor", "holder", "_copy", "_remnant"
         return {"users": 0, "_is_for_backward": False} | dict.fromkeys(nothing)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a model starts with nothing gathered, and with a tag of its own."""
-        if self.unsharded and (self.precision.param_dtype or any(slot.sharding.used_as for slot in self.slots)):
-            raise ShardwiseRuntimeError(
-                f"A {type(self.modules[0]).__name__} is unsharded, and shows parameters of another dtype or layout "
-                "than its own. Call reshard(), or leave summon_full_params, before copying it."
-            )
         self._clones += 1
         reduction = self.reduction.like(tag=hash((self.reduction.tag, self._clones)))
         state = vars(self) | self._idle_state() | {"reduction": reduction, "_clones": 0}
@@ -96,7 +92,7 @@ class Unit:
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state | self._idle_state())
         data_parallel.owners.add(self)
         self.enclose(self._inner)
 
@@ -109,7 +105,10 @@ class Unit:
         return {(slot.owner, slot.name) for slot in self.slots}
 
     def notice_changes(self) -> None:
-        """Also of the units around it that are not running: a caller may use a new head without entering its unit."""
+        """Catches up with changed modules, here and in the enclosing units that are not running.
+
+        `model.head(model.body(x))` never calls the root, whose unit has to shard a head that was replaced.
+        """
         unit: Unit | None = self
         while unit is not None and not unit.users:
             if unit._census.is_outdated():
@@ -125,7 +124,7 @@ class Unit:
         for owner, name in census.places():
             parameter = torch_private.parameters_of(owner)[name]
             if (owner, name) not in known and id(parameter) not in ignored:
-                slots.append(Slot(owner, name, self.scheme.plan(parameter)))
+                slots.append(Slot(owner, name, self.scheme.sharding_for(parameter)))
                 self.scheme.share_first_value(parameter)
                 self.scheme.apply(parameter, slots[-1].sharding)
                 move_buffers(owner, self.scheme.mesh.device)
@@ -141,13 +140,8 @@ class Unit:
             return {}
         return {id(held_by(slot.parameter)): divisor for slot in self.slots if slot.parameter is not None}
 
-    def hold_whole_batches(self, change: int) -> None:
-        """A unit of `fully_shard` computes the global program for as long as anyone holds it to that."""
-        own_batches = self._whole_batch_holds + change == 0
-        self._whole_batch_holds += change
-        if own_batches == self.scheme.own_batches:
-            return
-        self.end_unshard()
+    def set_own_batches(self, own_batches: bool) -> None:
+        """Switches between a batch for each rank and the global program. See `shard_modules`."""
         self.release()
         self.scheme = dataclasses.replace(self.scheme, own_batches=own_batches)
         for slot in self.slots:
@@ -155,8 +149,8 @@ class Unit:
             slot.sharding = sharding = dataclasses.replace(slot.sharding, own_batches=own_batches)
             parameter: Any = slot.parameter
             if parameter is not None and sharding.describes(parameter):
-                parameter._spec = spec_of(parameter).replace(batch_axes=sharding.batch_axes)
-                parameter._sharding, parameter._grad_wrapper = sharding, None
+                set_batch_axes(parameter, sharding.batch_axes)
+                parameter._sharding = sharding
 
     @property
     def has_copy(self) -> bool:
@@ -178,7 +172,7 @@ class Unit:
     def _shard(self, slot: Slot, parameter: Any) -> None:
         if getattr(parameter, "_sharding", None) is not slot.sharding or not slot.sharding.describes(parameter):
             if not slot.sharding.describes(parameter):  # the module has been given another parameter
-                slot.sharding = self.scheme.plan(parameter)
+                slot.sharding = self.scheme.sharding_for(parameter)
             self.scheme.apply(parameter, slot.sharding)
 
     def _member(self, slot: Slot, parameter: Any) -> Member:
@@ -215,17 +209,12 @@ class Unit:
                 self._copy = _Copy(stamps, self.start(remnant.get if remnant and remnant.stamps == stamps else job))
         return self._copy.get
 
-    def end_unshard(self, keep_changes: bool = True) -> None:
-        unsharded, self.unsharded = self.unsharded, None
-        if unsharded is not None:
-            unsharded.end(keep_changes)
-
     def release(self) -> None:
-        """Lets go of the copy, unless it is lent out."""
+        """Lets go of the copy, unless it is swapped in."""
         if not self.users:
-            if self.unfinished is not None:
-                self.unfinished.forget()
-            self._copy = self._remnant = self.unfinished = None
+            if self.holder is not None:
+                self.holder.forget()
+            self._copy = self._remnant = self.holder = None
             self._is_for_backward = False
 
     def await_backward(self, members: Sequence[Member]) -> None:
@@ -261,4 +250,4 @@ def move_buffers(owner: nn.Module, device: torch.device) -> None:
 
 
 def _stamps(members: Sequence[Member]) -> object:
-    return [(id(member.parameter), member.dtype, stamp(member.parameter)) for member in members]
+    return [(id(member.parameter), member.dtype, state_of(member.parameter)) for member in members]

@@ -12,47 +12,55 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.base import containers, swapping
-from shardwise.fsdp import casting, graph, saved, stand_ins
+from shardwise.fsdp import casting, graph, substitutes
 from shardwise.fsdp.schedule import in_backward, schedule
 from shardwise.fsdp.unit import Unit
+from shardwise.tensor.core.saving import SavedByPlace
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import held_by, local_of, spec_of, view_of
+from shardwise.tensor.inner import check_unchanged, held_by, local_of, spec_of, version_of, view_of
 
-_lent: dict[UnitCall, None] = {}  # in the order of lending, which is the same on all ranks
+_swapped_in: dict[UnitCall, None] = {}  # in the order of swapping, which is the same on all ranks
+_saved = SavedByPlace()  # one for all units, since the outermost unit's hooks serve the inner ones
 
 
 def run(unit: Unit, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Calls a method of one of the unit's modules with its parameters gathered."""
     with contextlib.ExitStack() as stack:
-        visit, args, kwargs = _enter(stack, unit, module, args, kwargs)
-        output = visit.conclude(function(*args, **kwargs))
+        call, args, kwargs = _enter(stack, unit, module, args, kwargs)
+        output = call.conclude(function(*args, **kwargs))
     if unit.scheme.own_batches and not in_backward():
         unit.notice_changes()  # backward refuses a parameter that this forward made, rather than leave it unaveraged
     return output
 
 
 def _enter(stack: contextlib.ExitStack[Any], unit: Unit, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    unit.end_unshard()
     if not in_backward():
         unit.expire()
         unit.notice_changes()
     stack.enter_context(schedule.forward(unit))
-    visit, unit.unfinished = unit.unfinished, None
-    if visit is not None and not visit.can_serve(module):
-        visit.forget()
-        visit = None
-    visit = visit or UnitCall(unit)
-    visit.lend()
-    stack.callback(visit.leave_forward, module)
+    call = _call_for(unit, module)
+    call.swap_in()
+    stack.callback(call.leave_forward, module)
     schedule.prefetch_forward(unit)
     if unit.reshard_after_forward is not False and torch.is_grad_enabled() and not in_backward():
-        shards = [held_by(member.parameter) for member in visit.members]
-        stack.enter_context(saved.by_reference(visit.gathered, shards, visit.fetch))
+        # Not chained. A checkpoint around the unit saves nothing anyway, and its recomputation, which runs without
+        # these hooks, must hand it the same tensors. `save_on_cpu` gets the weights like any activation.
+        stack.enter_context(_saved.including(call.gathered, call.on_save, chain=False))
     dtype = unit.precision.param_dtype if unit.precision.cast_forward_inputs else None
     device = unit.scheme.mesh.device if unit.is_root and unit.scheme.mesh.device_type != "cpu" else None
     if dtype or device:
         args, kwargs = stack.enter_context(casting.cast_meanwhile((args, kwargs), dtype, device))
-    return visit, args, kwargs
+    return call, args, kwargs
+
+
+def _call_for(unit: Unit, module: nn.Module) -> UnitCall:
+    """After `fully_shard([a, b])`, the forward of `b` goes on with the call that the forward of `a` began."""
+    unfinished, unit.holder = unit.holder, None
+    if isinstance(unfinished, UnitCall):
+        if unfinished.can_serve(module):
+            return unfinished
+        unfinished.forget()
+    return UnitCall(unit)
 
 
 def _memory(tensor: Tensor) -> object:
@@ -62,12 +70,15 @@ def _memory(tensor: Tensor) -> object:
 
 
 class UnitCall:
-    """The graph holds on to it. So between forward and backward it holds no tensor, and no node of that graph."""
+    """Swaps the gathered parameters in for a forward, and again for its backward.
+
+    The graph refers to it. So in between it holds no gathered tensor, and no node, which would make a cycle.
+    """
 
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
         self.members, self._places = unit.members()
-        self.began = schedule.tick()
+        self._began = schedule.tick()
         self._awaited = {id(module) for module in unit.modules}
         self._tracked = torch.is_grad_enabled()
         self._trained = self._trained_now()
@@ -76,7 +87,7 @@ class UnitCall:
 
     def forget(self) -> None:
         self.gathered: list[Tensor] = []
-        self._stand_ins: list[Tensor] = []
+        self._substitutes: list[Tensor] = []
         self._token: Tensor | None = None
 
     def _trained_now(self) -> list[int]:
@@ -89,7 +100,7 @@ class UnitCall:
         )
         return id(module) in self._awaited and self._tracked == torch.is_grad_enabled() and holds_same
 
-    def lend(self, on_host: bool = False) -> None:
+    def swap_in(self, on_host: bool = False) -> None:
         gathered = self.unit.request(self.members)()
         if on_host:
             gathered = [tensor.cpu() for tensor in gathered]
@@ -98,22 +109,18 @@ class UnitCall:
             self.gathered = gathered
             with torch.inference_mode(False), torch.enable_grad():
                 self._attach()
-        self._stamps = list(map(stand_ins.stamp, self._stand_ins))
-        swapping.swap_in((slot.owner, slot.name, self._stand_ins[index]) for slot, index in self._places)
-        _lent[self] = None
+        self._stamps = list(map(substitutes.stamp, self._substitutes))
+        swapping.swap_in((slot.owner, slot.name, self._substitutes[index]) for slot, index in self._places)
+        _swapped_in[self] = None
         self.unit.users += 1
 
-    def take_back(self) -> None:
-        swapping.swap_out((slot.owner, slot.name, self._stand_ins[index]) for slot, index in self._places)
-        del _lent[self]
+    def swap_out(self) -> None:
+        swapping.swap_out((slot.owner, slot.name, self._substitutes[index]) for slot, index in self._places)
+        del _swapped_in[self]
         self.unit.users -= 1
 
-    @property
-    def is_lent(self) -> bool:
-        return self in _lent
-
     def _attach(self) -> None:
-        """Makes the stand-ins. Those made for backward serve a checkpoint inside the module, which reads them again."""
+        """Makes the substitutes. Backward needs them too: a checkpoint inside the module reads the weights again."""
         unit, tensors = self.unit, [tensor.detach() for tensor in self.gathered]
         if trained := self._trained_now():
             members = [self.members[index] for index in trained]
@@ -125,7 +132,7 @@ class UnitCall:
             if unit.overlaps and not in_backward():
                 schedule.postpone(self._token.grad_fn.next_functions[0][0])  # type: ignore[union-attr]
         self._was_attached = True
-        self._stand_ins = list(map(stand_ins.stand_in, self.members, tensors))
+        self._substitutes = list(map(substitutes.make, self.members, tensors))
 
     # Forward
 
@@ -136,19 +143,20 @@ class UnitCall:
         return self._gated(output) if self.members and not torch.is_inference_mode_enabled() else output
 
     def edited(self) -> list[int]:
-        return [i for i, tensor in enumerate(self._stand_ins) if stand_ins.stamp(tensor) != self._stamps[i]]
+        return [i for i, tensor in enumerate(self._substitutes) if substitutes.stamp(tensor) != self._stamps[i]]
 
     def keep_edits(self, edited: list[int]) -> None:
+        """Writes to the shards, and to the substitutes that other calls show for the same, tied parameters."""
         if edited:
-            members, tensors = [self.members[i] for i in edited], [self._stand_ins[i] for i in edited]
-            for member, before in zip(members, stand_ins.write_back(members, tensors, self.unit.reduction.tag)):
-                for other in _lent:
+            members, tensors = [self.members[i] for i in edited], [self._substitutes[i] for i in edited]
+            for member, before in zip(members, substitutes.write_back(members, tensors, self.unit.reduction.tag)):
+                for other in _swapped_in:
                     for index, theirs in enumerate(other.members):
                         if theirs.parameter is member.parameter and other is not self:
                             other.catch_up(index, before)
 
     def catch_up(self, index: int, before: Tensor) -> None:
-        stand_ins.catch_up(self.members[index], self._stand_ins[index], before, self.unit.reduction.tag)
+        substitutes.catch_up(self.members[index], self._substitutes[index], before, self.unit.reduction.tag)
 
     def _gated(self, output: Any) -> Any:
         found = containers.tensors_in(output)
@@ -173,10 +181,10 @@ class UnitCall:
 
     def leave_forward(self, module: nn.Module) -> None:
         unit = self.unit
-        self.take_back()
+        self.swap_out()
         self._awaited.discard(id(module))
         if self._awaited and not in_backward():
-            unit.unfinished = self
+            unit.holder = self
             schedule.release_later(unit)
             return
         self.forget()
@@ -189,21 +197,37 @@ class UnitCall:
 
     # Backward
 
-    def fetch(self, index: int) -> Tensor:
+    def on_save(self, index: int) -> Callable[[], Tensor]:
+        shard = held_by(self.members[index].parameter)
+        return functools.partial(self._fetch, index, shard, version_of(shard))
+
+    def _fetch(self, index: int, shard: Tensor, version: int) -> Tensor:
         """Backward may bypass the gates, as from a loss on an activation that a hook has caught."""
-        if self.is_lent:
-            return self.gathered[index]
-        if not in_backward():
-            return self.unit.request(self.members)()[index]
-        schedule.open(self)
+        check_unchanged(shard, version, "parameter shard")
+        if self not in _swapped_in:
+            if not in_backward():
+                return self.unit.request(self.members)()[index]
+            self._open()
         return self.gathered[index]
 
     def _enter_backward(self, time: int, predecessor: Unit | None) -> None:
         schedule.close_begun_after(time)
-        if not self.is_lent:
-            schedule.open(self)
+        if self not in _swapped_in:
+            self._open()
             schedule.prefetch_backward(self.unit, predecessor)
 
+    def _open(self) -> None:
+        schedule.watch_backward()
+        self.swap_in()
+        schedule.note_opened(self.unit, self._began, self._close)
+
+    def _close(self) -> None:
+        if schedule.note_closed(self._close):
+            self.swap_out()
+            self.forget()
+        if self.unit.reshard_after_backward:
+            self.unit.release()
+
     def _reducing(self) -> None:
-        schedule.close(self)
+        self._close()
         schedule.note_reduction(self.unit)

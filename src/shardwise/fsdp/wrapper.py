@@ -17,7 +17,7 @@ from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.fsdp.api import default_mesh, fully_shard
 from shardwise.fsdp.module import FSDPModule
 from shardwise.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
-from shardwise.fsdp.unsharded import unshard
+from shardwise.fsdp.unsharded import end_unshard, unshard
 from shardwise.layout.placements import Replicate
 from shardwise.tensor.core.meshes import given_or_current
 from shardwise.tensor.dtensor import DTensor
@@ -101,11 +101,11 @@ class FullyShardedDataParallel(nn.Module):
         return self.module[key]  # type: ignore[index]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.module.zero_grad(set_to_none)  # which also drops what `no_sync` has piled up
+        self.module.zero_grad(set_to_none)  # which also drops what `no_sync` has accumulated
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Backward passes inside pile gradients up on each rank. The first one after it reduces them."""
+        """Backward passes inside accumulate gradients on each rank. The first one after it reduces them."""
         self.set_requires_gradient_sync(False)
         try:
             yield
@@ -136,7 +136,7 @@ class FullyShardedDataParallel(nn.Module):
         with contextlib.ExitStack() as stack:
             for unit in dict.fromkeys(units):
                 stack.callback(unit.release)
-                stack.callback(unit.end_unshard, keep_changes=writeback)
+                stack.callback(end_unshard, unit, keep_changes=writeback)
                 shown = unshard(unit, on_host=offload_to_cpu)
                 if with_grads:
                     shown.show_gradients()

@@ -1,17 +1,15 @@
-"""Laying out an activation along one line of ranks.
+"""Laying out an activation along `axis_mesh`, a 1-D mesh such as `mesh["tp"]`.
 
-The activation may live on a larger mesh, with its batch cut over other axes. Those axes are left as they are.
+The activation may live on a larger mesh, with its batch sharded over other axes. Those axes are left as they are.
 """
 
 from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.base.modes import strict
 from shardwise.base.scope import Scope, scoped
@@ -24,36 +22,43 @@ from shardwise.layout.mesh import Axes, Mesh
 from shardwise.layout.placements import Partial, Placement, Replicate, Shard, normalize
 from shardwise.layout.sharding import DimSharding, Factor
 from shardwise.tensor.compile.nodes import one_node
-from shardwise.tensor.core import aliasing
 from shardwise.tensor.core.meshes import common_mesh, layout_on
 from shardwise.tensor.core.spec import Spec, make_spec
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import as_replicated, held_by, local_of, spec_of, version_of, view_of, wrap
+from shardwise.tensor.inner import (
+    as_replicated,
+    is_exposed,
+    local_of,
+    relayout,
+    remembered,
+    spec_of,
+    view_of,
+    wrap,
+)
 
 REPLICATE = Replicate()
 
-_readers = WeakIdKeyDictionary()  # what `for_split_work` made of an activation, and when
-_along_line = scoped(lambda x, line, *_, **__: Scope(mesh=line))
+_along_axis = scoped(lambda x, axis_mesh, *_, **__: Scope(mesh=axis_mesh))
 
 
 @one_node
-def distributed(x: Tensor, line: DeviceMesh, placement: Placement = REPLICATE) -> DTensor:
-    """A plain `x` is this rank's piece under `placement`."""
+def distributed(x: Tensor, axis_mesh: DeviceMesh, placement: Placement = REPLICATE) -> DTensor:
+    """A plain `x` is this rank's shard under `placement`."""
     if isinstance(x, DTensor):
         return x
     if placement == REPLICATE:
-        return as_replicated(x, _scalar_on(line.key))
-    return DTensor.from_local(x, line, [placement])
+        return as_replicated(x, _scalar_on(axis_mesh.key))
+    return DTensor.from_local(x, axis_mesh, [placement])
 
 
 @one_node
-@_along_line
-def arranged(x: DTensor, line: DeviceMesh, placement: Placement, *, reduced: bool = False) -> DTensor:
-    """`x` with `placement` along `line`. If it is cut on the right dim already, it keeps that cut.
+@_along_axis
+def arranged(x: DTensor, axis_mesh: DeviceMesh, placement: Placement, *, reduced: bool = False) -> DTensor:
+    """`x` with `placement` along `axis_mesh`. If the right dim is sharded already, it keeps that sharding.
 
-    `marked` says that the ranks will do different work with a gathered `x`, so that its backward is a reduce-scatter.
+    `reduced` says that the ranks will do different work with a gathered `x`, so that its backward is a reduce-scatter.
     """
-    target, move = _resolve(spec_of(x), line.key, placement, reduced)
+    target, move = _resolve(spec_of(x), axis_mesh.key, placement, reduced)
     if move is None:
         return x
     local = move(local_of(x))
@@ -62,47 +67,36 @@ def arranged(x: DTensor, line: DeviceMesh, placement: Placement, *, reduced: boo
 
 
 @one_node
-@_along_line
-def for_split_work(x: Tensor, line: DeviceMesh) -> Tensor:
-    """`x` whole along `line` and marked, to be read only. All readers share one gather, and one sum in backward."""
+@_along_axis
+def for_split_work(x: Tensor, axis_mesh: DeviceMesh) -> Tensor:
+    """`x` whole and reduced along `axis_mesh`, read-only. Q, K and V share one gather, and one sum in backward."""
     tracked = torch.is_grad_enabled() and x.requires_grad
     if not isinstance(x, DTensor):
         if not tracked or x.is_leaf:
-            return distributed(x, line)
-        return _remembered(x, (line.key, _state_of(x)), lambda: for_split_work(distributed(x, line), line))
-    target, move = _resolve(spec_of(x), line.key, REPLICATE, tracked)
+            return distributed(x, axis_mesh)
+        return remembered(x, axis_mesh.key, lambda: for_split_work(distributed(x, axis_mesh), axis_mesh))
+    target, move = _resolve(spec_of(x), axis_mesh.key, REPLICATE, tracked)
     if move is None:
         return x
-    cell = aliasing.cell_of(x)
-    if tracked or cell.exposed or isinstance(x, nn.Parameter):
+    if tracked or is_exposed(x) or isinstance(x, nn.Parameter):
         with strict(False):  # the style asks for this move
-            return on_mesh(x, target.mesh)._relayout(target.layout)  # which remembers a result that has a graph
-    stamp = target, cell.writes, _state_of(local_of(x)), torch.is_inference_mode_enabled()
-    return _remembered(x, stamp, lambda: wrap(move.run(held_by(x).detach()), target))
-
-
-def _state_of(local: Tensor) -> object:
-    """Changes with a write, and with an assignment to `.data`."""
-    return version_of(local), local.untyped_storage(), local.shape
-
-
-def _remembered(x: Tensor, stamp: object, make: Callable[[], Tensor]) -> Tensor:
-    known = _readers.get(x)
-    if known is None or known[0] != stamp:
-        known = _readers[x] = stamp, make()
-    return known[1]
+            return relayout(on_mesh(x, target.mesh), target.layout)  # which remembers a result that has a graph
+    local = local_of(x)
+    # The storage changes with `base.data = y` if `x` is a view that has the very local tensor of `base`.
+    key = target, local.untyped_storage(), torch.is_inference_mode_enabled()
+    return remembered(x, key, lambda: wrap(move.run(local.detach()), target))
 
 
 @one_node
-@_along_line
-def handed_out(x: Tensor, line: DeviceMesh, placement: Placement, use_local: bool | None) -> Tensor:
+@_along_axis
+def handed_out(x: Tensor, axis_mesh: DeviceMesh, placement: Placement, use_local: bool | None) -> Tensor:
     """`arranged`, and then local if `use_local`. With None, only if replicated: that is what plain tensors mean."""
-    x = distributed(x, line)
-    target, move = _resolve(spec_of(x), line.key, placement, False)
+    x = distributed(x, axis_mesh)
+    target, move = _resolve(spec_of(x), axis_mesh.key, placement, False)
     if not (use_local or (use_local is None and target.layout.is_replicated)):
-        return arranged(x, line, placement)
+        return arranged(x, axis_mesh, placement)
     if move is None or move.aliases or target.layout.reduced:
-        return arranged(x, line, placement).to_local()
+        return arranged(x, axis_mesh, placement).to_local()
     return move(local_of(x))
 
 
@@ -132,11 +126,11 @@ def _scalar_on(key: MeshKey) -> Spec:
 
 @functools.lru_cache(4096)
 def _resolve(spec: Spec, key: MeshKey, placement: Placement, reduced: bool) -> tuple[Spec, Move | None]:
-    line = key.mesh
-    spec, axes = meeting(spec, line)
-    (placement,) = normalize([placement], line.grid, spec.shape)
+    axis_mesh = key.mesh
+    spec, axes = meeting(spec, axis_mesh)
+    (placement,) = normalize([placement], axis_mesh.grid, spec.shape)
     layout = _placed(spec.layout, axes, placement, reduced)
-    return spec.with_layout(layout), between(spec.layout, layout, line.rank, spec.device, spec.device)
+    return spec.with_layout(layout), between(spec.layout, layout, axis_mesh.rank, spec.device, spec.device)
 
 
 def _placed(layout: Layout, axes: Axes, placement: Placement, reduced: bool) -> Layout:
@@ -160,7 +154,7 @@ def _placed(layout: Layout, axes: Axes, placement: Placement, reduced: bool) -> 
 
 
 def _without(sharding: DimSharding, axes: Axes, mesh: Mesh) -> DimSharding:
-    """The cut after a gather along `axes`."""
+    """The sharding after a gather along `axes`."""
     if set(axes).isdisjoint(shardings.axes_of(sharding)):
         return sharding
 

@@ -35,27 +35,27 @@ def parallelize_module(
 
     Each dotted part of a key is a wildcard pattern for one level. Parameters keep their identity, so ties and
     optimizers keep working. Their values are those of the rank at position `src_data_rank`; with None, each rank
-    cuts its own.
+    shards its own.
     """
-    line = given_or_current(device_mesh)
+    tp_mesh = given_or_current(device_mesh)
     if parallelize_plan is None:
         warnings.warn("parallelize_module got no plan, and did nothing. shardwise.parallelize finds one.", stacklevel=2)
         return module
-    if line.ndim != 1:
-        raise ShardwiseValueError(f'parallelize_module takes a 1-D mesh, and got {line}. Pass a slice: mesh["tp"].')
-    steps = checked_steps(module, line, parallelize_plan)
+    if tp_mesh.ndim != 1:
+        raise ShardwiseValueError(f'parallelize_module takes a 1-D mesh, and got {tp_mesh}. Pass a slice: mesh["tp"].')
+    steps = checked_steps(module, tp_mesh, parallelize_plan)
     for target, style in steps:
         style.src_data_rank = src_data_rank
-        style._apply(target, line)
+        style._apply(target, tp_mesh)
         if getattr(style, "use_local_output", None) or getattr(style, "use_local_input", None):
             vars(target)[LOCAL_STYLE] = type(style).__name__
     norms = [inner for target, style in steps if isinstance(style, SequenceParallel) for inner in target.modules()]
-    buckets.sum_gradients_together(module, buckets.slots_of(norms), line)
+    buckets.sum_gradients_together(module, buckets.slots_of(norms), tp_mesh)
     return module
 
 
 def checked_steps(
-    module: nn.Module, line: DeviceMesh, plan: ParallelStyle | Mapping[str, ParallelStyle]
+    module: nn.Module, tp_mesh: DeviceMesh, plan: ParallelStyle | Mapping[str, ParallelStyle]
 ) -> list[tuple[nn.Module, ParallelStyle]]:
     """Each module that `plan` names, with its style, once all of them are known to fit."""
     steps = []
@@ -67,7 +67,7 @@ def checked_steps(
             )
         steps += [(target, style) for target in matching(module, pattern)]
     for target, style in steps:
-        style._check(target, line)
+        style._check(target, tp_mesh)
     return steps
 
 
@@ -93,5 +93,5 @@ def matching(root: nn.Module, pattern: str) -> list[nn.Module]:
 
 @contextlib.contextmanager
 def loss_parallel() -> Iterator[None]:
-    """Changes nothing, and exists for code written for PyTorch: a loss never gathers logits that are cut by class."""
+    """For code written for PyTorch. It changes nothing: a loss never gathers logits that are sharded by class."""
     yield

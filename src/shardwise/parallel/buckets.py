@@ -1,7 +1,8 @@
 """One all-reduce for the gradients of many replicated parameters.
 
-A replicated parameter that meets a cut activation gets one term of its gradient on each rank. Left alone, each use
-pays an all-reduce. Here the module's forward sees marked aliases instead, which all come from one autograd node.
+A replicated parameter that meets a sharded activation gets one term of its gradient on each rank. Left alone, each use
+pays an all-reduce. Here the module's forward sees aliases in the reduced state instead, whose gradients stay
+unsummed until they reach the one autograd node that made them all.
 """
 
 from __future__ import annotations
@@ -16,10 +17,11 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from shardwise.base import torch_private
+from shardwise.base.buckets import sum_as_one
 from shardwise.base.swapping import Swap, swap_in, swap_out
 from shardwise.comm.job.caller import remember_site
 from shardwise.comm.mesh.device_mesh import DeviceMesh, MeshKey
-from shardwise.comm.redistribute.moves import Move, between
+from shardwise.comm.redistribute.moves import between
 from shardwise.layout.layout import Layout, summed_over
 from shardwise.parallel.activations import meeting
 from shardwise.tensor.core.spec import Spec
@@ -35,8 +37,8 @@ def slots_of(modules: Iterable[nn.Module]) -> list[Slot]:
     return [(owner, name) for owner in modules for name, _ in owner.named_parameters(recurse=False)]
 
 
-def sum_gradients_together(root: nn.Module, slots: Sequence[Slot], line: DeviceMesh) -> None:
-    """Buckets the parameters in `slots`, which are replicated along `line`, for each forward of `root`.
+def sum_gradients_together(root: nn.Module, slots: Sequence[Slot], mesh: DeviceMesh) -> None:
+    """Buckets the parameters in `slots`, which are replicated along `mesh`, for each forward of `root`.
 
     One that FSDP has not gathered by then joins a bucket of its block, the module above its owner.
     """
@@ -46,11 +48,11 @@ def sum_gradients_together(root: nn.Module, slots: Sequence[Slot], line: DeviceM
         blocks[parents.get(slot[0], root)].append(slot)
     for module, members in (blocks | {root: list(slots)}).items():
         if len(members) > 1:
-            Bucket(module, members, line)
+            Bucket(module, members, mesh)
 
 
 class Bucket:
-    """Hooks on `module` that mark the parameters in `slots` along all axes of `mesh`, while its forward runs."""
+    """Hooks on `module` that swap in aliases of the parameters in `slots`, reduced along `mesh`, for its forward."""
 
     def __init__(self, module: nn.Module, slots: Sequence[Slot], mesh: DeviceMesh) -> None:
         self.slots, self.mesh = slots, mesh
@@ -75,6 +77,11 @@ class Bucket:
         if not is_dynamo_compiling() and self._swaps:
             swap_out(self._swaps.pop())
 
+    _lend, _restore = _swap_in, _swap_out  # the names in models that were pickled earlier
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _swaps=[])
+
     def _takes(self, parameter: Any) -> bool:
         if not isinstance(parameter, DTensor) or not parameter.requires_grad or any(layout_of(parameter).shardings):
             return False
@@ -83,7 +90,7 @@ class Bucket:
 
 @functools.lru_cache(4096)
 def _reduced(spec: Spec, key: MeshKey) -> tuple[Spec, tuple[int, ...]] | None:
-    """`spec` marked along those axes of `mesh` on which it is replicated, and these axes; None if there are none."""
+    """`spec` reduced along those axes of the mesh on which it is replicated, and these axes; None without any."""
     spec, axes = meeting(spec, key.mesh)
     layout = spec.layout
     axes = tuple(sorted(set(axes).difference(layout.sharded_axes, layout.partial_axes, layout.reduced)))
@@ -100,18 +107,19 @@ def _reduced_aliases(parameters: list[DTensor], mesh: DeviceMesh) -> dict[int, D
         buckets[spec.mesh, axes, spec.dtype, spec.device, filled // BUCKET_BYTES].append((parameter, spec))
     aliases = {}
     for (on, axes, _, device, _), members in buckets.items():
-        shards = _MarkTogether.apply((on, axes, device), *(held_by(parameter) for parameter, _ in members))
+        shards = _SumInBackward.apply((on, axes, device), *(held_by(parameter) for parameter, _ in members))
         for (parameter, spec), shard in zip(members, shards):
             aliases[id(parameter)] = view_of(parameter, shard, spec)
     return aliases
 
 
-def _summation(size: int, mesh: DeviceMesh, axes: tuple[int, ...], device: torch.device) -> Move:
-    total = Layout.replicated(mesh.grid, (size,))
-    return between(total._replace(partial=summed_over(axes)), total, mesh.rank, device, device)  # type: ignore[return-value]
+def _all_reduce(mesh: DeviceMesh, axes: tuple[int, ...], device: torch.device, flat: Tensor) -> Tensor:
+    """As a move, so that it has a gradient of its own under `create_graph`."""
+    total = Layout.replicated(mesh.grid, (len(flat),))
+    return between(total._replace(partial=summed_over(axes)), total, mesh.rank, device, device)(flat)  # type: ignore[misc]
 
 
-class _MarkTogether(torch.autograd.Function):
+class _SumInBackward(torch.autograd.Function):
     """The identity. Backward sums the gradients over the ranks in one flat message."""
 
     @staticmethod
@@ -126,6 +134,5 @@ class _MarkTogether(torch.autograd.Function):
         terms = [gradient for gradient in gradients if gradient is not None]
         if not terms or ctx.where[0].coordinate is None:
             return None, *gradients
-        flat = torch.cat([term.reshape(-1) for term in terms])
-        totals = iter(_summation(len(flat), *ctx.where)(flat).split([term.numel() for term in terms]))
-        return None, *(None if gradient is None else next(totals).view(gradient.shape) for gradient in gradients)
+        totals = iter(sum_as_one(terms, functools.partial(_all_reduce, *ctx.where)))
+        return None, *(None if gradient is None else next(totals) for gradient in gradients)

@@ -7,7 +7,7 @@ With experts 0 and 1 on the first rank and expert 2 on the second, and tokens th
     sorted           b0 a2 c2    d1 e2
     after sending    b0 d1       a2 c2 e2
 
-All sizes differ from call to call, so this works on local tensors, where a layout would need a new plan each time.
+All sizes differ from call to call, so this works on local tensors. A layout would need planning anew each time.
 """
 
 from __future__ import annotations

@@ -16,7 +16,7 @@ from shardwise.parallel.activations import arranged, distributed, handed_out
 from shardwise.parallel.styles import ParallelStyle, checked_placement
 
 Layouts = Placement | Sequence[Placement | None] | None
-Change = tuple[Placement | None, Placement | None]  # what a plain tensor is a piece of, and what it should become
+Change = tuple[Placement | None, Placement | None]  # what a plain tensor is a shard of, and what it should become
 
 
 @dataclass(kw_only=True, eq=False)
@@ -24,7 +24,7 @@ class PrepareModuleInput(ParallelStyle):
     """Brings a module's inputs into the desired layouts. An input whose entry is None is left alone.
 
     Args:
-        input_layouts: For each positional input, what a plain tensor is this rank's piece of.
+        input_layouts: For each positional input, what a plain tensor is this rank's shard of.
         desired_input_layouts: For each, the layout in which the module gets it.
         input_kwarg_layouts, desired_input_kwarg_layouts: The same for keyword inputs, by name.
         use_local_output: Whether the module gets local tensors.
@@ -51,9 +51,9 @@ class PrepareModuleInput(ParallelStyle):
         module.register_forward_pre_hook(functools.partial(self._prepare, device_mesh), with_kwargs=True)
         return module
 
-    def _prepare(self, line: DeviceMesh, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _prepare(self, tp_mesh: DeviceMesh, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         def prepared(value: Any, change: Change) -> Any:
-            return _changed(value, change, line, self.use_local_output, reduced=not self.use_local_output)
+            return _changed(value, change, tp_mesh, self.use_local_output, reduced=not self.use_local_output)
 
         if self._positional:
             _check_count(module, "positional inputs", args, self._positional)
@@ -66,7 +66,7 @@ class PrepareModuleOutput(ParallelStyle):
     """Brings a module's outputs into the desired layouts. An output whose entry is None is left alone.
 
     Args:
-        output_layouts: For each output, what a plain tensor is this rank's piece of.
+        output_layouts: For each output, what a plain tensor is this rank's shard of.
         desired_output_layouts: For each, the layout in which it is returned.
         use_local_output: Whether to return local tensors. By default only replicated outputs are returned so.
     """
@@ -82,10 +82,10 @@ class PrepareModuleOutput(ParallelStyle):
         module.register_forward_hook(functools.partial(self._prepare, device_mesh))
         return module
 
-    def _prepare(self, line: DeviceMesh, module: nn.Module, args: Any, output: Any) -> Any:
+    def _prepare(self, tp_mesh: DeviceMesh, module: nn.Module, args: Any, output: Any) -> Any:
         outputs = output if isinstance(output, tuple) else (output,)
         _check_count(module, "outputs", outputs, self._changes)
-        prepared = [_changed(*pair, line, self.use_local_output) for pair in zip(outputs, self._changes)]
+        prepared = [_changed(*pair, tp_mesh, self.use_local_output) for pair in zip(outputs, self._changes)]
         return tuple(prepared) if isinstance(output, tuple) else prepared[0]
 
 
@@ -137,7 +137,7 @@ def _check_count(module: nn.Module, what: str, values: Sequence[Any], changes: S
         )
 
 
-def _changed(value: Any, change: Change, line: DeviceMesh, use_local: bool | None, reduced: bool = False) -> Any:
+def _changed(value: Any, change: Change, tp_mesh: DeviceMesh, use_local: bool | None, reduced: bool = False) -> Any:
     given, desired = change
     if given is None or value is None:
         return value
@@ -145,8 +145,8 @@ def _changed(value: Any, change: Change, line: DeviceMesh, use_local: bool | Non
         raise ShardwiseAssertionError(
             f"A {type(value).__name__} cannot have the layout {given}. Put None in its place."
         )
-    tensor = distributed(value, line, given)
+    tensor = distributed(value, tp_mesh, given)
     if reduced and desired is not None and tensor.requires_grad and not given.is_replicate():
-        # What is gathered for a module is most likely for its column-cut layers. Other uses stay correct.
-        return arranged(tensor, line, desired, reduced=True)
-    return handed_out(tensor, line, desired or given, use_local)
+        # What is gathered for a module is most likely for its column-parallel layers. Other uses stay correct.
+        return arranged(tensor, tp_mesh, desired, reduced=True)
+    return handed_out(tensor, tp_mesh, desired or given, use_local)

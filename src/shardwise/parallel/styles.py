@@ -1,4 +1,4 @@
-"""The styles that cut a layer: by columns, by rows, or along the sequence."""
+"""The styles that shard a layer: by columns, by rows, or along the sequence."""
 
 from __future__ import annotations
 
@@ -65,44 +65,44 @@ class _MatrixStyle(ParallelStyle):
 
     @abstractmethod
     def _dim(self, output_dim: int) -> int:
-        """The dim of the weight to cut."""
+        """The dim of the weight to shard."""
 
     def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:
-        self._cut(module, device_mesh)
+        self._sharding(module, device_mesh)
         weights.check_mesh(module, device_mesh)
 
-    def _cut(self, module: Any, line: DeviceMesh) -> tuple[int, DimSharding]:
+    def _sharding(self, module: Any, tp_mesh: DeviceMesh) -> tuple[int, DimSharding]:
         output_dim = weights.output_dim(module)
         if output_dim is None or not isinstance(module.weight, nn.Parameter):
             inner = [name for name, child in module.named_modules() if name and weights.output_dim(child) is not None]
             raise ShardwiseNotImplementedError(
-                f"{type(self).__name__} cuts the weight parameter of a Linear, an Embedding or Hugging Face's Conv1D, "
-                f"and got a {type(module).__name__}. "
+                f"{type(self).__name__} shards the weight parameter of a Linear, an Embedding or Hugging Face's "
+                f"Conv1D, and got a {type(module).__name__}. "
                 + (f"Name the layers inside it, such as {inner[:4]}, or use" if inner else "Leave it out, or use")
                 + " shardwise.parallelize."
             )
         dim = self._dim(output_dim)
-        return dim, weights.feature_sharding(module.weight.shape[dim], line, self.heads, self.packed)
+        return dim, weights.feature_sharding(module.weight.shape[dim], tp_mesh, self.heads, self.packed)
 
-    def _shard_parameters(self, module: Any, line: DeviceMesh) -> DimSharding:
-        dim, sharding = self._cut(module, line)
-        weights.lay_out(module.weight, line, self.src_data_rank, dim, sharding)
+    def _shard_parameters(self, module: Any, tp_mesh: DeviceMesh) -> DimSharding:
+        dim, sharding = self._sharding(module, tp_mesh)
+        weights.lay_out(module.weight, tp_mesh, self.src_data_rank, dim, sharding)
         if getattr(module, "bias", None) is not None and dim == weights.output_dim(module):
-            weights.lay_out(module.bias, line, self.src_data_rank, 0, sharding)
+            weights.lay_out(module.bias, tp_mesh, self.src_data_rank, 0, sharding)
         for parameter in module.parameters():
-            weights.lay_out(parameter, line, self.src_data_rank)
+            weights.lay_out(parameter, tp_mesh, self.src_data_rank)
         return sharding
 
 
 class ColwiseParallel(_MatrixStyle):
-    """Cuts the output features of a `Linear`, an `Embedding` or Hugging Face's `Conv1D`.
+    """Shards the output features of a `Linear`, an `Embedding` or Hugging Face's `Conv1D`.
 
     Args:
-        input_layouts: What a plain input is this rank's piece of. By default it is the whole input.
-        output_layouts: The layout of the output. By default its last dim stays cut.
+        input_layouts: What a plain input is this rank's shard of. By default it is the whole input.
+        output_layouts: The layout of the output. By default its last dim stays sharded.
         use_local_output: Whether to return the local tensor. By default only a replicated output is returned so.
-        heads: Cut only between this many equal heads. With grouped queries, give the number of key heads everywhere.
-        packed: The output is several projections side by side, each of which is cut on its own: their number if
+        heads: Shard only between this many equal heads. With grouped queries, give the number of key heads everywhere.
+        packed: The output is several projections side by side, each of which is sharded on its own: their number if
             they are equal, else their sizes. The weight keeps its order.
     """
 
@@ -118,11 +118,11 @@ class ColwiseParallel(_MatrixStyle):
 
 
 class RowwiseParallel(_MatrixStyle):
-    """Cuts the input features of a `Linear` or a `Conv1D`, or the rows of an `Embedding`, and sums the output.
+    """Shards the input features of a `Linear` or a `Conv1D`, or the rows of an `Embedding`, and sums the output.
 
     Args:
-        input_layouts: What a plain input is this rank's piece of. By default the features are cut as the weight is,
-            and an embedding's indices are whole.
+        input_layouts: What a plain input is this rank's shard of. By default the features are sharded as the
+            weight is, and an embedding's indices are whole.
         output_layouts: The layout of the output, by default replicated. `Shard(1)` starts sequence parallelism.
         use_local_output: Whether to return the local tensor. By default only a replicated output is returned so.
         heads, packed: As in the `ColwiseParallel` that feeds this layer.
@@ -144,9 +144,9 @@ class RowwiseParallel(_MatrixStyle):
 
 @dataclass(kw_only=True, eq=False)
 class SequenceParallel(ParallelStyle):
-    """Runs a norm or a dropout on an input that is cut along the sequence. Its parameters are replicated.
+    """Runs a norm or a dropout on an input that is sharded along the sequence. Its parameters are replicated.
 
-    A plain input is this rank's piece of the sequence. The pieces may differ in length.
+    A plain input is this rank's shard of the sequence. The shards may differ in length.
     """
 
     sequence_dim: int = 1
@@ -170,12 +170,12 @@ class SequenceParallel(ParallelStyle):
 # Hooks are partials of plain functions, so that a parallelized model can be copied and pickled.
 
 
-def gather_input(module: nn.Module, line: DeviceMesh, given: Placement = REPLICATE) -> None:
-    _map_input(module, _gathered, line, given)
+def gather_input(module: nn.Module, tp_mesh: DeviceMesh, given: Placement = REPLICATE) -> None:
+    _map_input(module, _gathered, tp_mesh, given)
 
 
-def arrange_output(module: nn.Module, line: DeviceMesh, placement: Placement, use_local: bool | None = None) -> None:
-    module.register_forward_hook(functools.partial(_arrange, line, placement, use_local))
+def arrange_output(module: nn.Module, tp_mesh: DeviceMesh, placement: Placement, use_local: bool | None = None) -> None:
+    module.register_forward_hook(functools.partial(_arrange, tp_mesh, placement, use_local))
 
 
 def _map_input(module: nn.Module, function: Callable[..., Tensor], *options: Any) -> None:
@@ -189,46 +189,51 @@ def _on_input(function: Callable[..., Tensor], options: Args, module: nn.Module,
     return args, {name: function(x, *options) if isinstance(x, Tensor) else x for name, x in kwargs.items()}
 
 
-def _gathered(x: Tensor, line: DeviceMesh, given: Placement) -> Tensor:
-    return for_split_work(x if given.is_replicate() else distributed(x, line, given), line)
+def _gathered(x: Tensor, tp_mesh: DeviceMesh, given: Placement) -> Tensor:
+    return for_split_work(x if given.is_replicate() else distributed(x, tp_mesh, given), tp_mesh)
 
 
-def _arrange(line: DeviceMesh, placement: Placement, use_local: bool | None, module: Any, args: Any, out: Any) -> Any:
-    return handed_out(out, line, placement, use_local)
+def _arrange(
+    tp_mesh: DeviceMesh, placement: Placement, use_local: bool | None, module: Any, args: Any, out: Any
+) -> Any:
+    return handed_out(out, tp_mesh, placement, use_local)
 
 
 @one_node
-def _with_sharded_features(x: Tensor, line: DeviceMesh, given: Placement, sharding: DimSharding) -> DTensor:
+def _with_sharded_features(x: Tensor, tp_mesh: DeviceMesh, given: Placement, sharding: DimSharding) -> DTensor:
     if not isinstance(x, DTensor):
         is_shard = given.is_shard(-1) or given.is_shard(x.ndim - 1)
-        x = _from_features(x, line, sharding) if is_shard else distributed(x, line, given)
+        x = _from_features(x, tp_mesh, sharding) if is_shard else distributed(x, tp_mesh, given)
     if layout_of(x).shardings[-1] or layout_of(x).is_replicated:
-        return x  # the weight's cut decides
-    return arranged(x, line, Shard(-1))
+        return x  # the weight's sharding decides
+    return arranged(x, tp_mesh, Shard(-1))
 
 
-def _from_features(x: Tensor, line: DeviceMesh, sharding: DimSharding) -> DTensor:
+def _from_features(x: Tensor, tp_mesh: DeviceMesh, sharding: DimSharding) -> DTensor:
     """The input of which `x` holds this rank's features. The weight says how many those are, so nothing is sent."""
     size = sharding[0].size
-    widths = [shardings.local_size(sharding, size, line.grid, (index,)) for index in range(line.size())]
+    widths = [shardings.local_size(sharding, size, tp_mesh.grid, (index,)) for index in range(tp_mesh.size())]
     if x.shape[-1] == size and size not in widths:
-        return distributed(x, line)
-    if line.coordinate and x.shape[-1] != widths[line.coordinate[0]]:
+        return distributed(x, tp_mesh)
+    if tp_mesh.coordinate and x.shape[-1] != widths[tp_mesh.coordinate[0]]:
         raise ShardwiseValueError(
-            f"A RowwiseParallel layer holds {widths} of its {size} input features on its ranks, but rank {line.rank} "
-            f"passed a plain tensor of shape {tuple(x.shape)}. Give it the same heads= and packed= as the layer before "
-            "it, or pass it a DTensor."
+            f"A RowwiseParallel layer holds {widths} of its {size} input features on its ranks, but rank "
+            f"{tp_mesh.rank} passed a plain tensor of shape {tuple(x.shape)}. Give it the same heads= and packed= as "
+            "the layer before it, or pass it a DTensor."
         )
-    return DTensor.from_local(x, line, [CustomShard(x.ndim - 1, sharding)], shape=(*x.shape[:-1], size))
+    return DTensor.from_local(x, tp_mesh, [CustomShard(x.ndim - 1, sharding)], shape=(*x.shape[:-1], size))
 
 
-def _shard_sequence(line: DeviceMesh, along: Shard, module: nn.Module, args: tuple[Any, ...]) -> Any:
+def _shard_sequence(tp_mesh: DeviceMesh, along: Shard, module: nn.Module, args: tuple[Any, ...]) -> Any:
     if not args or not isinstance(args[0], Tensor):
         raise ShardwiseValueError(
             f"This {type(module).__name__} is SequenceParallel, so its first positional argument must be a tensor."
         )
-    return arranged(distributed(args[0], line, along), line, along), *args[1:]
+    return arranged(distributed(args[0], tp_mesh, along), tp_mesh, along), *args[1:]
 
 
 def _to_local(module: nn.Module, args: Any, output: Any) -> Any:
     return map_leaves(DTensor.to_local, output, DTensor)
+
+
+_cut_sequence, _with_cut_features = _shard_sequence, _with_sharded_features  # as models pickled earlier name them

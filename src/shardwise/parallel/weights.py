@@ -1,4 +1,4 @@
-"""Cutting the parameters of a layer over one line of ranks."""
+"""Sharding the parameters of a layer over a 1-D mesh."""
 
 from __future__ import annotations
 
@@ -27,8 +27,8 @@ def output_dim(module: nn.Module) -> int | None:
     return 1 if isinstance(module, (nn.Embedding, conv1d)) else None
 
 
-def feature_sharding(size: int, line: DeviceMesh, heads: int | None, packed: int | Sequence[int]) -> DimSharding:
-    """Each packed part cut on its own, between heads. Q, K and V of 2 heads each, on two ranks:
+def feature_sharding(size: int, tp_mesh: DeviceMesh, heads: int | None, packed: int | Sequence[int]) -> DimSharding:
+    """Each packed part sharded on its own, between heads. Q, K and V of 2 heads each, on two ranks:
 
     feature   q0 q1 k0 k1 v0 v1
     rank       0  1  0  1  0  1
@@ -38,17 +38,17 @@ def feature_sharding(size: int, line: DeviceMesh, heads: int | None, packed: int
         raise ShardwiseValueError(f"packed={packed} does not divide the layer's {size} features.")
     if heads and any(part % heads for part in parts):
         raise ShardwiseValueError(f"heads={heads} does not divide the layer's features, which are {parts}.")
-    shards: list[list[runs.Run]] = [[] for _ in range(line.size())]
+    shards: list[list[runs.Run]] = [[] for _ in range(tp_mesh.size())]
     for start, part in zip(itertools.accumulate(parts, initial=0), parts):
         width = part // heads if heads else 1
-        dealt = shares(heads, len(shards)) if heads else chunked(part, line.grid, (0,))[0].shards
+        dealt = shares(heads, len(shards)) if heads else chunked(part, tp_mesh.grid, (0,))[0].shards
         for shard, share in zip(shards, dealt):
             shard += [(start + first * width, start + last * width) for first, last in share]
     return (Factor(size, (0,), tuple(map(runs.coalesce, shards))),)
 
 
 def shares(count: int, ranks: int) -> list[runs.Runs]:
-    """The pieces of `torch.chunk`, unless that leaves a rank idle: 4 heads go to 3 ranks as 2, 1, 1."""
+    """The shares of `torch.chunk`, unless that leaves a rank idle: 4 heads go to 3 ranks as 2, 1, 1."""
     step, (each, extra) = -(-count // ranks), divmod(count, ranks)
     if step * (ranks - 1) < count:
         bounds = [min(rank * step, count) for rank in range(ranks + 1)]
@@ -57,23 +57,23 @@ def shares(count: int, ranks: int) -> list[runs.Runs]:
     return list(itertools.starmap(runs.span, itertools.pairwise(bounds)))
 
 
-def check_mesh(module: nn.Module, line: DeviceMesh) -> None:
+def check_mesh(module: nn.Module, tp_mesh: DeviceMesh) -> None:
     for name, parameter in module.named_parameters():
-        if isinstance(parameter, DTensor) and parameter.device_mesh != line:
+        if isinstance(parameter, DTensor) and parameter.device_mesh != tp_mesh:
             raise ShardwiseValueError(
                 f"The {name} of this {type(module).__name__} is already on {parameter.device_mesh}, so it cannot be "
-                f"laid out on {line}. Call parallelize_module first, and fully_shard after it."
+                f"laid out on {tp_mesh}. Call parallelize_module first, and fully_shard after it."
             )
 
 
 def lay_out(
-    parameter: Tensor, line: DeviceMesh, src_data_rank: int | None, dim: int = 0, sharding: DimSharding = WHOLE
+    parameter: Tensor, tp_mesh: DeviceMesh, src_data_rank: int | None, dim: int = 0, sharding: DimSharding = WHOLE
 ) -> None:
-    """Cuts `dim` of a parameter, in place. A tied one that is cut already stays so: any layout is correct."""
-    layout = Layout.replicated(line.grid, parameter.shape)
+    """Shards `dim` of a parameter, in place. A tied one that is sharded already stays so: any layout is correct."""
+    layout = Layout.replicated(tp_mesh.grid, parameter.shape)
     layout = layout.with_sharding(dim, sharding) if sharding else layout
     if not isinstance(parameter, DTensor):
-        adopt(parameter, place(parameter, line, layout, src_data_rank))
+        adopt(parameter, place(parameter, tp_mesh, layout, src_data_rank))
     elif sharding and layout_of(parameter).is_replicated:
         with torch.no_grad():
             shard = relayout(parameter, layout)

@@ -5,7 +5,8 @@
 | know how it is laid out | `spec_of`, `layout_of`, `is_whole`, `is_mirrored` |
 | read its values | `local_of`, `relayout`, `conform`, `whole` |
 | write them | `with writing(x) as local`, or `exposed` if the write comes later |
-| notice that another has | `stamp_of` |
+| notice that another has | `stamp_of`, or `state_of` to notice `x.data = y` too |
+| keep a result until then | `remembered` |
 | ask about its memory or its autograd leaf | `held_by` |
 | make one | `wrap` for new memory, `view_of` for another DTensor's, `wrap_exposed` for a plain tensor's |
 | change what a parameter is | `adopt`, `take_over`, `set_batch_axes` |
@@ -25,7 +26,14 @@ from torch import Tensor
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Axes
 from shardwise.tensor.core import aliasing, reading
-from shardwise.tensor.core.aliasing import check_unchanged, refuse_crossed_writes, version_of, view_of
+from shardwise.tensor.core.aliasing import (
+    check_unchanged,
+    refuse_crossed_writes,
+    remembered,
+    state_of,
+    version_of,
+    view_of,
+)
 from shardwise.tensor.core.raw_memory import is_whole
 from shardwise.tensor.core.reading import conform, leaves_behind, relayout, whole
 from shardwise.tensor.core.rebinding import adopt, as_replicated, take_over
@@ -48,9 +56,11 @@ __all__ = [
     "local_of",
     "refuse_crossed_writes",
     "relayout",
+    "remembered",
     "set_batch_axes",
     "spec_of",
     "stamp_of",
+    "state_of",
     "take_over",
     "version_of",
     "view_of",

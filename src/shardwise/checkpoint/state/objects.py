@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from shardwise.checkpoint.format.values import DEPTH_LIMIT
 from shardwise.fsdp.module import FSDPModule
+from shardwise.fsdp.unsharded import unsharded_call
 from shardwise.fsdp.wrapper import FullyShardedDataParallel
 
 
@@ -38,7 +39,7 @@ def unwrapped(module: Any) -> Any:
 def _resharded(module: nn.Module) -> nn.Module:
     """An unsharded module shows copies of its parameters, which may be cast or outdated."""
     for part in module.modules():
-        if isinstance(part, FSDPModule) and part._unit.unsharded:
+        if isinstance(part, FSDPModule) and unsharded_call(part._unit):
             part.reshard()
     return module
 

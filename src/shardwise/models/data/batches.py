@@ -12,6 +12,7 @@ from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.fsdp.module import FSDPModule
 from shardwise.fsdp.sharding import joined
 from shardwise.fsdp.unit import Unit
+from shardwise.fsdp.whole_batches import on_whole_batches
 from shardwise.layout.mesh import Axes
 from shardwise.models.build import usual_batch_dim
 from shardwise.models.entry import Entry, entry_of
@@ -73,8 +74,7 @@ class whole_batches:
             _check_styles(model)
         with contextlib.ExitStack() as stack:
             for unit in units:
-                stack.callback(unit.hold_whole_batches, -1)
-                unit.hold_whole_batches(+1)
+                stack.enter_context(on_whole_batches(unit))
             if layout is not None and (units or not any(entry.is_permanent for entry in _entries(model))):
                 axes = tuple(axis for axis in layout.axes if layout.mesh.size(axis) > 1)
                 Entry(layout.mesh, axes, layout.dim, ()).install(model)

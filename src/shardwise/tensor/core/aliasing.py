@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.base.scope import moves_tensor
@@ -17,6 +18,8 @@ from shardwise.tensor.core.spec import Spec
 from shardwise.tensor.dtensor import DTensor, wrap
 
 Route = tuple[Move, ...]
+
+_plain_memos = WeakIdKeyDictionary()  # what `_memo` is to a DTensor
 
 
 class Cell:
@@ -84,6 +87,30 @@ def stamp_of(tensor: DTensor) -> tuple[int, int]:
     return cell_of(tensor).writes, version_of(tensor._local)
 
 
+def state_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Changes with a write, and also with an assignment to `.data`. It keeps no memory alive."""
+    if isinstance(tensor, DTensor):
+        cell, local = cell_of(tensor), tensor._local
+        return local.data_ptr(), version_of(local), cell, cell.writes
+    return tensor.data_ptr(), version_of(tensor)
+
+
+def remembered(tensor: Tensor, key: Hashable, compute: Callable[..., Any], *args: Any) -> Any:
+    """`compute(*args)`, or what it gave for this `key` before, if `tensor` has not changed since."""
+    stamp: object
+    if isinstance(tensor, DTensor):
+        if tensor._memo is None:  # an assignment to `.data` drops it
+            tensor._memo = {}
+        memo, stamp = tensor._memo, stamp_of(tensor)
+    else:
+        # Not `state_of`: under a compiler, tensors have no address.
+        memo, stamp = _plain_memos.setdefault(tensor, {}), (version_of(tensor), tensor.untyped_storage(), tensor.shape)
+    known: Any = memo.get(key)
+    if known is None or known[0] != stamp:
+        known = memo[key] = stamp, compute(*args)
+    return known[1]
+
+
 def route(source: Layout, target: Layout, rank: int, device: torch.device) -> Route:
     """The moves that bring an operand into `target`. A reduction is a move of its own, for other uses to share."""
     stops = [source, target]
@@ -107,14 +134,8 @@ def fetch(tensor: DTensor, moves: Route) -> Tensor:
         worth_keeping = not tensor._local.is_leaf if tracked else move.source.partial
         if not worth_keeping or (cell_of(tensor).exposed and move.communicates):
             local = move(local)
-            continue
-        key, stamp = (move.target, tracked, torch.is_inference_mode_enabled()), stamp_of(tensor)
-        if tensor._memo is None:
-            tensor._memo = {}
-        known: Any = tensor._memo.get(key)
-        if known is None or known[0] != stamp:
-            known = tensor._memo[key] = stamp, move(local)
-        local = known[1]
+        else:
+            local = remembered(tensor, (move.target, tracked, torch.is_inference_mode_enabled()), move, local)
     return local
 
 

@@ -10,10 +10,8 @@ from torch import Tensor, nn
 
 from shardwise.fsdp import buckets
 from shardwise.fsdp.buckets import Member
-from shardwise.tensor.core import aliasing
 from shardwise.tensor.core.spec import make_spec
-from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import held_by, local_of, version_of, wrap
+from shardwise.tensor.inner import attributes_of, held_by, local_of, state_of, version_of, wrap, writing
 
 _data: Any = Tensor.data
 
@@ -34,22 +32,19 @@ class GatheredParameter(nn.Parameter):
         _data.__set__(self, value)
 
 
-def stand_in(member: Member, gathered: Tensor) -> Tensor:
+def make(member: Member, gathered: Tensor) -> Tensor:
     if member.sharding.used_as is None:
         gathered.__class__ = GatheredParameter
     else:
         gathered = wrap(gathered, make_spec(*member.sharding.used_as, None, gathered.dtype, gathered.device))
-    vars(gathered).update(member.parameter._attributes())
+    vars(gathered).update(attributes_of(member.parameter))
     return gathered
 
 
-def stamp(tensor: Tensor) -> tuple[object, ...]:
-    """Changes with every write to a parameter or a stand-in."""
-    if isinstance(tensor, DTensor):
-        cell = aliasing.cell_of(tensor)
-        return held_by(tensor).data_ptr(), version_of(held_by(tensor)), cell, cell.writes
-    aliases = getattr(tensor, "_aliases", ())
-    return tensor.data_ptr(), version_of(tensor), sum(map(version_of, aliases))
+def stamp(substitute: Tensor) -> tuple[object, ...]:
+    """`state_of`, which also changes with a write through the `.data` of a `GatheredParameter`."""
+    aliases = substitute._aliases if isinstance(substitute, GatheredParameter) else ()
+    return state_of(substitute), sum(map(version_of, aliases))
 
 
 @torch.no_grad()
@@ -66,14 +61,14 @@ def write_back(members: Sequence[Member], edited: Sequence[Tensor], tag: int) ->
     terms: buckets.Gradients = [*(new.where(mask, 0) for new, mask in zip(after, changed)), *changed]
     totals: list[Any] = buckets.replica_sum(exact, buckets.scatter_sum(exact, terms, tag), tag)
     for member, total, count in zip(members, totals, totals[len(members) :]):
-        shard = held_by(member.parameter).data
-        shard.copy_((total / count).to(shard).where((count != 0).to(shard.device), shard))
-        aliasing.note_write(member.parameter)
+        with writing(member.parameter) as shard:
+            # Through `.data`: a new version would make backward refuse the weights that this very forward saved.
+            shard.data.copy_((total / count).to(shard).where((count != 0).to(shard.device), shard))
     return before
 
 
 @torch.no_grad()
-def catch_up(member: Member, stand_in: Tensor, before: Tensor, tag: int) -> None:
-    """Shows what was written through another stand-in of a tied parameter, where this one was not written to."""
-    (now,), shown = buckets.gather([member], [held_by(member.parameter)], tag), local_of(stand_in).detach()
+def catch_up(member: Member, substitute: Tensor, before: Tensor, tag: int) -> None:
+    """Shows what was written through another substitute of a tied parameter, where this one is unchanged."""
+    (now,), shown = buckets.gather([member], [held_by(member.parameter)], tag), local_of(substitute).detach()
     shown.copy_(now.to(shown).where(shown == before.to(shown), shown))

@@ -24,7 +24,7 @@ def attend(query, key, value):
 @pytest.mark.parametrize(("length", "ranks"), [(4096, 4), (1001, 3), (2, 4)])
 def test_zigzag_covers_the_sequence_and_balances_causal_work(length, ranks):
     (factor,) = zigzag(length, ranks, 0)
-    rows = [[row for run in piece for row in range(*run)] for piece in factor.shards]
+    rows = [[row for run in shard for row in range(*run)] for shard in factor.shards]
     assert sorted(row for own in rows for row in own) == list(range(length))
     work = [sum(own) + len(own) for own in rows]
     assert max(work) - min(work) <= 2 * length
