@@ -5,6 +5,9 @@
     def test_x(mesh, size): ...
 
 The body runs on every rank, after `torch.manual_seed(0)`. Parameters and fixtures other than `mesh` are pickled.
+
+`on_accelerator` does the same with a mesh on an accelerator: the one that SHARDWISE_TEST_DEVICE names, such as "cuda",
+or else the simulated one. `on_simulator` is for tests that use the simulator's counters, or its order of streams.
 """
 
 import ast
@@ -30,18 +33,20 @@ import shardwise
 from shardwise.comm.job import world
 from shardwise.launch import pickling
 from shardwise.launch.job import Job, RankError
+from tests import simulator
 
 HANG_SECONDS = float(os.environ.get("SHARDWISE_TEST_TIMEOUT", 120))
+ACCELERATOR = os.environ.get("SHARDWISE_TEST_DEVICE", simulator.NAME)
 DEFAULT_NAMES = {2: ("dp", "tp")}
 POOLS_KEPT = 6
 PRELOADED = ("torch._dynamo", "pytest", "hypothesis", "transformers.modeling_utils", "transformers.generation.utils")
 
 _bodies = {}  # by module and name; a rank fills its own by importing the test's file
-_pools = {}  # by size and transport, least recently used first
+_pools = {}  # by size, transport and device, least recently used first
 
 
-def on_ranks(*shape, names=None, transport=None, timeout=HANG_SECONDS):
-    """Gives the test a CPU mesh of `shape`. A 2-D mesh is named ("dp", "tp") unless `names` says otherwise.
+def on_ranks(*shape, names=None, transport=None, timeout=HANG_SECONDS, device="cpu"):
+    """Gives the test a mesh of `shape`. A 2-D mesh is named ("dp", "tp") unless `names` says otherwise.
 
     `transport="gloo"` forces Gloo. A tuple of transports, such as ("shm", "gloo"), runs the test on each.
     """
@@ -50,7 +55,7 @@ def on_ranks(*shape, names=None, transport=None, timeout=HANG_SECONDS):
         key = (body.__module__, body.__qualname__)
         _bodies[key] = body
         signature = inspect.signature(body)
-        mesh = (shape, names or DEFAULT_NAMES.get(len(shape))) if "mesh" in signature.parameters else None
+        mesh = (device, shape, names or DEFAULT_NAMES.get(len(shape))) if "mesh" in signature.parameters else None
         parameters = [parameter for name, parameter in signature.parameters.items() if name != "mesh"]
         several = isinstance(transport, tuple)
         if several and "transport" not in signature.parameters:
@@ -64,7 +69,7 @@ def on_ranks(*shape, names=None, transport=None, timeout=HANG_SECONDS):
             arguments = {name: value for name, value in arguments.items() if name in signature.parameters}
             local = body if "<locals>" in body.__qualname__ else None
             task = (key, sys.modules[body.__module__].__file__, mesh, pickling.dumps((local, arguments)))
-            _run(math.prod(shape), chosen, timeout, task)
+            _run(math.prod(shape), chosen, device, timeout, task)
 
         del test.__wrapped__
         test.__signature__ = signature.replace(parameters=parameters)
@@ -72,6 +77,13 @@ def on_ranks(*shape, names=None, transport=None, timeout=HANG_SECONDS):
         return pytest.mark.parametrize("transport", transport)(test) if several else test
 
     return decorate
+
+
+def on_accelerator(*shape, device=ACCELERATOR, **options):
+    return lambda body: pytest.mark.accelerator(on_ranks(*shape, device=device, **options)(body))
+
+
+on_simulator = functools.partial(on_ranks, device=simulator.NAME)
 
 
 def on_new_ranks(fn, size, *arguments, heard=None, **environment):
@@ -94,11 +106,11 @@ def stop_pools():
 class _Pool(Job):
     """A job whose output goes to a file, since it outlives the capture of the test that started it."""
 
-    def __init__(self, size, transport):
+    def __init__(self, size, transport, device):
         environment = {"OMP_NUM_THREADS": "1"} | ({"SHARDWISE_TRANSPORT": transport} if transport else {})
         super().__init__(size, environment, preload=[name for name in PRELOADED if name.split(".")[0] in sys.modules])
         self.log = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
-        self.send(_set_up_rank, self.log.name)
+        self.send(_set_up_rank, self.log.name, device)
         self.results(HANG_SECONDS)
 
     def close(self):
@@ -106,9 +118,9 @@ class _Pool(Job):
         self.log.close()
 
 
-def _run(size, transport, timeout, task):
+def _run(size, transport, device, timeout, task):
     __tracebackhide__ = True
-    key = (size, transport or os.environ.get("SHARDWISE_TRANSPORT", "shm"))
+    key = (size, transport or os.environ.get("SHARDWISE_TRANSPORT", "shm"), device)
     pool = _pools.pop(key, None) or _Pool(*key)
     failure = None
     try:
@@ -134,13 +146,15 @@ def _run(size, transport, timeout, task):
         pytest.skip(next(filter(None, skips)))
 
 
-def _set_up_rank(log):
+def _set_up_rank(log, device):
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    shardwise.init_device_mesh("cpu", (int(os.environ["WORLD_SIZE"]),))
+    if device == simulator.NAME:
+        simulator.install()
+    shardwise.init_device_mesh(device, (int(os.environ["WORLD_SIZE"]),))
 
 
 def _run_body(key, path, mesh, pickled):
@@ -148,7 +162,7 @@ def _run_body(key, path, mesh, pickled):
         _import_test_file(key[0], path)
     local, arguments = pickle.loads(pickled)
     if mesh is not None:
-        arguments["mesh"] = shardwise.init_device_mesh("cpu", mesh[0], mesh_dim_names=mesh[1])
+        arguments["mesh"] = shardwise.init_device_mesh(*mesh[:2], mesh_dim_names=mesh[2])
     torch.manual_seed(0)
     try:
         with warnings.catch_warnings():

@@ -13,7 +13,7 @@ from shardwise.checkpoint.format import tensor_file
 from shardwise.layout import sharding as shardings
 from shardwise.layout.layout import Layout
 from shardwise.tensor.api import placing
-from tests import second_device
+from tests import simulator
 from tests.checkpoint.states import data_files, fresh_run, train
 from tests.oracle import layouts, place, same
 from tests.ranks import on_ranks
@@ -158,19 +158,19 @@ def test_ranks_that_disagree_all_raise(mesh, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def round_trip_on_second_device(folder):
-    second_device.install()
-    mesh, x = DeviceMesh(second_device.NAME, [0, 1]), torch.arange(15.0).view(5, 3)
+def round_trip_on_the_simulator(folder):
+    simulator.install()
+    mesh, x = DeviceMesh(simulator.NAME, [0, 1]), torch.arange(15.0).view(5, 3)
     state = {"x": place(x, mesh, Shard(0)), "plain": x.to(mesh.device)}
     shardwise.save(state | {"meta": state["x"] + 0}, folder, background=True).result()
     state = {"x": place(x * 0, mesh, Shard(1)), "plain": x.to("meta"), "meta": place(x.to("meta"), mesh, Shard(1))}
     shardwise.load(state, folder)
-    assert {tensor.device.type for tensor in state.values()} == {second_device.NAME}
+    assert {tensor.device.type for tensor in state.values()} == {simulator.NAME}
     exact([state["x"].full_tensor().cpu(), state["meta"].full_tensor().cpu(), state["plain"].cpu()], [x] * 3)
 
 
 def test_tensors_on_another_device(tmp_path):
-    shardwise.spawn(round_trip_on_second_device, 2, tmp_path)
+    shardwise.spawn(round_trip_on_the_simulator, 2, tmp_path)
 
 
 def test_every_dtype_keeps_its_bits(tmp_path):
@@ -208,8 +208,8 @@ def test_sub_meshes_with_other_values_under_one_key_each_get_their_own_back(mesh
 
 
 def load_offloaded(folder):
-    second_device.install()
-    mesh, saved = DeviceMesh(second_device.NAME, [0]), train(fresh_run(None), 1)
+    simulator.install()
+    mesh, saved = DeviceMesh(simulator.NAME, [0]), train(fresh_run(None), 1)
     shardwise.save(saved, folder)
     policy = shardwise.CPUOffloadPolicy(pin_memory=False)
     run = fresh_run(mesh, device="meta", shard=lambda m, on: shardwise.fully_shard(m, mesh=on, offload_policy=policy))

@@ -11,9 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwise
 from shardwise import CPUOffloadPolicy, FullyShardedDataParallel
+from shardwise.base import devices
 from shardwise.comm.collectives import background
 from shardwise.comm.collectives.group import Group
-from tests import second_device
+from tests import simulator
 from tests.fsdp.common import energy, mlp, shard_layers
 from tests.oracle import same
 from tests.ranks import on_ranks
@@ -43,11 +44,11 @@ def no_current_device(device_type):
 
 
 def train_on(device_type):
-    if device_type == second_device.NAME:
-        second_device.install()
+    if device_type == simulator.NAME:
+        simulator.install()
     torch.manual_seed(0)
     rank = shardwise.init_device_mesh("cpu", (RANKS,)).get_rank()
-    device = torch.device(device_type, 0 if device_type == second_device.NAME else rank)
+    device = torch.device(device_type, 0 if device_type == simulator.NAME else rank)
     mesh, offload = shardwise.init_device_mesh(device, (RANKS,)), CPUOffloadPolicy(pin_memory=device_type == "cuda")
     reference, batches = mlp(), torch.randn(RANKS, 3, 5)
     reference.register_buffer("scale", torch.ones(2))
@@ -76,8 +77,8 @@ def train_on(device_type):
     same((batches[0].to(device) @ offloaded[0].weight.T).cpu(), batches[0] @ reference[0].weight.T)
 
 
-def test_the_second_device():
-    shardwise.spawn(train_on, RANKS, second_device.NAME)
+def test_the_simulator():
+    shardwise.spawn(train_on, RANKS, simulator.NAME)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < RANKS, reason="needs a GPU for each rank")
@@ -134,7 +135,8 @@ def test_the_order_of_work_on_streams(mesh):
     with (
         mock.patch.object(background, "start", background._OnStream),
         mock.patch.object(background, "_side_stream", lambda device: streams),
-        mock.patch.object(torch.accelerator, "current_stream", lambda device: streams),
+        mock.patch.object(devices, "current_stream", lambda device: streams),
+        mock.patch.object(devices, "on_stream", lambda stream, device: stream),
         mock.patch.object(Group, "all_gather_many", streams.logging("gather", Group.all_gather_many)),
         mock.patch.object(Group, "reduce_scatter_many", streams.logging("reduce", Group.reduce_scatter_many)),
     ):

@@ -7,7 +7,7 @@ import torch
 
 import shardwise
 from shardwise import DeviceMesh, DTensor, Partial, Replicate, Shard
-from tests import second_device
+from tests import simulator
 from tests.tensor.api.test_redistribute import piece, term
 
 R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)
@@ -15,8 +15,8 @@ RANKS = 3
 
 
 def meshes(device, ranks=tuple(range(RANKS))):
-    if device == second_device.NAME:
-        second_device.install()
+    if device == simulator.NAME:
+        simulator.install()
     return DeviceMesh("cpu", list(range(RANKS))), DeviceMesh(device, list(ranks))
 
 
@@ -43,31 +43,30 @@ def cross_every_way(device):
 
 
 def count_what_crosses_the_bus():
-    (host, accelerator), whole = meshes(second_device.NAME), torch.zeros(6, 6)
+    (host, accelerator), whole = meshes(simulator.NAME), torch.zeros(6, 6)
     shard = whole.nbytes // RANKS
     for mesh, other, direction in ((host, accelerator, "in"), (accelerator, host, "out")):
         for before, after in itertools.product([R, S0, P], [R, S0, S1]):
             source = DTensor.from_local(term(whole, mesh, [before]), mesh, [before], shape=whole.shape)
-            second_device.copies.clear()
-            second_device.allocations.clear()
-            result = source.redistribute(other, [after])
-            assert {way for way, _ in second_device.copies} == {direction}
-            crossed = sum(size for _, size in second_device.copies)
+            with simulator.counting() as counts:
+                result = source.redistribute(other, [after])
+            assert {copy.direction for copy in counts.copies} == {direction}
+            crossed = sum(copy.bytes for copy in counts.copies)
             assert crossed == (whole.nbytes if before == after == R else shard), (before, after)
             if (direction, after) == ("in", R):  # gathered in place, with no staging copy
-                assert [size for size in second_device.allocations if size] == [result.to_local().nbytes]
+                assert [size for size in counts.allocations if size] == [result.to_local().nbytes]
 
     with pytest.raises(RuntimeError, match=r"two devices|operands on"):
         torch.maximum(whole.to(accelerator.device), whole)
 
 
-def on_the_second_device():
-    cross_every_way(second_device.NAME)
+def on_the_simulator():
+    cross_every_way(simulator.NAME)
     count_what_crosses_the_bus()
 
 
-def test_the_second_device():
-    shardwise.spawn(on_the_second_device, RANKS)
+def test_the_simulator():
+    shardwise.spawn(on_the_simulator, RANKS)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < RANKS, reason="needs a GPU for each rank")

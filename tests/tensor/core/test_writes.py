@@ -5,7 +5,7 @@ import torch
 
 import shardwise
 from shardwise import DeviceMesh, DTensor, Partial, Replicate, Shard
-from tests import second_device
+from tests import simulator
 from tests.oracle import check, kinds, layouts, place, same
 from tests.random_programs import run_program
 from tests.ranks import on_ranks
@@ -127,15 +127,15 @@ def test_copy_between_meshes(mesh):
 
 
 def copy_to_a_device_and_back():
-    second_device.install()
-    host, device = DeviceMesh("cpu", [0, 1]), DeviceMesh(second_device.NAME, [0, 1])
+    simulator.install()
+    host, device = DeviceMesh("cpu", [0, 1]), DeviceMesh(simulator.NAME, [0, 1])
     want = torch.arange(8.0).view(4, 2)
     there = place(torch.zeros(4, 2), host, Shard(0)).redistribute(device, [Shard(0)])
     back = place(torch.zeros(4, 2), host, Shard(1))
-    second_device.copies.clear()
-    assert not traced(lambda: there.copy_(place(want, host, Shard(0)))).collectives
-    assert second_device.copies == [("in", want.nbytes // 2)]
-    assert there.device.type == second_device.NAME and back.copy_(there).placements == (Shard(1),)
+    with simulator.counting() as counts:
+        assert not traced(lambda: there.copy_(place(want, host, Shard(0)))).collectives
+    assert counts.copies == [("in", want.nbytes // 2, True)]
+    assert there.device.type == simulator.NAME and back.copy_(there).placements == (Shard(1),)
     same(back, want)
     same(torch.zeros(4, 2).copy_(there.copy_(want + 1)), want + 1)
 

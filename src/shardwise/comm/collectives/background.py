@@ -14,7 +14,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
-from shardwise.base import modes
+from shardwise.base import devices, modes
 from shardwise.comm.job import world
 from shardwise.comm.job.caller import caller, current_site, user_line
 
@@ -59,13 +59,13 @@ class _OnStream(Generic[T]):
         self._device = device
         self._inputs: object = fn
         stream = _side_stream(device)
-        stream.wait_stream(torch.accelerator.current_stream(device))
-        with stream:
+        stream.wait_stream(devices.current_stream(device))
+        with devices.on_stream(stream, device):
             self._result = fn()
         self._done = stream.record_event()
 
     def wait(self) -> T:
-        torch.accelerator.current_stream(self._device).wait_event(self._done)
+        devices.current_stream(self._device).wait_event(self._done)
         self._inputs = None
         return self._result
 
@@ -75,8 +75,8 @@ class _OnStream(Generic[T]):
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.Stream:
-    return torch.Stream(device=device, priority=-1)
+def _side_stream(device: torch.device) -> devices.Stream:
+    return devices.new_stream(device)
 
 
 class _OnWorker(Generic[T]):

@@ -1,0 +1,149 @@
+"""The device's operators: the CPU's kernels, on the memory behind its tensors."""
+
+import contextlib
+import functools
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tests.simulator import counters, memory, streams
+from tests.simulator.memory import NAME, on_host
+
+aten = torch.ops.aten
+generator = torch.Generator()
+
+_VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex")
+_READ_BY_THE_HOST = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+_INDEXING = ("index", "index_put_", "_index_put_impl_")  # their indices may be on the host, and are then copied
+
+
+def _without_data(op, *args):
+    return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)
+
+
+def _set(tensor, storage, size, stride):
+    return _without_data(aten.set_.source_Storage_storage_offset, tensor, storage, 0, size, stride)
+
+
+def _empty_strided(size, stride, dtype=None, **_):
+    dtype = dtype or torch.get_default_dtype()
+    return _set(torch._C._acc.create_empty_tensor((0,), dtype), memory.allocate(size, stride, dtype), size, stride)
+
+
+def _empty(size, dtype=None, memory_format=None, **_):
+    return _empty_strided(size, torch.empty(size, device="meta", memory_format=memory_format).stride(), dtype)
+
+
+def _resize(tensor, size, memory_format=None):
+    like = torch.empty(size, dtype=tensor.dtype, device="meta", memory_format=memory_format)
+    if tensor.storage_offset() * tensor.itemsize + like.nbytes <= tensor.untyped_storage().nbytes():
+        return _without_data(aten.resize_.default, tensor, size)
+    return _set(tensor, memory.allocate(size, like.stride(), tensor.dtype), size, like.stride())
+
+
+def _bus(direction, tensor, blocking):
+    counters.note("copies", counters.Copy(direction, tensor.nbytes, blocking))
+    if blocking:
+        streams.host_waits(streams.current().clock, f"a blocking copy {direction}")
+
+
+def _copy(target, source, non_blocking=False):
+    """Only a copy to or from pinned memory can leave the host free."""
+    if not target.numel():
+        return target
+    memory.launch("copy_", [source], [target])
+    if target.device.type == source.device.type:
+        counters.note("kernels", "copy_")
+    else:
+        overlaps = non_blocking and (memory.is_pinned(target) or memory.is_pinned(source))
+        _bus("in" if target.device.type == NAME else "out", target, not overlaps)
+        if overlaps:
+            memory.copy_without_blocking(target, source)
+            return target
+    on_host(target).copy_(on_host(source))
+    return target
+
+
+@contextlib.contextmanager
+def _own_generator():
+    hosts = torch.get_rng_state()
+    torch.set_rng_state(generator.get_state())
+    try:
+        yield
+    finally:
+        generator.set_state(torch.get_rng_state())
+        torch.set_rng_state(hosts)
+
+
+def _tensors(values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+def _waits_for_values(name, op, args):
+    if name in _INDEXING:
+        return any(index.dtype is torch.bool for index in _tensors(args[1]))
+    return any(tag in op.tags for tag in _READ_BY_THE_HOST)
+
+
+def _compute(op, *args, **kwargs):
+    name, tensors = op.overloadpacket.__name__, _tensors((args, kwargs))
+    for tensor in [x for x in tensors if x.device.type != NAME and x.ndim]:
+        if not (name in _INDEXING and any(tensor is index for index in args[1])):
+            raise RuntimeError(f"{op} got operands on {[str(x.device) for x in tensors]}")
+        if name != "index":  # for which PyTorch has made that copy already
+            _bus("in", tensor, blocking=True)
+    originals, made = {}, []
+
+    def unwrap(tensor):
+        host = on_host(tensor)
+        originals[id(host)] = tensor
+        return host
+
+    def wrap(host):
+        result = originals.get(id(host))
+        if result is not None and result.shape == host.shape:
+            return result
+        if result is None:
+            result = _empty_strided(host.shape, torch.empty_like(host, device="meta").stride(), host.dtype)
+        else:  # an `out=` that the kernel resized
+            _resize(result, host.shape)
+        on_host(result).copy_(host)
+        made.append(result)
+        return result
+
+    declared = op._schema.arguments
+    given = dict(zip([argument.name for argument in declared], args)) | kwargs
+    written = _tensors([given.get(argument.name) for argument in declared if argument.is_write])
+    host_args, host_kwargs = tree_map_only(torch.Tensor, unwrap, (args, kwargs))
+    host_kwargs |= {"device": "cpu"} if "device" in kwargs else {}
+    with _own_generator() if torch.Tag.nondeterministic_seeded in op.tags else contextlib.nullcontext():
+        result = tree_map_only(torch.Tensor, wrap, op(*host_args, **host_kwargs))
+    memory.launch(name, tensors, written + made)
+    if name != "_local_scalar_dense":
+        counters.note("kernels", name)
+    if _waits_for_values(name, op, args):
+        streams.host_waits(streams.current().clock, name)
+    return result
+
+
+def install():
+    kernels, fallback = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    own = {"empty.memory_format": _empty, "empty_strided": _empty_strided, "resize_": _resize, "copy_": _copy}
+    own |= {name: functools.partial(_without_data, getattr(aten, name).default) for name in _VIEWS}
+    # A GPU has one kernel for each of these. Here PyTorch would loop over the list, or decompose them.
+    fused = [name for name in vars(torch) if name.startswith(("_foreach_", "_fused_adam", "_fused_sgd"))]
+    for name in [*fused, "_chunk_cat", "split_with_sizes_copy"]:
+        for op in [getattr(getattr(aten, name), overload) for overload in getattr(aten, name).overloads()]:
+            own[op] = functools.partial(_each if name == "_foreach_copy_" else _compute, op)
+    for op, kernel in own.items():
+        kernels.impl(op, kernel, "PrivateUse1")
+    fallback.fallback(_compute, "PrivateUse1")
+    return kernels, fallback
+
+
+def _each(op, targets, sources, non_blocking=False):
+    """`_foreach_copy_` is one kernel within the device, and a loop across the bus."""
+    if all(tensor.device.type == NAME for tensor in (*targets, *sources)):
+        return _compute(op, targets, sources, non_blocking)
+    for target, source in zip(targets, sources):
+        target.copy_(source, non_blocking)
