@@ -14,7 +14,7 @@ from shardwise.comm.mesh.device_mesh import DeviceMesh, current_mesh, init_devic
 from shardwise.fsdp.census import Census
 from shardwise.fsdp.module import FSDPModule, enlist
 from shardwise.fsdp.policies import MixedPrecisionPolicy, OffloadPolicy
-from shardwise.fsdp.sharding import PlacementFn, Scheme
+from shardwise.fsdp.sharding import PlacementFn, Scheme, root_axes_of
 from shardwise.fsdp.slots import Slot
 from shardwise.fsdp.unit import Unit, move_buffers
 from shardwise.layout.mesh import Axes
@@ -97,7 +97,7 @@ def shard_modules(
     parameters as they were before this call, and the sums become means.
     """
     _check_options(mesh, shard_axes, reshard_after_forward, mp_policy, offload_policy)
-    own_axes = tuple(sorted(sum(mesh.root_axes, ()))) if own_batches else ()
+    own_axes = root_axes_of(mesh) if own_batches else ()
     scheme = Scheme(mesh, shard_axes, replica_axes, own_axes, own_batches, shard_placement_fn, offload_policy)
     ignored = _identities(ignored_params)
     owners = Census(modules).owners

@@ -49,6 +49,11 @@ class FSDPModule:
             )
         return _blank, (self._unsharded_class, self._name_prefix), self.__getstate__()
 
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        if "_unit" in vars(self):
+            self._unit.complete_old_pickle()
+
     def _get_name(self) -> str:
         """Transformers decides by this what kind of model it has."""
         return self._unsharded_class.__name__

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +44,9 @@ class Sharding:
     own_batches: bool  # false under `parallelize`, and within `whole_batches`
     is_offloaded: bool
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state if "gathered" in state else _from_first_release(**state))
+
     @property
     def used_as(self) -> tuple[DeviceMesh, Layout] | None:
         """What the module sees. None for a plain tensor."""
@@ -78,6 +82,24 @@ class Sharding:
         )
 
 
+def _from_first_release(used_as: Any, batch_axes: Axes, **fields: Any) -> dict[str, Any]:
+    """The fields of a `Sharding`, from those that the first release pickled."""
+    mesh = fields["mesh"]
+    gathered: Any = Layout.replicated(mesh.grid, fields["layout"].shape)
+    if used_as is not None:
+        gathered = layout_on(make_spec(used_as[0], used_as[1], None, torch.float32, mesh.device), mesh)
+    return fields | {
+        "gathered": gathered._replace(reduced=tuple(sorted(fields["scattered"] + fields["replicated"]))),
+        "came_as": used_as if batch_axes else None,
+        "own_axes": batch_axes,
+        "own_batches": bool(batch_axes),
+    }
+
+
+def root_axes_of(mesh: DeviceMesh) -> Axes:
+    return tuple(sorted(sum(mesh.root_axes, ())))
+
+
 def resting_device(tensor: DTensor) -> torch.device:
     """Where a tensor's shard belongs once it has memory."""
     sharding = getattr(tensor, "_sharding", None)
@@ -95,6 +117,10 @@ class Scheme:
     own_batches: bool
     placement_fn: PlacementFn | None
     offload: OffloadPolicy
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release pickled no `own_axes`."""
+        vars(self).update({"own_axes": root_axes_of(state["mesh"]) if state["own_batches"] else ()} | state)
 
     def sharding_for(self, parameter: Tensor) -> Sharding:
         """Checks all that can be wrong, and changes nothing. A parameter that another unit has sharded stays so."""

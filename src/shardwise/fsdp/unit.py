@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import weakref
@@ -58,8 +59,7 @@ class Unit:
         self.reshard_after_forward, self.reshard_after_backward = reshard_after_forward, True
         self.is_root = True
         self._inner: list[Unit] = []
-        self._census = Census(modules)
-        self._ignored = list(set(self._census.places()) - self._places())
+        self._take_census()
         self.forward_prefetch: list[Unit] | None = None
         self.backward_prefetch: list[Unit] | None = None
         ranks = scheme.mesh.grid.ranks, scheme.mesh.device_type == "meta"
@@ -94,7 +94,24 @@ class Unit:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state | self._idle_state())
         data_parallel.owners.add(self)
-        self.enclose(self._inner)
+        if "_census" in vars(self):
+            self.enclose(self._inner)
+        else:
+            self.complete_old_pickle()
+
+    def _take_census(self) -> None:
+        self._census = Census(self.modules)
+        self._ignored = list(set(self._census.places()) - self._places())
+
+    def complete_old_pickle(self) -> None:
+        """The first release pickled no census. The unit and its modules all call this, and the last one succeeds."""
+        if "_census" not in vars(self):
+            with contextlib.suppress(AttributeError):  # on an object whose state has not been set yet
+                parts = [part for module in self.modules for part in module.modules()]  # fails until all are set
+                owners = set(Census(self.modules).owners)
+                units = [vars(child).get("_unit") for part in parts if part in owners for child in part.children()]
+                self._take_census()
+                self.enclose([unit for unit in dict.fromkeys(units) if unit is not None and unit is not self])
 
     def enclose(self, inner: list[Unit]) -> None:
         self._inner = inner

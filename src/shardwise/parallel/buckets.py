@@ -26,7 +26,7 @@ from shardwise.layout.layout import Layout, summed_over
 from shardwise.parallel.activations import meeting
 from shardwise.tensor.core.spec import Spec
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import held_by, layout_of, spec_of, view_of
+from shardwise.tensor.inner import held_by, spec_of, view_of
 
 Slot = tuple[nn.Module, str]
 
@@ -83,9 +83,10 @@ class Bucket:
         vars(self).update(state, _swaps=[])
 
     def _takes(self, parameter: Any) -> bool:
-        if not isinstance(parameter, DTensor) or not parameter.requires_grad or any(layout_of(parameter).shardings):
+        if not isinstance(parameter, DTensor) or not parameter.requires_grad:
             return False
-        return _reduced(spec_of(parameter), self.mesh.key) is not None
+        spec = spec_of(parameter)
+        return not any(spec.layout.shardings) and _reduced(spec, self.mesh.key) is not None
 
 
 @functools.lru_cache(4096)
