@@ -21,7 +21,7 @@ from tests.oracle import same
 from tests.ranks import on_ranks
 
 
-def watch(block, name=0):
+def record_inputs(block, name=0):
     """The shapes of what this rank holds of an argument of `block`."""
     seen = []
 
@@ -53,7 +53,7 @@ def test_every_way_in_splits_the_batch(mesh, way, by_hand):
     model = copy.deepcopy(reference)
     for part in (*model.model.layers, model) if by_hand else ():
         fully_shard(part, mesh=mesh)
-    seen = watch((model if by_hand else parallelize(model, mesh)).model.layers[0])
+    seen = record_inputs((model if by_hand else parallelize(model, mesh)).model.layers[0])
     with whole_batches(model):
         for each in (model, reference):
             WAYS_IN[way](each, ids).sin().mean().backward()
@@ -64,7 +64,7 @@ def test_every_way_in_splits_the_batch(mesh, way, by_hand):
 @on_ranks(2, names=("dp",))
 def test_an_encoder_and_mixed_precision(mesh):
     model, reference = twins(zoo.build("t5").eval(), mesh)
-    ids, seen = zoo.batch("t5", 4)["input_ids"], watch(model.encoder.block[0])
+    ids, seen = zoo.batch("t5", 4)["input_ids"], record_inputs(model.encoder.block[0])
     same(model.get_encoder()(ids)[0], reference.get_encoder()(ids)[0])
     assert seen[0][0] == 2
     model = parallelize(zoo.build("llama"), mesh, mixed_precision=torch.bfloat16)
@@ -108,7 +108,7 @@ def test_any_container_is_opened_and_left_as_it_was(mesh):
     records = [Record(x), Frozen(x), collections.namedtuple("Pair", "x y")(x, 1), types.SimpleNamespace(x=x)]
     for batches, read in ((keyed, lambda b: b["x"]), (records, lambda b: b.x), ([x], lambda b: b)):
         model, reference = twins(Reader(read), mesh)
-        seen = watch(model.layers[0])
+        seen = record_inputs(model.layers[0])
         for batch in batches:
             same(model(batch), reference(batch))
             assert seen.pop() == (2, 3) and read(batch) is x
@@ -153,7 +153,7 @@ def test_masks_are_built_for_own_rows(other, rows, packed):
     index, given = mesh.get_local_rank("dp"), batch
     if rows:
         given = {k: DTensor.from_local(x.split(rows)[index], mesh, [Shard(0), Replicate()]) for k, x in batch.items()}
-    seen = watch(model.model.layers[0], "attention_mask")
+    seen = record_inputs(model.model.layers[0], "attention_mask")
     losses = model(**given).loss, reference(**batch).loss
     for loss in losses:
         loss.backward()

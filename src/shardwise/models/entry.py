@@ -18,6 +18,7 @@ from shardwise.base import memory, torch_private
 from shardwise.base.arguments import Args, Kwargs, leaves, map_leaves
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.modes import state
+from shardwise.base.scope import Scope, scoped
 from shardwise.base.text import show_type
 from shardwise.comm.collectives import agreement
 from shardwise.comm.mesh.device_mesh import DeviceMesh
@@ -34,7 +35,9 @@ COMPARED_CALLS = 3
 _ENTRY = "_shardwise_entry"
 
 _inside = contextvars.ContextVar("inside", default=False)
-_rows: contextvars.ContextVar[int | None] = contextvars.ContextVar("rows", default=None)  # of the outermost call
+_rows: contextvars.ContextVar[int | None] = contextvars.ContextVar(
+    "rows", default=None
+)  # the outermost call's batch size
 _generating = contextvars.ContextVar("generating", default=False)
 
 
@@ -86,10 +89,13 @@ def _generates(module: nn.Module) -> bool:
 
 
 class Entry:
-    """It is in force while `holds` is positive."""
+    """Wraps a model's `forward` and `generate`, to compare the ranks' inputs and shard them by rows over `data_axes`.
 
-    def __init__(self, mesh: DeviceMesh, batch_axes: Axes, batch_dim: int, input_steps: Sequence[InputStep]) -> None:
-        self.mesh, self.batch_axes, self.batch_dim, self.input_steps = mesh, batch_axes, batch_dim, input_steps
+    `parallelize` holds it for good, and `whole_batches` for a block. When `holds` falls to 0, the wrappers go.
+    """
+
+    def __init__(self, mesh: DeviceMesh, data_axes: Axes, batch_dim: int, input_steps: Sequence[InputStep]) -> None:
+        self.mesh, self.data_axes, self.batch_dim, self.input_steps = mesh, data_axes, batch_dim, input_steps
         self.compared = self.holds = 0
         self.is_permanent = self._has_warned = False
         self._hooks: list[Any] = []
@@ -105,7 +111,7 @@ class Entry:
                 self._wrap(module, "forward", self.forward, module, owner, names)
                 if _generates(module):
                     self._wrap(module, "generate", self.generate, owner)
-        if is_first and self.batch_axes:
+        if is_first and self.data_axes:
             self._hooks = [b.register_forward_pre_hook(self._check_split, with_kwargs=True) for b in blocks_of(model)]
 
     def _wrap(self, module: nn.Module, name: str, wrapper: Callable[..., Any], *bound: Any) -> None:
@@ -140,7 +146,7 @@ class Entry:
 
     def _call(self, method: Any, names: Sequence[str], args: Args, kwargs: Kwargs) -> Any:
         """This depends on the arguments alone, so a checkpoint's recomputation does as its forward did."""
-        if not (self.batch_axes or self.input_steps):
+        if not (self.data_axes or self.input_steps):
             return method(*args, **kwargs)
         named = _named(names, args, kwargs)
         lead = inputs.leading(inputs.tensors_in(named))
@@ -163,6 +169,7 @@ class Entry:
         with _Entered(self, _named((), args, kwargs)), _set(_generating, True):
             return _whole(method(*args, **kwargs))
 
+    @scoped(lambda self, _: Scope(mesh=self.mesh))
     def compare(self, tensors: Sequence[Tensor]) -> None:
         is_fed_by_others = self.holds > self.is_permanent  # by a trainer or a loader, in `whole_batches`
         if self.compared >= COMPARED_CALLS and not (state.checked or is_fed_by_others):
@@ -181,7 +188,7 @@ class Entry:
             f"shapes are {[tuple(x.shape) for x in plain]}. A parallelized model runs the single-device program, so "
             "every rank passes the whole batch: seed the ranks alike, and use no DistributedSampler. Under Trainer or "
             "Accelerate, use shardwise.adapt(Trainer) or shardwise.adapt(Accelerator). For a DataLoader, use "
-            "shardwise.distribute_loader(loader, model)." + (own_part if self.batch_axes else "")
+            "shardwise.distribute_loader(loader, model)." + (own_part if self.data_axes else "")
         )
 
     def _dim(self, x: Tensor) -> int:
@@ -192,11 +199,11 @@ class Entry:
         return None if lead is None else lead.shape[self._dim(lead)]
 
     def _laid_out(self, lead: Tensor | None, name: str, x: Tensor) -> Tensor:
-        """Whatever has as many rows as the batch is cut with it. A wrong guess costs speed, never a value."""
-        if self.batch_axes and lead is not None and x.ndim:
+        """Whatever has as many rows as the batch is sharded with it. A wrong guess costs speed, never a value."""
+        if self.data_axes and lead is not None and x.ndim:
             rows = lead.shape[self._dim(lead)]
             if x is lead or (rows > 1 and x.shape[self._dim(x)] == rows):
-                x = inputs.shard_rows(x, lead, self.mesh, self.batch_dim, self.batch_axes)
+                x = inputs.shard_rows(x, lead, self.mesh, self.batch_dim, self.data_axes)
         for step in self.input_steps:
             x = step(name, x)
         return x
@@ -205,21 +212,21 @@ class Entry:
         if is_dynamo_compiling() or self._has_warned:
             return
         x = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
-        if x is None or x.ndim < 2 or inputs.is_split(x, self.mesh, self.batch_axes) or is_generating():
+        if x is None or x.ndim < 2 or inputs.is_split(x, self.mesh, self.data_axes) or is_generating():
             return
         rows = x.shape[self._dim(x)]
         if rows > 1 and _rows.get() in (None, rows) and not in_backward():  # else it is not the batch
             self._has_warned = True
             warnings.warn(
-                f"A {type(block).__name__} got an input of shape {tuple(x.shape)} that is not cut by rows, so all "
-                f"{self.mesh.grid.size(self.batch_axes)} data-parallel ranks repeat its work. The result is right. To "
+                f"A {type(block).__name__} got an input of shape {tuple(x.shape)} that is not sharded by rows, so all "
+                f"{self.mesh.grid.size(self.data_axes)} data-parallel ranks repeat its work. The result is right. To "
                 "split the work, call the model or its backbone with the batch in tensors, lists, mappings or "
-                f"dataclasses, or cut the input with shardwise.distribute_tensor(x, mesh, {self._placements()}).",
+                f"dataclasses, or shard the input with shardwise.distribute_tensor(x, mesh, {self._placements()}).",
                 stacklevel=2,
             )
 
     def _placements(self) -> list[Placement]:
-        return [Shard(self.batch_dim) if axis in self.batch_axes else Replicate() for axis in range(self.mesh.ndim)]
+        return [Shard(self.batch_dim) if axis in self.data_axes else Replicate() for axis in range(self.mesh.ndim)]
 
 
 class _Entered:
@@ -275,7 +282,7 @@ def _whole(value: Any) -> Any:
 
 
 def _with_whole_logits(output: Any) -> Any:
-    """The cache, which comes after them, stays cut by heads."""
+    """The cache, which comes after them, stays sharded by heads."""
     if isinstance(output, MutableMapping) and "logits" in output:
         output["logits"] = _whole(output["logits"])
     elif type(output) is tuple and output:

@@ -1,4 +1,4 @@
-"""The tensors among a model's arguments: finding them in any container, and cutting them by rows."""
+"""The tensors among a model's arguments: finding them in any container, and sharding them by rows."""
 
 from __future__ import annotations
 
@@ -17,15 +17,14 @@ from shardwise.layout import sharding as shardings
 from shardwise.layout.mesh import Axes
 from shardwise.parallel.activations import distributed, on_mesh
 from shardwise.tensor.compile.nodes import one_node
-from shardwise.tensor.core import aliasing
 from shardwise.tensor.core.meshes import layout_on
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import spec_of
+from shardwise.tensor.inner import relayout, spec_of, writes_to
 
 Named = Sequence[tuple[str, Any]]
 Change = Callable[[str, Tensor], Tensor]
 
-# Names only ever save work. A cache that was cut would be copied back at every token.
+# Names only ever save work. A cache that was sharded would be copied back at every token.
 CACHES = ("cache", "caches", "past")
 # These are asked last how many rows the batch has, since they often have one row for all, or none.
 COMPANIONS = ("mask", "masks", "position", "positions", "label", "labels")
@@ -49,11 +48,16 @@ def tensors_in(named: Named) -> list[tuple[str, Tensor]]:
     return found
 
 
+def with_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """In copies of the containers, which may be a dataset's own. `containers.replace_tensors` works in place."""
+    return Substitution(lambda _, x: change(x), skipped=()).of([("", value)])[0]
+
+
 class Substitution:
     """Changes the tensors in copies of their containers. What the model does to the copies can be carried back."""
 
-    def __init__(self, change: Change) -> None:
-        self._change = change
+    def __init__(self, change: Change, skipped: Sequence[str] = CACHES) -> None:
+        self._change, self._skipped = change, skipped
         self._done: dict[int, Any] = {}  # also since attention tells self-attention by `query is key`
         self._tensors: list[tuple[Tensor, DTensor, int]] = []
         self._containers: list[tuple[Any, Any, dict[Any, Any]]] = []
@@ -62,13 +66,13 @@ class Substitution:
         return [self._changed(name, value) for name, value in named]
 
     def _changed(self, name: str, value: Any) -> Any:
-        if type(value) in _ATOMS or has_word(name, CACHES):
+        if type(value) in _ATOMS or has_word(name, self._skipped):
             return value
         if isinstance(value, Tensor):
             if id(value) not in self._done:
                 new = self._done[id(value)] = self._change(name, value)
                 if new is not value and isinstance(new, DTensor) and not is_dynamo_compiling():
-                    self._tensors.append((value, new, aliasing.cell_of(new).writes))
+                    self._tensors.append((value, new, writes_to(new)))
             return self._done[id(value)]
         if isinstance(value, tuple):
             items = self.of(list(zip(getattr(value, "_fields", [name] * len(value)), value)))
@@ -87,7 +91,7 @@ class Substitution:
     def carry_back(self) -> None:
         """The caller sees what the model wrote to a tensor or put into a container, as on one device."""
         for original, new, writes in self._tensors:
-            if aliasing.cell_of(new).writes != writes:
+            if writes_to(new) != writes:
                 original.copy_(new if isinstance(original, DTensor) else new.full_tensor())
         for original, twin, before in self._containers:
             now = _entries(twin)
@@ -148,7 +152,7 @@ def leading(tensors: Sequence[tuple[str, Tensor]]) -> Tensor | None:
 
 @one_node
 def shard_rows(x: Tensor, lead: Tensor, mesh: DeviceMesh, dim: int, axes: Axes) -> Tensor:
-    """`x` cut over `axes` as `lead` is, or else evenly. A DTensor that they cut already stays as it is."""
+    """`x` sharded over `axes` as `lead` is, or else evenly. A DTensor that they shard already stays as it is."""
     if is_split(x, mesh, axes) or x.layout is not lead.layout:
         return x
     whole = x if isinstance(x, DTensor) else distributed(x.to(mesh.device), mesh)
@@ -164,7 +168,7 @@ def shard_rows(x: Tensor, lead: Tensor, mesh: DeviceMesh, dim: int, axes: Axes) 
         reduced=tuple(axis for axis in layout.reduced if axis not in axes),
     )
     # A copy, since a write to a slice would reach only this rank's rows of the caller's tensor.
-    return on_mesh(whole, mesh)._relayout(layout.with_sharding(dim_of_x, sharding)).clone()
+    return relayout(on_mesh(whole, mesh), layout.with_sharding(dim_of_x, sharding)).clone()
 
 
 def is_split(x: Tensor, mesh: DeviceMesh, axes: Axes) -> bool:

@@ -5,7 +5,7 @@
 | know how it is laid out | `spec_of`, `layout_of`, `is_whole`, `is_mirrored` |
 | read its values | `local_of`, `relayout`, `conform`, `whole` |
 | write them | `with writing(x) as local`, or `exposed` if the write comes later |
-| notice that another has | `stamp_of`, or `state_of` to notice `x.data = y` too |
+| notice that another has | `stamp_of`, `writes_to`, or `state_of` to notice `x.data = y` too |
 | keep a result until then | `remembered` |
 | ask about its memory or its autograd leaf | `held_by` |
 | make one | `wrap` for new memory, `view_of` for another DTensor's, `wrap_exposed` for a plain tensor's |
@@ -67,6 +67,7 @@ __all__ = [
     "whole",
     "wrap",
     "wrap_exposed",
+    "writes_to",
     "writing",
 ]
 
@@ -127,6 +128,11 @@ def is_exposed(tensor: DTensor) -> bool:
 def stamp_of(tensor: Tensor) -> tuple[Any, ...]:
     """Equal for as long as this rank has not written to the tensor or to a view of it."""
     return aliasing.stamp_of(tensor) if isinstance(tensor, DTensor) else (version_of(tensor),)
+
+
+def writes_to(tensor: DTensor) -> int:
+    """Counts the operators that have written to it. All ranks agree on this, so it may decide on a collective."""
+    return aliasing.cell_of(tensor).writes
 
 
 def set_batch_axes(tensor: DTensor, axes: Axes) -> None:

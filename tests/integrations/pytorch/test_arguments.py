@@ -18,7 +18,7 @@ def test_the_size_and_offset_of_a_shard_are_pytorchs():
 
 
 @on_ranks(2, 2)
-def test_shape_and_offset_find_the_local_piece(mesh):
+def test_shape_and_offset_find_the_local_shard(mesh):
     x, their_mesh = torch.randn(5, 1), theirs.init_device_mesh("cpu", (2, 2))
     for placements in layouts(x, mesh):
         converted = [getattr(theirs, type(p).__name__)(*vars(p).values()) for p in placements]
@@ -33,15 +33,15 @@ def test_shape_and_offset_find_the_local_piece(mesh):
         assert compute((4,), DeviceMesh("cpu", [3 - mesh.rank]), [Shard(0)]) == ((0,), ())
         with pytest.raises(ShardwiseError, match="no single offset"):
             compute(runs.shape, mesh, runs.placements)
-    with pytest.raises(ShardwiseError, match="default cut"):
+    with pytest.raises(ShardwiseError, match="default sharding"):
         ragged.placements[0].local_shard_size_and_offset(10, 2, 0)
 
 
 @on_ranks(2, 2)
 def test_functional_collectives_take_our_meshes(mesh):
     x = torch.tensor([float(mesh.rank)])
-    for group, line in [(mesh["tp"], mesh["tp"]), ((mesh, 0), mesh["dp"]), (mesh.flatten(), mesh.flatten())]:
-        ranks, index = line.mesh.float(), line.get_local_rank()
+    for group, axis_mesh in [(mesh["tp"], mesh["tp"]), ((mesh, 0), mesh["dp"]), (mesh.flatten(), mesh.flatten())]:
+        ranks, index = axis_mesh.mesh.float(), axis_mesh.get_local_rank()
         same(funcol.all_reduce(x, "sum", group) + 0, ranks.sum()[None])
         same(funcol.all_to_all_single(x.repeat(len(ranks)), None, None, group) + 0, ranks)
         same(funcol.broadcast(x, 1, group) + 0, ranks[1:2])

@@ -26,7 +26,7 @@ def test_converters_share_memory_and_pass_gradients(mesh):
 
 
 @on_ranks(2)
-def test_a_cut_that_pytorch_cannot_spell_is_refused(mesh):
+def test_a_sharding_that_pytorch_cannot_spell_is_refused(mesh):
     with pytest.raises(ValueError, match=r"redistribute to \[Shard\(dim=0\)\]"):
         shardwise.to_torch_dtensor(place(torch.ones(8), mesh, Shard(0))[3:])
 

@@ -191,9 +191,9 @@ def test_assigning_to_an_unsharded_model(mesh, way):
 
 
 def to_stage(mesh, x):
-    state = {"cut": place(x, mesh, Shard(0), Shard(1)), "scalar": place(x[0, 0], mesh, Replicate(), Replicate())}
+    state = {"sharded": place(x, mesh, Shard(0), Shard(1)), "scalar": place(x[0, 0], mesh, Replicate(), Replicate())}
     state |= {"runs": place(x, mesh, Shard(1), Replicate()).flatten(), "empty": place(x[:1], mesh["tp"], Shard(0))}
-    return state | {"view": state["cut"][1:], "parameter": nn.Parameter(place(x, mesh, Shard(1), Shard(1)))}
+    return state | {"view": state["sharded"][1:], "parameter": nn.Parameter(place(x, mesh, Shard(1), Shard(1)))}
 
 
 def save_in_the_background(mesh, folder, **options):

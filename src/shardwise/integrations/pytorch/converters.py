@@ -13,11 +13,10 @@ from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout import sharding as shardings
 from shardwise.layout.layout import Layout
 from shardwise.layout.placements import CustomShard, Partial, Shard, from_pytorch, to_layout
-from shardwise.tensor.core import aliasing
 from shardwise.tensor.core.meshes import given_or_current
 from shardwise.tensor.core.spec import make_spec
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import layout_of, local_of, relayout, wrap
+from shardwise.tensor.inner import exposed, layout_of, local_of, relayout, wrap_exposed
 
 _their_meshes: dict[DeviceMesh, pytorch_meshes.DeviceMesh] = world.cache()
 
@@ -34,16 +33,14 @@ def from_torch_dtensor(tensor: Any) -> DTensor:
     if local.shape != layout.local_shape(mesh.coordinate):
         raise ShardwiseValueError(
             f"Rank {mesh.rank} holds {tuple(local.shape)} of this tensor of shape {layout.shape}, which is not what "
-            f"{tensor.placements} gives it. For ragged pieces, use DTensor.from_local(tensor.to_local(), ...)."
+            f"{tensor.placements} gives it. For ragged shards, use DTensor.from_local(tensor.to_local(), ...)."
         )
     local = local if local.requires_grad and torch.is_grad_enabled() else local.detach()
-    ours = wrap(local, make_spec(mesh, layout, tensor.stride(), local.dtype, local.device))
-    aliasing.cell_of(ours).exposed = True
-    return ours
+    return wrap_exposed(local, make_spec(mesh, layout, tensor.stride(), local.dtype, local.device))
 
 
 def _layout(placements: Any, mesh: DeviceMesh, shape: tuple[int, ...]) -> Layout:
-    """FSDP over tensor parallelism marks its axis with a strided shard: it cuts what the later axes have cut."""
+    """FSDP over tensor parallelism gives its axis a strided shard, which subdivides the later axes' shards."""
     strided = [axis for axis, placement in enumerate(placements) if hasattr(placement, "split_factor")]
     plain = [Partial() if axis in strided else from_pytorch(p) for axis, p in enumerate(placements)]
     layout = to_layout(plain, mesh.grid, shape)
@@ -73,7 +70,7 @@ def to_torch_dtensor(tensor: DTensor, device_mesh: pytorch_meshes.DeviceMesh | N
         even = [Shard(p.dim) if isinstance(p, Shard) else p for p in tensor.placements]
         raise ShardwiseValueError(f"PyTorch has no placement for {tensor.placements}. First redistribute to {even}.")
     placements = [getattr(theirs, type(p).__name__)(*vars(p).values()) for p in tensor.placements]
-    aliasing.cell_of(tensor).exposed = True
+    exposed(tensor)  # PyTorch's tensor may write to the shard unseen
     local = local_of(relayout(tensor, layout_of(tensor)._replace(reduced=())))
     their_mesh = _their_mesh(mesh) if device_mesh is None else device_mesh
     return theirs.DTensor.from_local(local, their_mesh, placements, shape=tensor.shape, stride=tensor.stride())

@@ -1,4 +1,4 @@
-"""The methods by which `torch.distributed.checkpoint` finds a tensor's pieces. Its chunks are solid boxes."""
+"""The methods by which `torch.distributed.checkpoint` finds a tensor's shards. Its chunks are solid boxes."""
 
 from __future__ import annotations
 
@@ -10,13 +10,12 @@ from torch import Tensor
 
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.layout import runs
-from shardwise.tensor.core import aliasing
 from shardwise.tensor.dtensor import DTensor, implements
-from shardwise.tensor.inner import held_by, layout_of, local_of
+from shardwise.tensor.inner import held_by, is_mirrored, layout_of, local_of, writing
 
 
 def _chunks(tensor: DTensor) -> list[Any]:
-    """One for each combination of runs. An empty piece has none: at its neighbour's offset, it would hide that one."""
+    """One for each combination of runs. An empty shard has none: at its neighbour's offset, it would hide that one."""
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
     coordinate = tensor.device_mesh.coordinate
@@ -52,12 +51,12 @@ def _write_items(tensor: DTensor, fqn: str, _: object) -> list[Any]:
 
 @implements("__create_chunk_list__")
 def _chunks_to_load(tensor: DTensor) -> list[Any]:
-    if tensor._mirror is not None:
+    if is_mirrored(tensor):
         raise ShardwiseRuntimeError(
             "torch.distributed.checkpoint cannot load into a view that needed communication. Load into its base."
         )
-    aliasing.note_write(tensor)  # no call comes after the write, and nothing reads the tensor until then
-    return _chunks(tensor)
+    with writing(tensor):  # PyTorch writes later and calls nothing after it, but nothing reads the tensor until then
+        return _chunks(tensor)
 
 
 @implements("__get_tensor_shard__")

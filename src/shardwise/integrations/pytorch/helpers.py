@@ -31,9 +31,9 @@ def implicit_replication() -> contextlib.AbstractContextManager[None]:
 def compute_local_shape_and_global_offset(
     global_shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement], skip_offset: bool = False
 ) -> tuple[Shape, Shape]:
-    """The shape of this rank's piece, and the index at which it starts. An empty dim starts at the end.
+    """The shape of this rank's shard, and the index at which it starts. An empty dim starts at the end.
 
-    A rank outside the mesh gets `((0,), ())`. A piece with gaps has no offset, and raises without `skip_offset`.
+    A rank outside the mesh gets `((0,), ())`. A shard with gaps has no offset, and raises without `skip_offset`.
     """
     mesh = given_or_current(mesh)
     return shape_and_offset(to_layout(placements, mesh.grid, global_shape), mesh.coordinate, skip_offset)
@@ -77,7 +77,7 @@ def _rule_of(strategies: Iterable[Any], call: Call) -> Rule:
     """Each strategy that shards becomes one label. One that a rule cannot say is left out, which only costs speed."""
     operands: list[list[Dim]] = [[None] * x.ndim for x in call.operands]
     results: dict[int, dict[int, int]] = collections.defaultdict(dict)
-    reduced, count = [], 1
+    summed_labels, count = [], 1
     for label, strategy in enumerate(strategies):
         made, given = ([from_pytorch(p) for p in side if p is not None] for side in strategy)
         if len(given) != len(operands):
@@ -85,18 +85,18 @@ def _rule_of(strategies: Iterable[Any], call: Call) -> Rule:
                 f"{strategy} has {len(given)} input placements, and {call.op} got {len(operands)} tensors."
             )
         count = len(made)
-        sharding = [(dims, p.dim) for dims, p in zip(operands, given) if isinstance(p, Shard)]
+        sharded = [(dims, p.dim) for dims, p in zip(operands, given) if isinstance(p, Shard)]
         summed = all(p == Partial() for p in made)
         passed = all(isinstance(p, Shard) and p.dim >= 0 and p.dim not in results[i] for i, p in enumerate(made))
-        free = all(dims[dim] is None for dims, dim in sharding)
-        if sharding and free and (summed or passed) and not any(p.is_partial() for p in given):
-            for dims, dim in sharding:
+        free = all(dims[dim] is None for dims, dim in sharded)
+        if sharded and free and (summed or passed) and not any(p.is_partial() for p in given):
+            for dims, dim in sharded:
                 dims[dim] = label
             for index, p in enumerate(made if passed else ()):
                 results[index][p.dim] = label
-            reduced += [label] * summed
+            summed_labels += [label] * summed
     shapes = [[results[i].get(dim) for dim in range(max(results[i], default=-1) + 1)] for i in range(count)]
-    return Rule(dict(zip(call.operands, operands)), shapes, summed=reduced)
+    return Rule(dict(zip(call.operands, operands)), shapes, summed=summed_labels)
 
 
 class CommDebugMode:

@@ -34,14 +34,14 @@ def _device_for(tensor: DTensor) -> torch.device:
 
 
 def _like(whole: Tensor, model: DTensor, src_data_rank: int | None = None) -> DTensor:
-    """A copy of `whole`, cut as `model` is in every dim of the same size."""
+    """A copy of `whole`, sharded as `model` is in every dim of the same size."""
     spec = spec_of(model)
     shardings = [
         sharding if size == own else WHOLE
         for sharding, size, own in zip(spec.layout.shardings, whole.shape, spec.shape)
     ]
     layout = Layout(spec.layout.mesh, tuple(whole.shape), tuple(shardings))
-    local = place(whole, spec.mesh, layout, src_data_rank)._local
+    local = local_of(place(whole, spec.mesh, layout, src_data_rank))
     local = local if local.is_meta else local.to(_device_for(model))
     return wrap(local, spec.replace(layout=layout, strides=None, is_shifted=False).holding(local))
 

@@ -13,6 +13,7 @@ from shardwise.fsdp.module import FSDPModule
 from shardwise.fsdp.sharding import joined
 from shardwise.fsdp.unit import Unit
 from shardwise.fsdp.whole_batches import on_whole_batches
+from shardwise.layout import sharding as shardings
 from shardwise.layout.mesh import Axes
 from shardwise.models.build import usual_batch_dim
 from shardwise.models.entry import Entry, entry_of
@@ -24,7 +25,7 @@ class BatchLayout(NamedTuple):
     """
     Attributes:
         mesh: The model's mesh.
-        axes: The axes of it that cut the batch, ascending.
+        axes: The axes of it that shard the batch, ascending.
         dim: The dim of the inputs that counts examples.
     """
 
@@ -32,12 +33,25 @@ class BatchLayout(NamedTuple):
     axes: Axes
     dim: int
 
+    @property
+    def parts(self) -> int:
+        """The number of data-parallel ranks."""
+        return self.mesh.grid.size(self.axes)
+
+    def own_rows(self, total: int) -> slice:
+        """Those of a batch that the model would give this rank."""
+        if self.parts == 1:
+            return slice(0, total)
+        (factor,) = shardings.chunked(total, self.mesh.grid, self.axes)
+        held = factor.shards[self.mesh.grid.index(self.mesh.coordinate or (), self.axes)]
+        return slice(*held[0]) if held else slice(0, 0)
+
 
 def batch_layout(model: nn.Module) -> BatchLayout | None:
     """That of the distributed model which `model` is or wraps. None if nothing in it is distributed."""
     if not isinstance(model, nn.Module):
         raise ShardwiseTypeError(f"Expected a model, which is an nn.Module, and got a {type(model).__name__}.")
-    found = [BatchLayout(e.mesh, e.batch_axes, e.batch_dim) for e in _entries(model) if e.is_permanent]
+    found = [BatchLayout(e.mesh, e.data_axes, e.batch_dim) for e in _entries(model) if e.is_permanent]
     units = _fully_sharded(model)
     if found and not units:
         return _the_same(model, found)
@@ -57,7 +71,7 @@ def batch_layout(model: nn.Module) -> BatchLayout | None:
 class whole_batches:
     """Within the block, `model` runs the single-device program, as it does after `parallelize`.
 
-    Every rank passes the whole batch, or DTensors cut by rows, and gets the global loss and the whole batch's
+    Every rank passes the whole batch, or DTensors sharded by rows, and gets the global loss and the whole batch's
     gradients. A model that is parallelized, or not distributed, stays as it is. Blocks may nest and overlap.
     """
 
@@ -70,7 +84,7 @@ class whole_batches:
     def __enter__(self) -> None:
         model, layout = self._model, batch_layout(self._model)
         units = _fully_sharded(model)
-        if layout is not None and units and layout.mesh.grid.size(layout.axes) > 1:
+        if layout is not None and units and layout.parts > 1:
             _check_styles(model)
         with contextlib.ExitStack() as stack:
             for unit in units:
@@ -104,7 +118,7 @@ def _the_same(model: nn.Module, layouts: list[BatchLayout]) -> BatchLayout:
     for other in layouts:
         if rows(other) != rows(layouts[0]):
             raise ShardwiseValueError(
-                f"The parts of this {type(model).__name__} cut their batches differently: {layouts[0]} and {other}. "
+                f"The parts of this {type(model).__name__} shard their batches differently: {layouts[0]} and {other}. "
                 "Shard all of them over the same mesh, or pass the part that takes the batch."
             )
     return layouts[0]
