@@ -2,15 +2,18 @@ import copy
 import functools
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
 
 import shardwise
 from shardwise import DTensor, ShardwiseError
+from shardwise.models.data.rows import is_rowwise
 from tests.integrations.common import spread
 from tests.models import zoo
 from tests.oracle import same, whole
@@ -21,7 +24,8 @@ class Texts(Dataset):
     """Rows of unequal length. Notes which it was asked for."""
 
     def __init__(self, count=11):
-        self.rows = [torch.randint(3, zoo.VOCABULARY, (3 + 5 * index % 7,)) for index in range(count)]
+        generator = torch.Generator().manual_seed(0)
+        self.rows = [torch.randint(3, zoo.VOCABULARY, (3 + 5 * i % 7,), generator=generator) for i in range(count)]
         self.read = []
 
     def __len__(self):
@@ -44,36 +48,67 @@ def encoded(rows):
     return transformers.BatchEncoding(padded(rows) | {"use_cache": False})
 
 
-ROW_BY_ROW = {
-    "right": padded,
-    "left": functools.partial(padded, side="left"),
+def rowwise(collate):
+    declared = functools.partial(collate)
+    declared.shardwise_rowwise = True
+    return declared
+
+
+def two_paddings(rows):
+    """The joined width does not tell how wide each half is."""
+    halves = [padded(rows, "left"), padded([torch.ones(12 - len(row)).long() for row in rows])]
+    return torch.cat([half["input_ids"] for half in halves], 1)
+
+
+def with_own_generator():
+    generator = np.random.default_rng(0)
+    return lambda rows: padded(rows, "left" if generator.random() < 0.5 else "right")
+
+
+A_ROW_FOR_EACH = {
+    "declared": rowwise(padded),
+    "declared, left": rowwise(functools.partial(padded, side="left")),
+    "declared, with a list": rowwise(lambda rows: (padded(rows), [len(row) for row in rows])),
     "mapping": encoded,
-    "two lengths": lambda rows: (padded(rows), padded([torch.ones(20 - len(row)).long() for row in rows])),
+    "two paddings": two_paddings,
+    "cropped": lambda rows: torch.stack([row[: min(map(len, rows))] for row in rows]),
+    "sorted": lambda rows: padded(sorted(rows, key=len)),
+    "scaled": lambda rows: (x := padded(rows)["input_ids"]) / x.max(),
+    "renumbered": lambda rows: torch.stack([row[0] for row in rows]).unique(return_inverse=True)[1],
+    "masked at random": lambda rows: padded([row * (torch.rand(len(row)) < 0.9) for row in rows]),
 }
-ALL_AT_ONCE = {
+OTHERS = {
     "packed": lambda rows: torch.cat(rows)[None],
     "pairs": lambda rows: padded(rows + [row.flip(0) for row in rows]),
-    "sorted": lambda rows: padded(sorted(rows, key=len)),
-    "masked at random": lambda rows: padded([row * (torch.rand(len(row)) < 0.999) for row in rows]),
+    "filtered": lambda rows: padded([row for row in rows if len(row) != 4] or rows),
     "sequence first": pad_sequence,
     "counted": lambda rows: (padded(rows), sum(map(len, rows))),
-    "centred": lambda rows: (x := padded(rows)["input_ids"].float()) - x.mean(),
     "as they are": list,
 }
 
 
+def model_on(layout):
+    return spread(nn.Sequential(nn.Linear(2, 8), nn.Linear(8, 2)), layout)
+
+
+def check_batches(make_loader, model):
+    got = epochs(shardwise.distribute_loader(make_loader(), model))
+    same(got, epochs(make_loader()), rtol=0, atol=0)
+
+
 def epochs(loader):
-    torch.manual_seed(1)
+    for seed in (torch.manual_seed, random.seed, np.random.seed):
+        seed(1)
     batches = [dict(batch) if hasattr(batch, "keys") else batch for _ in range(2) for batch in loader]
-    return batches, torch.rand(1)
+    return tree_map_only(str, int, batches), torch.rand(1), random.random(), np.random.rand()
 
 
 @pytest.mark.parametrize("layout", ["dp=4", "dp=2,tp=2"])
-@pytest.mark.parametrize("collator", [*ROW_BY_ROW, *ALL_AT_ONCE])
+@pytest.mark.parametrize("collator", [*A_ROW_FOR_EACH, *OTHERS])
 @on_ranks(4)
 def test_batches_are_those_of_one_process_and_each_rank_reads_its_own_rows(layout, collator):
-    model, data = spread(nn.Sequential(nn.Linear(2, 8), nn.Linear(8, 2)), layout), Texts()
-    loader = DataLoader(data, 5, shuffle=True, collate_fn=(ROW_BY_ROW | ALL_AT_ONCE)[collator])
+    model, data = model_on(layout), Texts()
+    loader = DataLoader(data, 5, shuffle=True, collate_fn=(A_ROW_FOR_EACH | OTHERS)[collator])
     want, order, data.read = epochs(loader), data.read, []
     distributed = shardwise.distribute_loader(loader, model)
     got = epochs(distributed)
@@ -84,8 +119,8 @@ def test_batches_are_those_of_one_process_and_each_rank_reads_its_own_rows(layou
     batches = [order[a:b] for a, b in ((0, 5), (5, 10), (10, 11), (11, 16), (16, 21), (21, 22))]
     steps = [-(-len(batch) // mesh.size("dp")) for batch in batches]
     assert data.read == [i for b, step in zip(batches, steps) for i in b[mesh.get_local_rank("dp") * step :][:step]]
-    kinds = {type(x) for x in torch.utils._pytree.tree_leaves(got[0]) if isinstance(x, torch.Tensor)}
-    assert kinds == {DTensor} if collator in ROW_BY_ROW else torch.Tensor in kinds
+    kinds = {type(x) for x in tree_leaves(got[0]) if isinstance(x, torch.Tensor)}
+    assert kinds == {DTensor} if collator in A_ROW_FOR_EACH else kinds
 
 
 @pytest.mark.parametrize("layout", ["fully_shard", "tp=4", "dp=2,cp=2"])
@@ -104,30 +139,113 @@ def test_a_loop_over_it_trains_as_one_process_does(layout):
     same(model.state_dict(), reference.state_dict())
 
 
+@on_ranks(4)
+def test_known_collators_get_few_rows_of_other_ranks():
+    import tokenizers
+    import transformers
+    from trl.trainer import sft_trainer
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(zoo.VOCABULARY)}, "1"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", mask_token="2")
+    ids, model = [row.tolist() for row in Texts(17).rows], model_on("dp=4")
+    texts = [{"input_ids": row, "labels": row} for row in ids]
+    mixed = [{"input_ids": row[:3], "label": 1.5 if i == 6 else 1} for i, row in enumerate(ids)]
+    masking = functools.partial(transformers.DataCollatorForLanguageModeling, tokenizer)
+    known = [
+        (mixed, None),
+        (mixed, transformers.default_data_collator),
+        ([{"input_ids": row, "label": len(row)} for row in ids], transformers.DataCollatorWithPadding(tokenizer)),
+        (
+            [{"input_ids": a, "labels": b} for a, b in zip(ids, ids[::-1])],
+            transformers.DataCollatorForSeq2Seq(tokenizer),
+        ),
+        (texts, transformers.DataCollatorForTokenClassification(tokenizer, pad_to_multiple_of=4)),
+        (ids, masking(mlm=False)),
+        (texts, sft_trainer.DataCollatorForLanguageModeling(0)),
+    ]
+    for data, collate in known:
+        assert is_rowwise(DataLoader(data, collate_fn=collate).collate_fn)
+        check_batches(functools.partial(DataLoader, data, 8, collate_fn=collate), model)
+    check_batches(lambda: DataLoader(ids, 8, collate_fn=masking(seed=3)), model)
+    packed = [row | {"seq_lengths": [2, len(row["labels"]) - 2]} for row in texts]
+    check_batches(lambda: DataLoader(packed, 8, collate_fn=known[-1][1]), model)
+
+    counts = []
+    counting = rowwise(lambda rows: counts.append(len(rows)) or padded(rows))
+    list(shardwise.distribute_loader(DataLoader(Texts(40), 40, collate_fn=counting), model))
+    assert counts == [12]  # its own, the first, and the longest
+
+
 class Noise(Dataset):
+    def __init__(self, draw=lambda: torch.rand(2) + random.random() + np.random.rand(), noisy=range(9)):
+        self.draw, self.noisy = draw, noisy
+
     def __len__(self):
-        return 4
+        return 9
 
     def __getitem__(self, index):
-        return torch.rand(2) + random.random()
+        return self.draw() if index in self.noisy else torch.full((2,), float(index))
 
 
 class Stream(IterableDataset):
+    def __init__(self, count=7):
+        self.count = count
+
     def __iter__(self):
-        return iter(torch.arange(7.0))
+        return iter(torch.rand(self.count))
 
 
-@on_ranks(2, 2)
-def test_workers_streams_and_random_transforms(mesh):
-    model = shardwise.parallelize(nn.Sequential(nn.Linear(2, 8), nn.Linear(8, 2)), mesh)
-    for loader in (DataLoader(Texts(), 5, shuffle=True, collate_fn=padded, num_workers=1), DataLoader(Stream(), 3)):
-        same(epochs(shardwise.distribute_loader(loader, model)), epochs(loader), rtol=0, atol=0)
+def noise_of_its_own():
+    generator = torch.Generator().manual_seed(0)
+    return Noise(lambda: torch.rand(2, generator=generator))
 
-    random.seed(mesh.get_rank())
-    loader = shardwise.distribute_loader(DataLoader(Noise(), 2), model)
+
+def set_noisy_rows(_):
+    get_worker_info().dataset.noisy = [1]
+
+
+LOADERS = {
+    "stacked": lambda **options: DataLoader(torch.arange(18.0).view(9, 2), 4, shuffle=True, **options),
+    "with names": lambda **options: DataLoader([(i, [i, 0.5], str(i)) for i in range(9)], 4, **options),
+    "declared": lambda **options: DataLoader(Texts(), 5, shuffle=True, collate_fn=rowwise(padded), **options),
+    "a collator's generator": lambda **options: DataLoader(Texts(), 2, collate_fn=with_own_generator(), **options),
+    "transforms": lambda **options: DataLoader(Noise(), 4, shuffle=True, **options),
+    "transforms of some rows": lambda **options: DataLoader(Noise(noisy=[3, 4, 7, 8]), 2, **options),
+    "a dataset's generator": lambda **options: DataLoader(noise_of_its_own(), 4, **options),
+    "worker_init_fn": lambda **options: DataLoader(Noise(), 4, worker_init_fn=set_noisy_rows, **options),
+    "stream": lambda **options: DataLoader(Stream(), 3, **options),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("name", LOADERS)
+@on_ranks(4)
+def test_workers_streams_and_random_numbers_are_those_of_one_process(name, workers):
+    check_batches(functools.partial(LOADERS[name], num_workers=workers), model_on("dp=2,tp=2"))
+
+
+@pytest.mark.parametrize("layout", ["dp=2,tp=2", "tp=4"])
+@on_ranks(4)
+def test_workers_that_are_seeded_by_rank_give_the_first_ranks_batches(layout):
+    from transformers.trainer_utils import seed_worker
+
+    for data, seed in ((Stream(), seed_worker), (Noise(), lambda _, num_workers, rank: torch.manual_seed(rank))):
+        ours, first = (
+            DataLoader(data, 4, num_workers=1, worker_init_fn=functools.partial(seed, num_workers=1, rank=rank))
+            for rank in (dist.get_rank(), 0)
+        )
+        same(epochs(shardwise.distribute_loader(ours, model_on(layout))), epochs(first), rtol=0, atol=0)
+
+
+@on_ranks(4)
+def test_a_declared_dataset_draws_apart_on_each_data_parallel_rank():
+    model, data, drawn = model_on("dp=2,tp=2"), Noise(lambda: drawn.append(1) or torch.rand(2) + random.random()), []
+    data.shardwise_rowwise = True
+    random.seed(dist.get_rank())
+    loader = shardwise.distribute_loader(DataLoader(data, 2, drop_last=True), model)
     rows = torch.cat(whole([*loader, *loader]))
-    assert len(rows.unique(dim=0)) == 8  # no rank, batch or epoch repeats another's noise
-    assert len(set(mesh.everyone.exchange(rows.numpy().tobytes()))) == 1
+    assert len(drawn) == 8 and len(rows.unique(dim=0)) == 16  # no rank, batch or epoch repeats another's noise
+    assert len(set(model[0].weight.device_mesh.everyone.exchange(rows.numpy().tobytes()))) == 1
 
 
 @on_ranks(2, 2)
@@ -135,7 +253,14 @@ def test_loaders_that_differ_by_rank_are_refused(mesh):
     model, data = shardwise.parallelize(nn.Sequential(nn.Linear(2, 8), nn.Linear(8, 2)), mesh), torch.arange(8.0)
     with pytest.raises(ShardwiseError, match="no DistributedSampler"):
         next(iter(shardwise.distribute_loader(DataLoader(data, 2, sampler=DistributedSampler(data)), model)))
-    with pytest.raises(ShardwiseError, match=r"Ranks 0 and 1 .* same dataset"):
-        next(iter(shardwise.distribute_loader(DataLoader(data + mesh.get_rank(), 2), model)))
+    rank = mesh.get_rank()
+    for loader in (
+        DataLoader(data + rank, 2),
+        DataLoader(data, 2, collate_fn=lambda rows: torch.stack(rows) + rank),
+        DataLoader(Noise(lambda: torch.rand(2) + rank), 2),
+        DataLoader(Stream(4 + rank), 2),
+    ):
+        with pytest.raises(ShardwiseError, match=r"other values .* same dataset"):
+            list(shardwise.distribute_loader(loader, model))
     with pytest.raises(ShardwiseError, match="DataLoader first"):
         shardwise.distribute_loader(model, DataLoader(data))

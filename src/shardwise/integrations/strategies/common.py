@@ -184,16 +184,15 @@ class OneProgram:
         if not isinstance(loader, DataLoader) or isinstance(loader, DistributedLoader):
             return loader
         if self._layout is None:
-            raise ShardwiseRuntimeError("The model decides how batches are cut. Set it up before using the loader.")
+            raise ShardwiseRuntimeError("The model decides how batches are sharded. Set it up before using the loader.")
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
         if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
             raise ShardwiseValueError("ShardwiseStrategy deals out the rows itself. Remove the DistributedSampler.")
-        merged = self._merged(loader, self._layout.mesh.grid.size(self._layout.axes))
+        merged = self._merged(loader, self._layout.parts)
         if merged.batch_sampler is not None:
             vars(merged.batch_sampler).setdefault("sampler", sampler)  # where Lightning looks for `set_epoch`
-        seeds_workers = merged.worker_init_fn is None and int(os.environ.get("PL_SEED_WORKERS", 0))
-        if seeds_workers or getattr(merged.worker_init_fn, "func", None) is pl_worker_init_function:
-            merged.worker_init_fn = functools.partial(pl_worker_init_function, rank=0)  # and not each rank apart
+        if merged.worker_init_fn is None and int(os.environ.get("PL_SEED_WORKERS", 0)):
+            merged.worker_init_fn = pl_worker_init_function  # Lightning would add it later, with this rank
         return DistributedLoader(merged, self._layout)
 
     def _merged(self, loader: DataLoader[Any], count: int) -> DataLoader[Any]:

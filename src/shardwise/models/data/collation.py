@@ -1,174 +1,158 @@
-"""Making one batch out of the rows that each rank has read, as the loader's `collate_fn` makes it in one process.
+"""Making the batch of one process out of what each rank has read.
 
-Most collators treat rows one by one and pad them to the longest. Then each rank collates its own, and only sizes
-travel. We cannot know with what, or on which side, a collator pads. So a rank whose rows are too short borrows those of
-the widest rank, collates both, and drops the borrowed ones:
+In general the ranks exchange their rows, and each collates all of them. No test could show that a collator needs less:
+one that crops to the shortest row looks like one that stacks, until a shorter row comes.
 
-    rank 0    a a        a a . .      rank 1    c c c c
-              b          b . . .
-              (c c c c)
+A collator that is known to be row-wise gets only the rank's own rows, after those of the batch that decide the padding.
+Their results are dropped. So few rows travel, however many ranks there are:
 
-Any other collator, such as one that packs sequences or draws random numbers, gets all rows on every rank.
+    rank 0 has   a a       collates   (a a . .)      rank 1 has   c c c c    collates   (a a . .)
+                 b                    (c c c c)                                         (c c c c)
+                                       a a . .                                           c c c c
+                                       b . . .
 """
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import pickle
-import random
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
-from shardwise.base import memory
-from shardwise.base.containers import replace_tensors, tensors_in
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.text import name_ranks
+from shardwise.comm.collectives import agreement
+from shardwise.comm.collectives.group import Group
 from shardwise.layout.placements import Replicate, Shard
+from shardwise.models.data import generators
+from shardwise.models.data import rows as row_data
 from shardwise.models.data.batches import BatchLayout
+from shardwise.models.data.reader import OwnRows, Reader, Request, WholeBatch, hash_of
+from shardwise.models.inputs import with_tensors
 from shardwise.tensor.dtensor import DTensor
 
 
-class Part(NamedTuple):
-    """One rank's share of a batch."""
-
-    fingerprint: int  # of the whole batch's indices
-    total: int  # the whole batch's rows
-    rows: list[Any]  # as the dataset gave them
-    batch: Any = None  # those rows collated, if a worker has done that
-
-
 class _Report(NamedTuple):
-    fingerprint: int
-    outline: str | None  # None without rows
-    shapes: list[tuple[int, ...]]  # of each tensor, with 0 for the number of rows
+    indices: int  # a hash
     digest: bytes
+    start: tuple[int, int] | None  # the `since` and `seeds` of a WholeBatch
+    sizes: list[row_data.Sizes]  # of the `largest` of OwnRows
 
 
 class Collation:
-    def __init__(self, collate: Callable[[list[Any]], Any], layout: BatchLayout) -> None:
-        self._collate, self._layout = collate, layout
+    def __init__(self, reader: Reader, layout: BatchLayout, has_workers: bool) -> None:
+        self._reader, self._layout, self._has_workers, self._group = reader, layout, has_workers, layout.mesh.everyone
         grid = layout.mesh.grid
-        self._parts = [grid.index(grid.coordinate(rank) or (), layout.axes) for rank in grid.ranks]  # by member
-        self._is_rowwise = True
-        self._tried: set[bool] = set()  # whether the batch on which it was tried needed padding
+        parts = [grid.index(grid.coordinate(rank) or (), layout.axes) for rank in self._group.ranks]
+        first = {part: member for member, part in reversed(list(enumerate(parts)))}
+        self._senders = [first[part] for part in range(layout.parts)]  # the first member that holds each part
+        self._sender_of = [first[part] for part in parts]
 
-    def __call__(self, part: Part) -> Any:
-        """The whole batch: DTensors cut by rows, or plain tensors that the model will cut."""
-        if self._is_rowwise and part.rows and part.batch is None:
-            part = part._replace(batch=self._quietly(part.rows))
-        reports = self._reports(part)
-        filled = [index for index, report in reports.items() if report.outline is not None]
-        if not (self._is_rowwise and filled and len({reports[index].outline for index in filled}) == 1):
-            return self._collate([row for rows in self._shared(part, reports.keys()) for row in rows])
+    def __call__(self, read: OwnRows | WholeBatch) -> Any:
+        reports = self._reports(read)
+        if any(report.start for report in reports):
+            return self._sharded(self._whole(read, reports), read.request)
+        assert isinstance(read, OwnRows)
+        for member, sender in enumerate(self._sender_of):
+            if reports[member].digest != reports[sender].digest:
+                raise _other_data([self._group.ranks[member]], self._group.ranks[sender])
+        if self._reader.is_rowwise and (batch := self._of_own_rows(read, reports)) is not None:
+            return batch
+        messages = self._group.exchange(self._pickled_rows(read) if self._group.index in self._senders else b"")
+        batch = self._reader.collate([row for sender in self._senders for row in pickle.loads(messages[sender])])
+        check_same(batch, self._group)
+        return self._sharded(batch, read.request)
 
-        widest = self._widest({index: reports[index].shapes for index in filled})
-        shapes = [tuple(map(max, zip(*each))) for each in zip(*(reports[index].shapes for index in filled))]
-        short = [index for index, report in reports.items() if report.outline is None or report.shapes != shapes]
-        padded = [index for index in short if index in filled]
-        if bool(padded) not in self._tried:
-            self._tried.add(bool(padded))
-            first, *others = self._shared(part, {*widest, (padded or filled)[-1]})
-            self._is_rowwise = self._treats_rows_alone(first, others[-1] if others else first)
-            return self(part)
-        batch = part.batch
-        if short:
-            borrowed = [row for rows in self._shared(part, widest) for row in rows]
-            if self._parts[self._layout.mesh.everyone.index] in short:
-                batch = self._quietly([*part.rows, *borrowed])
-                batch = replace_tensors(lambda x: x.narrow(self._dim(x), 0, len(part.rows)).contiguous(), batch)
-        return replace_tensors(lambda x: self._distributed(x, part.total), batch)
-
-    def _dim(self, x: Tensor) -> int:
-        return min(self._layout.dim, x.ndim - 1)
-
-    def _quietly(self, rows: list[Any]) -> Any:
-        """One process makes no such call, so it leaves the rows and the random generators as they were."""
-        with generators_restored():
-            return self._collate(copy.deepcopy(rows))
-
-    def _reports(self, part: Part) -> dict[int, _Report]:
-        """That of each part, in order. Ranks that hold the same part must agree on it."""
-        tensors = tensors_in(part.batch) if self._is_rowwise else []
-        shapes = [tuple(0 if dim == self._dim(x) else size for dim, size in enumerate(x.shape)) for x in tensors]
-        digest = b"".join(memory.digest(x) for x in tensors if x.layout is torch.strided)
-        mine = _Report(part.fingerprint, _outline(part.batch) if tensors else None, shapes, digest)
-        group = self._layout.mesh.everyone
-        found = list(map(pickle.loads, group.exchange(pickle.dumps(mine))))
-        if others := [rank for rank, report in zip(group.ranks, found) if report.fingerprint != found[0].fingerprint]:
+    def _reports(self, read: OwnRows | WholeBatch) -> list[_Report]:
+        indices = hash_of(read.request.indices)
+        if isinstance(read, WholeBatch):
+            mine = _Report(indices, read.digest, (read.since, read.seeds), [])
+        else:
+            mine = _Report(indices, read.digest, None, [sizes for sizes, _ in read.largest])
+        ranks, reports = self._group.ranks, list(map(pickle.loads, self._group.exchange(pickle.dumps(mine))))
+        if others := [rank for rank, report in zip(ranks, reports) if report.indices != reports[0].indices]:
             raise ShardwiseValueError(
-                f"The loader's sampler chose other rows on {name_ranks(others)} than on rank {group.ranks[0]}. Pass "
+                f"The loader's sampler chose other rows on {name_ranks(others)} than on rank {ranks[0]}. Pass "
                 "the loader that one process would use: no DistributedSampler, and the same seed on every rank."
             )
-        reports: dict[int, _Report] = {}
-        for rank, index, report in zip(group.ranks, self._parts, found):
-            if reports.setdefault(index, report).digest != report.digest:
-                raise ShardwiseValueError(
-                    f"Ranks {group.ranks[self._parts.index(index)]} and {rank} compute on the same rows, and read "
-                    "other values for them. Give every rank the same dataset, with no random generator of its own."
-                )
-        return dict(sorted(reports.items()))
+        return reports
 
-    def _shared(self, part: Part, indices: Collection[int]) -> list[list[Any]]:
-        """The rows of those parts, in order. The first rank that holds each sends it."""
-        group, senders = self._layout.mesh.everyone, [self._parts.index(index) for index in sorted(indices)]
-        messages = group.exchange(pickle.dumps(part.rows) if group.index in senders else b"")
-        return [pickle.loads(messages[sender]) for sender in senders]
+    def _whole(self, read: OwnRows | WholeBatch, reports: list[_Report]) -> Any:
+        """The batch of the first rank to have read whole ones, which alone is sure to have made every draw.
 
-    @staticmethod
-    def _widest(shapes: dict[int, list[tuple[int, ...]]]) -> set[int]:
-        """Parts that between them reach the largest size in each dim of each tensor."""
-        sizes = {index: [size for shape in own for size in shape] for index, own in shapes.items()}
-        chosen = [max(sizes, key=lambda index: sum(sizes[index]))]
-        for position in range(len(sizes[chosen[0]])):
-            chosen.append(max((*chosen, *sizes), key=lambda index: sizes[index][position]))
-        return set(chosen)
+        The others usually have the same. They lack it if only some rows draw, or if workers are seeded by rank.
+        """
+        group = self._group
+        _, source = min((report.start[0], member) for member, report in enumerate(reports) if report.start)
+        peers = [(rank, report) for rank, report in zip(group.ranks, reports) if report.start == reports[source].start]
+        if others := [rank for rank, report in peers if report.digest != reports[source].digest]:
+            raise _other_data(others, group.ranks[source])
+        is_shared = all(report.start and report.digest == reports[source].digest for report in reports)
+        if len(peers) == group.size or (is_shared and self._has_workers):  # else the generators must catch up too
+            return read.batch
+        message = row_data.dumps((read.batch, generators.capture())) if group.index == source else b""
+        batch, states = pickle.loads(group.exchange(message)[source])
+        generators.restore(states)
+        return batch
 
-    def _treats_rows_alone(self, a: list[Any], b: list[Any]) -> bool:
-        """Whether the rows of `a` and `b` come out the same, whatever their places and their number."""
-        with generators_restored():
-            before = _generator_states()
-            x, y = self._collate(copy.deepcopy([*a, *b])), self._collate(copy.deepcopy([*b, *a]) + copy.deepcopy(a))
-            draws = pickle.dumps(_generator_states()) != pickle.dumps(before)
+    def _of_own_rows(self, read: OwnRows, reports: list[_Report]) -> Any:
+        """None if the batch holds more than tensors with a row for each example."""
+        places = [(sender, index) for sender in self._senders for index in range(len(reports[sender].sizes))]
+        sizes = [reports[sender].sizes[index] for sender, index in places]
+        if not sizes:
+            return None
+        is_stacked = self._reader.collate is default_collate and all(each == sizes[0] for each in sizes)
+        batch, count = read.batch, len(read.request.indices[read.request.own])
+        if not (is_stacked and all(report.sizes for report in reports)):  # a rank without rows needs the shapes too
+            borrowed = self._borrow(read, [places[position] for position in row_data.largest(sizes)])
+            if not (is_stacked and count):
+                batch = self._reader.collate([*borrowed, *pickle.loads(self._pickled_rows(read))])
+                is_usable = row_data.has_only_tensors(batch, len(borrowed) + count)
+                batch = with_tensors(lambda x: x[len(borrowed) :].clone(), batch) if is_usable else None
+        outline = sorted(repr((path, x.dtype, x.shape[1:])) for path, x in row_data.fields(batch) if x is not None)
+        if agreement.dissenters(repr(outline).encode(), self._group) or batch is None:
+            return None
+        return with_tensors(lambda x: self._distributed(x, 0, len(read.request.indices)), batch)
 
-        def is_rearranged(first: Tensor, second: Tensor) -> bool:
-            if first.layout is not torch.strided or not first.ndim or first.shape[self._dim(first)] != len(a) + len(b):
-                return False
-            of_a, of_b = first.split([len(a), len(b)], self._dim(first))
-            expected = torch.cat([of_b, of_a, of_a], self._dim(first))
-            return expected.shape == second.shape and memory.digest(expected) == memory.digest(second)
+    def _borrow(self, read: OwnRows, places: Collection[tuple[int, int]]) -> list[Any]:
+        """For each member and index, that one of the member's largest rows."""
+        mine = {index: read.largest[index][1] for sender, index in places if sender == self._group.index}
+        messages = self._group.exchange(pickle.dumps(mine) if mine else b"")
+        return [pickle.loads(pickle.loads(messages[sender])[index]) for sender, index in places]
 
-        verdict = not draws and _outline(x) == _outline(y) and all(map(is_rearranged, tensors_in(x), tensors_in(y)))
-        return all(self._layout.mesh.everyone.exchange(b"y" * verdict))
+    def _pickled_rows(self, read: OwnRows) -> bytes:
+        return read.rows or row_data.dumps(self._reader.own_rows(read.request))
 
-    def _distributed(self, shard: Tensor, total: int) -> DTensor:
+    def _sharded(self, batch: Any, request: Request) -> Any:
+        """Keeps this rank's shard of each tensor that has a row for each example. Any other stays plain."""
+
+        def shard(x: Tensor) -> Tensor:
+            dim, own, total = min(self._layout.dim, x.ndim - 1), request.own, len(request.indices)
+            is_plain = type(x) is Tensor and x.layout is torch.strided and not (x.is_nested or x.requires_grad)
+            if not (is_plain and x.ndim and x.shape[dim] == total):
+                return x
+            return self._distributed(x.narrow(dim, own.start, own.stop - own.start).clone(), dim, total)
+
+        return with_tensors(shard, batch) if self._layout.parts > 1 else batch
+
+    def _distributed(self, shard: Tensor, dim: int, total: int) -> DTensor:
         mesh, axes, _ = self._layout
-        dim, shape = self._dim(shard), list(shard.shape)
-        shape[dim] = total
         placements = [Shard(dim) if axis in axes else Replicate() for axis in range(mesh.ndim)]
+        shape = (*shard.shape[:dim], total, *shard.shape[dim + 1 :])
         return DTensor.from_local(shard.contiguous(), mesh, placements, shape=shape)
 
 
-def _outline(batch: Any) -> str:
-    """All of a batch but the sizes and values of its tensors."""
-    return repr(copy.deepcopy(batch, {id(x): (x.dtype, x.ndim) for x in tensors_in(batch)}))
+def check_same(batch: Any, group: Group) -> None:
+    """The model compares its inputs, but never sees a target that only the loss reads."""
+    if others := agreement.dissenters(row_data.digest(batch), group):
+        raise _other_data(others, group.ranks[0])
 
 
-def _generator_states() -> tuple[Any, ...]:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()
-
-
-@contextlib.contextmanager
-def generators_restored() -> Iterator[None]:
-    """Those of Python, NumPy and PyTorch on the host."""
-    python, numpy, pytorch = _generator_states()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(torch.from_numpy(pytorch))
+def _other_data(ranks: list[int], first: int) -> ShardwiseValueError:
+    return ShardwiseValueError(
+        f"The loader gave other values for the same rows on {name_ranks(ranks)} than on rank {first}. Give every rank "
+        "the same dataset, and the same seed for any generator of the dataset, the collator or worker_init_fn."
+    )

@@ -1,0 +1,136 @@
+"""What one rank, or a worker of it, reads of each batch: its own rows where that is right, and else all of them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import xxhash
+from torch.utils.data import default_collate, get_worker_info
+
+from shardwise.models.data import generators
+from shardwise.models.data import rows as row_data
+from shardwise.models.data.batches import BatchLayout
+
+
+class Request(NamedTuple):
+    number: int  # counts the loader's batches over all epochs
+    indices: list[Any]  # of the whole batch
+    own: slice
+    seed: int  # differs between the parts of a batch, and is the same on the ranks that share one
+
+
+class Requests:
+    def __init__(self, batches: Iterable[Any], layout: BatchLayout) -> None:
+        self._batches, self._layout, self._count = batches, layout, 0
+
+    def __iter__(self) -> Iterator[Request]:
+        return self._requests(iter(self._batches))  # at once, as a DataLoader does, since a sampler may draw here
+
+    def _requests(self, batches: Iterator[Any]) -> Iterator[Request]:
+        stream = hash_of(generators.capture())  # read, and not drawn from: one process makes no such draw
+        for indices in map(list, batches):
+            self._count += 1
+            own = self._layout.own_rows(len(indices))
+            yield Request(self._count, indices, own, hash_of((stream, self._count, own.start, indices)) % 2**32)
+
+
+def hash_of(value: Any) -> int:
+    return xxhash.xxh3_64_intdigest(repr(value).encode())
+
+
+class OwnRows(NamedTuple):
+    """
+    Attributes:
+        rows: Pickled. None if `batch` is enough, which spares images the pipe from a worker.
+        largest: For a row-wise collator, the sizes and the pickles of the rows that may decide the padding.
+        batch: The rows, stacked by `default_collate`.
+    """
+
+    request: Request
+    digest: bytes
+    rows: bytes | None
+    largest: list[tuple[row_data.Sizes, bytes]]
+    batch: Any = None
+
+
+class WholeBatch(NamedTuple):
+    """
+    Attributes:
+        since: The number of the first batch that this process read whole. It has made every draw since then.
+        seeds: A hash of its generators before it read that batch.
+    """
+
+    request: Request
+    digest: bytes
+    since: int
+    seeds: int
+    batch: Any
+
+
+class Reader:
+    """The dataset of the inner DataLoader. Each worker has a copy."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], layout: BatchLayout) -> None:
+        self.dataset, self.collate = dataset, collate
+        self.is_rowwise = layout.dim == 0 and row_data.is_rowwise(collate)
+        self._has_parts, self._may_draw_apart = layout.parts > 1, _is_declared(dataset)
+        self._start: tuple[int, int] | None = None  # `since` and `seeds`
+
+    def __getitem__(self, request: Request) -> OwnRows | WholeBatch:
+        if self._start is None:
+            before = generators.capture()
+            if self._may_skip_rows:
+                rows = self.own_rows(request)
+                if generators.capture() == before and (part := self._part(request, rows)):
+                    return part
+                generators.restore(before)  # a row's draws depend on those of all rows before it
+            self._start = request.number, hash_of(before)
+        batch = self.collate(self._read(request.indices))
+        return WholeBatch(request, row_data.digest(batch), *self._start, batch)
+
+    @functools.cached_property
+    def _may_skip_rows(self) -> bool:
+        """Any other collator may use a worker's generators or its id, so there it must get all rows."""
+        can_collate = self.is_rowwise or get_worker_info() is None
+        return (
+            self._has_parts and can_collate and (self._may_draw_apart or not generators.holds_generator(self.dataset))
+        )
+
+    def own_rows(self, request: Request) -> list[Any]:
+        with generators.seeded(request.seed) if self._may_draw_apart else contextlib.nullcontext():
+            return self._read(indices) if (indices := request.indices[request.own]) else []
+
+    def _read(self, indices: list[Any]) -> Any:
+        read_all = getattr(self.dataset, "__getitems__", None)
+        return read_all(indices) if read_all else [self.dataset[index] for index in indices]
+
+    def _part(self, request: Request, rows: Any) -> OwnRows | None:
+        """None if the rows cannot travel or be joined, as when `__getitems__` returns a finished batch."""
+        if type(rows) is not list or len(rows) != len(request.indices[request.own]):
+            return None
+        sizes = list(map(row_data.sizes_of, rows)) if self.is_rowwise else []
+        batch = default_collate(rows) if sizes and self.collate is default_collate else None
+        is_stacked = batch is not None and row_data.has_only_tensors(batch, len(rows))
+        try:
+            largest = [(sizes[position], row_data.dumps(rows[position])) for position in row_data.largest(sizes)]
+            pickled = None if is_stacked else row_data.dumps(rows)
+        except (pickle.PicklingError, TypeError, AttributeError):
+            return None
+        return OwnRows(request, row_data.digest(rows), pickled, largest, batch if is_stacked else None)
+
+
+def _is_declared(dataset: Any) -> bool:
+    inner = getattr(dataset, "__dict__", {}).get("dataset")  # of a Subset
+    return getattr(dataset, row_data.ROWWISE, False) is True or (inner is not None and _is_declared(inner))
+
+
+def start_worker(initialize: Callable[[int], None] | None, worker: int) -> None:
+    """The user's code looks for its dataset in the worker's info, and not for our reader."""
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)
+    if initialize is not None:
+        initialize(worker)
