@@ -12,7 +12,8 @@ import torch
 
 from shardwise.base import patching, torch_private
 from shardwise.base.patching import Patch
-from shardwise.integrations.pytorch import arguments  # noqa: F401  Dynamo follows its wrappers, and cannot import them
+from shardwise.integrations import free_functions  # noqa: F401  Dynamo follows its wrappers, and cannot import them
+from shardwise.integrations.pytorch import arguments  # noqa: F401  likewise
 from shardwise.tensor import pickling
 from shardwise.tensor.autograd import functions
 from shardwise.tensor.compile import frames
@@ -149,6 +150,9 @@ _SAVE_PRETRAINED = "shardwise.integrations.pretrained:save_pretrained", "One ran
 _SAVE_FILE = "shardwise.integrations.pretrained:save_file", "It would hold all the gathered weights at once."
 _FLATTEN = "shardwise.integrations.pretrained:refuse_shards", "It reads a whole tensor from the address of a shard."
 _SAVE = "shardwise.integrations.stock:refuse_to_save_shards", "It writes the first rank's shards alone."
+_PRETRAINED, _FREE = "shardwise.integrations.pretrained", "shardwise.integrations.free_functions"
+_CLASS_NAME = "It would save the name of fully_shard's subclass, which no library can find."
+_OPERATIONS = "accelerate.utils.operations"
 _GENERATION = (
     "shardwise.integrations.stock:note_generation_batch",
     "It derives sizes as if all ranks were data-parallel.",
@@ -167,6 +171,32 @@ LIBRARIES = [
     Patch("peft.peft_model:safe_save_file", *_SAVE_FILE),
     Patch("peft.peft_model:PeftModel.save_pretrained", *_SAVE_PRETRAINED),
     Patch("diffusers.models.modeling_utils:ModelMixin.save_pretrained", *_SAVE_PRETRAINED),
+    Patch(
+        "diffusers.pipelines.pipeline_utils:_fetch_class_library_tuple", f"{_PRETRAINED}:name_component", _CLASS_NAME
+    ),
+    Patch(
+        "diffusers.modular_pipelines.modular_pipeline:_fetch_class_library_tuple",
+        f"{_PRETRAINED}:name_component",
+        _CLASS_NAME,
+    ),
+    Patch("diffusers.configuration_utils:ConfigMixin.to_json_string", f"{_PRETRAINED}:name_in_config", _CLASS_NAME),
+    Patch("peft.peft_model:PeftModel._get_base_model_class", f"{_PRETRAINED}:base_class", _CLASS_NAME),
+    Patch(
+        "huggingface_hub.serialization._torch:save_torch_state_dict",
+        f"{_PRETRAINED}:refuse_pickled_shards",
+        "With safe_serialization=False it would write one rank's shards.",
+    ),
+    Patch(
+        f"{_OPERATIONS}:recursively_apply",
+        f"{_FREE}:apply_to_tensors",
+        "gather and reduce would count a global value once for each rank.",
+    ),
+    Patch(f"{_OPERATIONS}:_gpu_gather_object", f"{_FREE}:gather_object", "It would repeat the list for each rank."),
+    Patch(
+        f"{_OPERATIONS}:PartialState",
+        f"{_FREE}:state",
+        "broadcast would do nothing where Accelerate is told that it runs in one process.",
+    ),
     Patch("trl.trainer.grpo_config:GRPOConfig.__post_init__", *_GENERATION),
     Patch("trl.trainer.rloo_config:RLOOConfig.__post_init__", *_GENERATION),
     Patch("accelerate.accelerator:save", *_SAVE),
@@ -228,6 +258,11 @@ LIGHTNING = [
                 f"{fabric}.plugins.io.torch_io:_atomic_save",
                 f"{_STRATEGIES}:save_file",
                 "It would move the file into our folder, which would go on opening as the older state.",
+            ),
+            Patch(
+                f"{trainer}.trainer.connectors.data_connector:_update_dataloader",
+                f"{_STRATEGIES}:rebuild_loader",
+                "predict rebuilds a loader from its class, and distribute_loader's takes other arguments.",
             ),
             Patch(f"{trainer}.core.saving:pl_load", *_FOLDER),
             Patch(f"{fabric}.plugins.io.torch_io:pl_load", *_FOLDER),

@@ -2,7 +2,14 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
-from accelerate.utils import ProjectConfiguration
+from accelerate.utils import (
+    ProjectConfiguration,
+    broadcast_object_list,
+    gather,
+    gather_object,
+    pad_across_processes,
+    reduce,
+)
 from safetensors.torch import load_file
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
@@ -64,6 +71,22 @@ def test_a_loop_equals_one_process_and_resumes_on_another_mesh(first, second, op
     same(*(load_file(folder / "final" / "model.safetensors") for folder in (tmp_path, tmp_path / "plain")))
     check(second, tmp_path, want, options | {"resume": True})
     check(second, tmp_path / "plain", want, options | {"resume": True})
+
+
+@pytest.mark.parametrize("cpu", [True, False])
+@on_ranks(4)
+def test_free_functions_give_global_values_until_a_stock_accelerator_takes_over(cpu):
+    accelerator, rows = new_accelerator(shardwise.adapt(Accelerator), cpu=cpu), torch.arange(12.0).view(6, 2)
+    (x,) = accelerator.prepare(model_for("dp=4"), DataLoader(rows, 2))[1]
+    got = [gather({"x": x, "plain": rows}), reduce(x.sum(), "sum"), reduce(x), pad_across_processes(x)]
+    same(got, [{"x": rows, "plain": rows}, rows.sum(), rows, rows])
+    assert gather_object(x.tolist()) == rows.tolist()
+    assert broadcast_object_list([accelerator.process_index], from_process=1) == [1]
+    if cpu:
+        with pytest.raises(ShardwiseError, match="differs on ranks"):
+            gather_object([accelerator.process_index])
+        new_accelerator(Accelerator).prepare(torch.nn.Linear(2, 2))
+        assert gather_object([accelerator.process_index]) == [0, 1, 2, 3]
 
 
 @on_ranks(4)

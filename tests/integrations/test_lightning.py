@@ -176,6 +176,14 @@ def test_a_run_resumes_on_another_mesh(first, second, tmp_path):
 
 
 @on_ranks(4)
+def test_predict_takes_a_distributed_loader(tmp_path):
+    want = Classifier().eval()(Rows(13).x).detach()
+    model, trainer = start("fully_shard", tmp_path, callbacks=[writer := Indices("epoch")])
+    same(torch.cat(trainer.predict(model, shardwise.distribute_loader(loader(None, 13), model))), want)
+    assert writer.indices == [[list(range(8)), list(range(8, 13))]]
+
+
+@on_ranks(4)
 def test_errors_say_the_way_out(tmp_path):
     model, trainer = start("dp=4", tmp_path, max_epochs=1)
     trainer.fit(model, loader("dp=4", 8))

@@ -131,11 +131,28 @@ def test_a_failed_save_raises_on_all_ranks_and_keeps_the_old_file(tmp_path):
 
 
 @on_ranks(4)
-def test_safetensors_refuses_shards_and_takes_replicas(mesh, tmp_path):
+def test_files_name_the_class_from_before_fully_shard(tmp_path):
+    import diffusers
+
+    pipeline = diffusers.DDPMPipeline(spread(unet(), "fully_shard"), diffusers.DDPMScheduler())
+    pipeline.save_pretrained(tmp_path)
+    lora(spread(zoo.build("llama"), "fully_shard")).save_pretrained(tmp_path / f"adapter {dist.get_rank()}")
+    dist.barrier()
+    assert not [file for file in tmp_path.rglob("*.json") if "FSDP" in file.read_text()]
+    same(pipeline.unet.state_dict(), diffusers.DDPMPipeline.from_pretrained(tmp_path).unet.state_dict())
+
+
+@on_ranks(4)
+def test_writers_of_one_file_refuse_shards_and_take_replicas(mesh, tmp_path):
+    from huggingface_hub import save_torch_state_dict
     from safetensors.torch import load, save, save_file
 
     x = shardwise.distribute_tensor(torch.arange(3.0), mesh, [shardwise.Shard(0)])
-    for write in (save, lambda tensors: save_file(tensors, tmp_path / "file")):
+    for write in (
+        save,
+        lambda tensors: save_file(tensors, tmp_path / "file"),
+        lambda tensors: save_torch_state_dict(tensors, tmp_path, safe_serialization=False),
+    ):
         with pytest.raises(ShardwiseError, match=r"'x'.*shardwise.save"):
             write({"x": x})
     assert not list(tmp_path.iterdir())

@@ -55,6 +55,7 @@ RUNS = {
     "accumulation": (ACCUMULATING | {"eval_strategy": "epoch", "include_num_input_tokens_seen": "non_padding"}, {}),
     "label smoothing": ({"label_smoothing_factor": 0.1, "num_train_epochs": 1}, {}),
     "dropout": ({"family": "gpt2", "num_train_epochs": 1, "train_sampling_strategy": "group_by_length"}, {}),
+    "rebalanced": (ACCUMULATING | {"num_train_epochs": 1, "train_sampling_strategy": "batch_rebalance"}, {}),
     "mean of each batch": (ACCUMULATING | {"family": "bert", "num_train_epochs": 1}, {}),
     # One unit in the last place of bfloat16 is 2 ** -8 of a value.
     "bf16": ({"bf16": True, "max_steps": 2, "optim": "sgd"}, {"rtol": 2**-7, "atol": 2**-7 * 1e-2}),
@@ -65,7 +66,8 @@ RUNS = {
     ("run", "layout"),
     [
         *[("accumulation", layout) for layout in ("dp=4", "dp=2,tp=2", "tp=4", "fully_shard", "dp_replicate=2,cp=2")],
-        *[(run, layout) for run in list(RUNS)[1:] for layout in ("dp=2,tp=2", "fully_shard")],
+        *[(run, "dp=2,tp=2") for run in list(RUNS)[1:]],
+        *[(run, "fully_shard") for run in list(RUNS)[1:] if run != "rebalanced"],
     ],
 )
 def test_training_equals_one_process(run, layout, tmp_path):

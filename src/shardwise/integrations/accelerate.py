@@ -28,9 +28,10 @@ from shardwise.checkpoint import loading, saving
 from shardwise.checkpoint.coordinator import Coordinator
 from shardwise.checkpoint.huggingface import one_writer
 from shardwise.comm.job import environment
+from shardwise.integrations import free_functions
 from shardwise.integrations.classes import mixed_in
 from shardwise.models.data.batches import BatchLayout, batch_layout, whole_batches
-from shardwise.models.data.loader import DistributedLoader, with_merged_batches
+from shardwise.models.data.loader import DistributedLoader, seed_workers_alike, with_merged_batches
 from shardwise.tensor.dtensor import DTensor
 
 SHARDS = "shardwise"  # the folder of the models and optimizers within a saved state
@@ -38,7 +39,7 @@ SHARDS = "shardwise"  # the folder of the models and optimizers within a saved s
 
 @contextlib.contextmanager
 def as_one_process(**more: Any) -> Iterator[None]:
-    """Libraries also call Accelerate's free functions, such as `gather`, and those go by its process-wide state."""
+    """Libraries also read Accelerate's process-wide state, as `TrainingArguments.world_size` does."""
     view = {"distributed_type": DistributedType.NO, "num_processes": 1, "wait_for_everyone": dist.barrier, **more}
     before = [{name: table[name] for name in view if name in table} for table in _states()]
     for table in _states():
@@ -109,6 +110,7 @@ def take_over(accelerator: Any, layout: BatchLayout, kind: type[OneProgram]) -> 
         raise ShardwiseValueError(f"The model is sharded already, so leave {accelerator.distributed_type.value} off.")
     accelerator.__class__ = mixed_in(kind, type(accelerator))
     accelerator.batch_layout = layout
+    free_functions.follow(layout.mesh.root)
     accelerator.dataloader_config = copy.copy(accelerator.dataloader_config)
     accelerator.dataloader_config.dispatch_batches = False  # no rank reads for the others
 
@@ -118,6 +120,7 @@ class OneProgram(Accelerator):
     _models: list[nn.Module]
     _optimizers: list[Any]
     _keeps_whole_batches = False  # a Trainer holds them only while it runs
+    _gets_whole_batches = False  # whether a loader's batch size counts the rows of all ranks
 
     num_processes, use_distributed, distributed_type, multi_device = 1, False, DistributedType.NO, False
     reduce, pad_across_processes = _in_one_process("reduce"), _in_one_process("pad_across_processes")
@@ -161,9 +164,10 @@ class OneProgram(Accelerator):
         return prepared
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
-        mesh, axes, _ = self.batch_layout
-        if not (self.split_batches or getattr(data_loader, "_is_accelerate_prepared", False)):
-            data_loader = with_merged_batches(data_loader, mesh.grid.size(axes))
+        is_whole = self._gets_whole_batches or self.split_batches
+        if not (is_whole or getattr(data_loader, "_is_accelerate_prepared", False)):
+            data_loader = with_merged_batches(data_loader, self.batch_layout.parts)
+        seed_workers_alike(data_loader)
         with as_one_process():
             return self._distributed(super().prepare_data_loader(data_loader, *args, **kwargs))
 

@@ -11,6 +11,11 @@ from shardwise.base.text import listed
 from shardwise.checkpoint.huggingface import deferred, one_writer
 from shardwise.tensor.inner import held_by, is_whole
 
+_WAY_OUT = (
+    "Call shardwise.save(model, folder, format='huggingface') on every rank, or write what "
+    "shardwise.full_state_dict(...) gives the first."
+)
+
 
 def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """All ranks call it if it has shards to write. Otherwise it is the library's own, and one rank may do."""
@@ -66,11 +71,35 @@ def refuse_shards(original: Callable[..., Any], tensors: Any, *args: Any) -> Any
     """Often one rank alone writes a file, so gathering here could wait for ever."""
     if isinstance(tensors, dict) and (names := _sharded(tensors)):
         raise ShardwiseRuntimeError(
-            f"safetensors writes one rank's memory, which holds only a part of {listed(names, 3)}. Call "
-            "shardwise.save(model, folder, format='huggingface') on every rank, or write what "
-            "shardwise.full_state_dict(...) gives the first."
+            f"safetensors writes one rank's memory, which holds only a part of {listed(names, 3)}. {_WAY_OUT}"
         )
     return original(tensors, *args)
+
+
+def refuse_pickled_shards(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if names := _sharded(args[0] if args else kwargs.get("state_dict", {})):
+        raise ShardwiseRuntimeError(f"This would write one rank's shards of {listed(names, 3)}. {_WAY_OUT}")
+    return original(*args, **kwargs)
+
+
+def _unsharded(cls: type) -> type:
+    """`fully_shard` gives a module a subclass whose name starts with FSDP."""
+    return vars(cls).get("_unsharded_class", cls)
+
+
+def name_component(original: Callable[..., Any], module: Any) -> tuple[str, str]:
+    library, name = original(module)
+    cls = type(getattr(module, "_orig_mod", module))  # it may be compiled
+    return library, _unsharded(cls).__name__ if name == cls.__name__ else name
+
+
+def name_in_config(original: Callable[..., str], model: Any) -> str:
+    cls, field = type(model), '"_class_name": "{}"'.format
+    return original(model).replace(field(cls.__name__), field(_unsharded(cls).__name__))
+
+
+def base_class(original: Callable[..., type], *args: Any, **kwargs: Any) -> type:
+    return _unsharded(original(*args, **kwargs))
 
 
 def is_complete(original: Callable[..., bool], tensor: Any) -> bool:

@@ -24,6 +24,7 @@ from shardwise.checkpoint.huggingface import one_writer
 from shardwise.checkpoint.state import objects
 from shardwise.comm.collectives import agreement
 from shardwise.comm.collectives.group import group_of
+from shardwise.integrations import free_functions
 from shardwise.integrations.classes import adapt
 from shardwise.integrations.pretrained import writes_shards
 from shardwise.tensor.dtensor import DTensor
@@ -35,7 +36,7 @@ _WAY_OUT = (
     "Use shardwise.adapt(Trainer) or shardwise.adapt(Accelerator) in place of the stock class, or in Lightning the "
     "ShardwiseStrategy of shardwise.integrations.lightning or shardwise.integrations.fabric."
 )
-_WATCHED = "_shardwise_same_batch"
+_GUARDED = "_shardwise_same_batch"
 
 
 # Batches
@@ -43,16 +44,17 @@ _WATCHED = "_shardwise_same_batch"
 
 def wrap_in_ddp(original: Callable[..., None], ddp: Any, module: Any, *args: Any, **kwargs: Any) -> None:
     original(ddp, module, *args, **kwargs)
-    _watch_batches(module, dist.get_process_group_ranks(ddp.process_group))
+    _guard_batches(module, dist.get_process_group_ranks(ddp.process_group))
 
 
 def prepare_model(original: Callable[..., Any], accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     if accelerator.num_processes > 1 and dist.is_initialized():
-        _watch_batches(model, range(dist.get_world_size()))
+        free_functions.follow(None)
+        _guard_batches(model, range(dist.get_world_size()))
     return original(accelerator, model, *args, **kwargs)
 
 
-def _watch_batches(model: nn.Module, ranks: Iterable[int]) -> None:
+def _guard_batches(model: nn.Module, ranks: Iterable[int]) -> None:
     """Each of `ranks` is about to get a batch of its own. Where that would be wrong, the batches are compared."""
     ranks, groups = set(ranks), set()
     for parameter in (x for x in model.parameters() if isinstance(x, DTensor)):
@@ -61,8 +63,8 @@ def _watch_batches(model: nn.Module, ranks: Iterable[int]) -> None:
         is_unaveraged = parameter.requires_grad and not ranks <= set(mesh.grid.ranks)  # DDP never sees its gradient
         groups.add(tuple(sorted(ranks if is_unaveraged else ranks.intersection(one_batch.ranks))))
     for group in sorted(group for group in groups if len(group) > 1):
-        if group not in vars(model).setdefault(_WATCHED, []):
-            vars(model)[_WATCHED].append(group)
+        if group not in vars(model).setdefault(_GUARDED, []):
+            vars(model)[_GUARDED].append(group)
             model.register_forward_pre_hook(functools.partial(_compare_batches, group), with_kwargs=True, prepend=True)
 
 

@@ -30,7 +30,7 @@ _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size")
 
 
 class _TrainersAccelerator(accelerate.OneProgram):
-    split_batches = True  # the arguments count the whole batch already
+    _gets_whole_batches = True
     process_index = 0  # by which subclasses pick their rows from gathered ones; `is_main_process` still tells the ranks
 
 
@@ -74,7 +74,7 @@ class Adapted(Trainer):
                 "The model's mesh says how the work is split, so leave fsdp, deepspeed, parallelism_config and "
                 "auto_find_batch_size out of the arguments."
             )
-        before, args._data_ranks = getattr(args, "_data_ranks", 1), layout.mesh.grid.size(layout.axes)
+        before, args._data_ranks = getattr(args, "_data_ranks", 1), layout.parts
         for name in _BATCH_SIZES:  # they may be those of another adapted trainer
             setattr(args, name, getattr(args, name) * args._data_ranks // before)
         args._n_gpu, args._setup_devices = min(args.n_gpu, 1), layout.mesh.device
@@ -106,6 +106,11 @@ class Adapted(Trainer):
     def _move_model_to_device(self, model: Any, device: Any) -> None:
         if batch_layout(model) is None:
             super()._move_model_to_device(model, device)
+
+    def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        """Users also ask for a loader outside `train`, and a sampler may go by the number of processes."""
+        with contextlib.nullcontext() if self._layout is None else accelerate.as_one_process():
+            return super()._get_dataloader(*args, **kwargs)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return self.accelerator.skip_first_batches(dataloader, num_batches)

@@ -1,4 +1,4 @@
-"""The wrappers of `lightning_patches`. They serve any strategy, so nothing here imports Lightning."""
+"""The wrappers of `patches.LIGHTNING`. They serve any strategy, so nothing here imports Lightning."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from shardwise.base.containers import tensors_in
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseValueError
 from shardwise.integrations.stock import refuse_to_save_shards
 from shardwise.integrations.strategies import folders
+from shardwise.models.data.loader import DistributedLoader
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import is_whole
 
@@ -22,6 +23,12 @@ one_program: weakref.WeakSet[Any] = weakref.WeakSet()  # the strategy under whic
 def plain(value: Any) -> Any:
     """With global values in place of DTensors. Every rank calls it."""
     return folders.mapped(lambda x, _: x.full_tensor() if isinstance(x, DTensor) else x, value)
+
+
+def rebuild_loader(original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(loader, DistributedLoader):
+        return loader.rebuilt(lambda inner: original(inner, *args, **kwargs))
+    return original(loader, *args, **kwargs)
 
 
 # Logs and metrics
