@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.base import torch_private
+from shardwise.base.module_copies import copy_without_weights
 
 Initializer = Callable[[nn.Module], object]
 
@@ -45,29 +46,19 @@ def _reset(module: nn.Module) -> None:
 
 
 def _initialized(module: nn.Module, names: list[str], initialize: Initializer) -> dict[str, Tensor]:
-    """Runs the initializer on a stand-in whose other tensors are meta, so that it can touch nothing else."""
-    stand_in = _stand_in(module)
-    blanks = {name: torch.zeros_like(getattr(stand_in, name), device="cpu") for name in names}
+    """Runs the initializer on a copy whose other tensors are meta, so that it can touch nothing else."""
+    twin = copy_without_weights(module, _on_meta, deep=False)
+    blanks = {name: torch.zeros_like(getattr(twin, name), device="cpu") for name in names}
     for name, blank in blanks.items():
-        setattr(stand_in, name, blank)
+        setattr(twin, name, blank)
     versions = {name: blank._version for name, blank in blanks.items()}
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        initialize(stand_in)
-    after = {name: getattr(stand_in, name) for name in names}
+        initialize(twin)
+    after = {name: getattr(twin, name) for name in names}
     written = [name for name in names if after[name] is not blanks[name] or after[name]._version != versions[name]]
     return {name: after[name] for name in written if not after[name].is_meta}
 
 
-def _stand_in(module: nn.Module) -> nn.Module:
-    def replace(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            hollow = torch.empty(item.shape, dtype=item.dtype, device="meta")
-            return nn.Parameter(hollow, requires_grad=False) if isinstance(item, nn.Parameter) else hollow
-        if isinstance(item, dict | set):  # a module keeps its tensors and its children in dicts
-            return {key: replace(inner) for key, inner in item.items()} if isinstance(item, dict) else set(item)
-        return _stand_in(item) if isinstance(item, nn.Module) and id(item) in children else item
-
-    children = set(map(id, module.children()))
-    twin = object.__new__(type(module))
-    vars(twin).update(replace(vars(module)))
-    return twin
+def _on_meta(tensor: Tensor) -> Tensor:
+    empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(empty, requires_grad=False) if isinstance(tensor, nn.Parameter) else empty

@@ -1,12 +1,29 @@
 """Which channels of a model's parameters belong together, found by following them through one forward.
 
-Every index along every dim of every parameter is a *channel*, with a number of its own. Each tensor in the forward
-carries a *grid* that says which channel each of its elements comes from, and views rearrange the grid as they do the
-tensor. Channels that meet are *joined*: they are best kept on one rank.
+Every index along every dim of every parameter is a *channel*, with a number of its own; 0 stands for none. Each tensor
+in the forward carries a *grid*: integers that broadcast to its shape, and say which channel each element comes from.
+Views rearrange the grid as they do the tensor. Channels that meet are *joined*: they are best kept on one rank.
 
-    up(x) * gate(x)       joins output i of `up` with output i of `gate`
-    down(h)               joins input i of `down` with the channel that h[..., i] comes from
-    attention(q, k, v)    joins all that one head reads
+Take a gated MLP of width 2 with 3 hidden features, whose gate and up projection are packed into one layer. Each dim of
+a parameter is a `Side`, and gets the next free numbers:
+
+    Side("packed.weight", 0)    1 2 3 4 5 6     its outputs
+    Side("packed.weight", 1)    7 8             its inputs
+    Side("down.weight", 0)      9 10            its outputs
+    Side("down.weight", 1)      11 12 13        its inputs
+
+    operation                   shape       grid              joins
+    h = packed(x)               (b, s, 6)   [1 2 3 4 5 6]
+    gate, up = h.chunk(2, -1)   (b, s, 3)   [1 2 3], [4 5 6]
+    h = silu(gate) * up         (b, s, 3)   [1 2 3]           1-4, 2-5, 3-6
+    y = down(h)                 (b, s, 2)   [9 10]            1-11, 2-12, 3-13
+
+That leaves the groups {1, 4, 11}, {2, 5, 12} and {3, 6, 13}. `pairing` gives two of them to the first of two ranks,
+which so holds rows 0, 1, 3 and 4 of `packed.weight` and columns 0 and 1 of `down.weight`.
+
+A grid has size 1 wherever its labels do not change, so it does not grow with the batch. Queries of 2 heads, viewed as
+(b, 2, s, 3), have the grid [[[1 2 3]], [[4 5 6]]] of shape (2, 1, 3). Attention needs each head whole: it joins 1-2-3
+and 4-5-6, and each of them with the key and value head that it reads.
 
 So packed, interleaved and grouped projections need no description. A wrong guess here costs speed, never a value.
 """
@@ -67,7 +84,7 @@ class Channels:
         self._sides: list[Side] = []
         self._starts: list[int] = []
 
-    def stand_in(self, name: str, parameter: Tensor) -> Tensor:
+    def labelled_zeros(self, name: str, parameter: Tensor) -> Tensor:
         """Zeros in the parameter's shape that take no memory, with new channels."""
         found = []
         for dim, size in enumerate(parameter.shape):
@@ -173,7 +190,7 @@ class Follower(torch_private.TorchDispatchMode):
         return _tag(table.new_zeros(*indices.shape, table.shape[-1]), Origin(columns))
 
     def _convolution(self, x: Tensor, kernel: Tensor, result: Tensor) -> None:
-        """Convolutions are not cut, and so neither are the channels around them."""
+        """Convolutions are not sharded, and so neither are the channels around them."""
         outputs = [grid.reshape(-1, *[1] * (kernel.ndim - 2)) for grid in _origin(kernel).grids[:1]]
         self.channels.pinned.update(map(self.channels.side_of, _origin(x).grids + outputs))
         _tag(result, Origin([grid for grid in outputs if grids.fits(grid, result.shape)]))

@@ -1,4 +1,4 @@
-"""Running a hollow copy of a model on a tiny input, to see how its data flows.
+"""Running a copy of a model without its weights on a tiny input, to see how its data flows.
 
 The copy has zeros for weights and lives on the CPU, so the probe takes the same time and memory whether the model is
 on the meta device or fills several GPUs. The model itself, its hooks and the random generators are left untouched.
@@ -7,20 +7,18 @@ on the meta device or fills several GPUs. The model itself, its hooks and the ra
 from __future__ import annotations
 
 import contextlib
-import copy
 import inspect
 import logging
 import warnings
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.base import torch_private
 from shardwise.base.arguments import Args, Kwargs, map_leaves
 from shardwise.base.errors import ShardwiseValueError
+from shardwise.base.module_copies import copy_without_weights
 from shardwise.models.tp.channels import Channels, Follower
 from shardwise.parallel.weights import output_dim
 
@@ -34,7 +32,7 @@ def follow(model: nn.Module, example: Example | None = None) -> Channels:
     """The flow through `model`. Each part that the input did not reach is tried with guessed inputs of its own."""
     channels = Channels()
     with torch.device("cpu"), torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False), _quiet():
-        twin = _hollow_copy(model, channels)
+        twin = _with_zeros(model, channels)
         if example is not None:
             try:
                 _run(twin, channels, *map_leaves(_on_cpu, _as_call(example)))
@@ -44,10 +42,10 @@ def follow(model: nn.Module, example: Example | None = None) -> Channels:
                     "Pass a tensor, a tuple of positional arguments or a dict of keyword arguments for its forward."
                 ) from error
         names = {parameter: name for name, parameter in model.named_parameters()}
-        for module, hollow in zip(model.modules(), twin.modules()):
+        for module, its_copy in zip(model.modules(), twin.modules()):
             matrices = {names[parameter] for parameter in module.parameters() if parameter.ndim > 1}
             if len(matrices) > 1 and not matrices <= channels.reached:
-                _try_guesses(hollow, channels)
+                _try_guesses(its_copy, channels)
     return channels
 
 
@@ -74,27 +72,9 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def _hollow_copy(model: nn.Module, channels: Channels) -> nn.Module:
-    memo: dict[int, Any] = {id(p): channels.stand_in(name, p) for name, p in model.named_parameters()}
-    for module in model.modules():
-        memo.update({id(hooks): OrderedDict() for hooks in torch_private.call_hooks_of(module)})
-        for value in (*module.buffers(recurse=False), *vars(module).values()):
-            if isinstance(value, Tensor):
-                memo.setdefault(id(value), _on_cpu(value))
-            elif not isinstance(value, dict) and not _can_copy(value):
-                memo[id(value)] = value
-    return copy.deepcopy(model, memo).eval()
-
-
-def _can_copy(value: Any) -> bool:
-    """A lock, an open file or a process group is shared with the copy instead."""
-    if value is None or callable(value) or isinstance(value, int | float | str | list | tuple | set):
-        return True
-    try:
-        copy.copy(value)
-    except Exception:
-        return False
-    return True
+def _with_zeros(model: nn.Module, channels: Channels) -> nn.Module:
+    zeros: dict[Tensor, Tensor] = {p: channels.labelled_zeros(name, p) for name, p in model.named_parameters()}
+    return copy_without_weights(model, lambda x: zeros[x] if x in zeros else _on_cpu(x), deep=True).eval()
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:
