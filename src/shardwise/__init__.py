@@ -25,6 +25,7 @@ from shardwise.integrations.pytorch.helpers import (
 from shardwise.launch.spawn import spawn
 from shardwise.layout.placements import Partial, Placement, Replicate, Shard
 from shardwise.models.data.loader import distribute_loader
+from shardwise.models.ep.recognition import register_expert_stack
 from shardwise.models.parallelize import parallelize
 from shardwise.parallel.apply import loss_parallel, parallelize_module
 from shardwise.parallel.prepare import PrepareModuleInput, PrepareModuleInputOutput, PrepareModuleOutput
@@ -84,6 +85,7 @@ __all__ = [
     "parallelize_module",
     "rand",
     "randn",
+    "register_expert_stack",
     "register_fsdp_forward_method",
     "register_rule",
     "register_sharding",

@@ -10,11 +10,17 @@ import sys
 _MODULES = {
     "shardwise.comm.device_mesh": "shardwise.comm.mesh.device_mesh",  # in a pickled mesh
     "shardwise.layout.cut": "shardwise.layout.sharding",  # in a pickled CustomShard
+    "shardwise.models.expert_parallel": "shardwise.models.ep.expert_parallel",  # in a pickled model, as is the next
+    "shardwise.models.tensor_parallel": "shardwise.models.tp.tensor_parallel",
     "shardwise.plan": "shardwise.reshard",  # the manual imported the planner from here
     "shardwise.plan.planner": "shardwise.reshard.planner",
 }
 
 _NAMES = {
+    "shardwise.models.context_parallel._cut_hidden_states": "shardwise.models.context_parallel._shard_hidden_states",
+    "shardwise.models.context_parallel._cut_input": "shardwise.models.context_parallel._shard_input",
+    "shardwise.models.parallelize._replica_axes": "shardwise.models.apply._replica_axes",
+    "shardwise.models.report.ModelPlan": "shardwise.models.report.LayoutReport",
     "shardwise.parallel.styles._with_cut_features": "shardwise.parallel.styles._with_sharded_features",
 }
 

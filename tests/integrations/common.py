@@ -1,7 +1,7 @@
 """Ways to spread a model over four ranks."""
 
 import shardwise
-from shardwise.models.build import blocks_of
+from shardwise.models.blocks import blocks_of
 
 LAYOUTS = ["fully_shard", "dp=4", "tp=4", "dp=2,tp=2"]
 

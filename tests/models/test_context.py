@@ -51,7 +51,7 @@ def test_any_length_without_padding_and_generation(mesh):
 @on_ranks(4, names=("cp",))
 def test_saved_memory_falls_with_the_number_of_ranks(mesh):
     reference, ids = zoo.build("llama", num_key_value_heads=6), torch.randint(3, zoo.VOCABULARY, (2, 512))
-    on_four, on_two = (saved_bytes(twins(reference, line)[0], ids) for line in (mesh, mesh_of(dp=2, cp=2)["cp"]))
+    on_four, on_two = (saved_bytes(twins(reference, on)[0], ids) for on in (mesh, mesh_of(dp=2, cp=2)["cp"]))
     assert on_four / on_two < 0.51  # a half, but for small tensors that stay whole, such as the labels
     # A rank also keeps a copy of its own rows of attention's result, which one process does not.
     assert 4 * on_four / saved_bytes(reference, ids) == pytest.approx(1, rel=0.1)

@@ -42,7 +42,7 @@ def test_every_kind_of_search_under_tp(mesh, name):
 
 
 @on_ranks(2, 2)
-def test_beams_and_sampling_with_a_cut_batch(mesh):
+def test_beams_and_sampling_with_a_sharded_batch(mesh):
     check_generation(*twins(zoo.build("llama"), mesh), prompts("llama"), num_beams=2, do_sample=True)
 
 
@@ -96,7 +96,7 @@ def test_the_collectives_of_one_decoder_layer(mesh, name, sequence_parallel):
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 @pytest.mark.parametrize("tied", [False, True])
 @on_ranks(3, names=("tp",))
-def test_logits_stay_cut_by_vocabulary(mesh, tied, sequence_parallel):
+def test_logits_stay_sharded_by_vocabulary(mesh, tied, sequence_parallel):
     model = zoo.build("llama", tie_word_embeddings=tied)
     shardwise.parallelize(model, mesh, sequence_parallel=sequence_parallel)
     assert model(**zoo.batch("llama")).logits.placements == (shardwise.Shard(2),)

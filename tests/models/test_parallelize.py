@@ -138,7 +138,7 @@ def test_a_tp_plan_serves_where_the_probe_cannot_run(mesh):
 
 
 @on_ranks(2, names=("tp",))
-def test_the_cache_is_cut_by_heads_and_inference_gathers_once(mesh):
+def test_the_cache_is_sharded_by_heads_and_inference_gathers_once(mesh):
     model = parallelize(zoo.build("llama"), mesh, sequence_parallel=True).eval()
     with torch.inference_mode(), shardwise.trace() as trace:
         keys = model(torch.randint(53, (2, 7))).past_key_values.layers[0].keys
@@ -168,7 +168,7 @@ def test_a_copy_is_a_model_of_its_own(mesh):
 
 @on_ranks(2, names=("tp",))
 def test_what_is_not_recognized_is_reported(mesh):
-    with pytest.warns(UserWarning, match="no way to cut"):
+    with pytest.warns(UserWarning, match="no way to shard"):
         model, reference = twins(nn.Sequential(nn.Conv1d(3, 4, 3), nn.Conv1d(4, 3, 3)), mesh)
     assert model.parallel_plan.unrecognized == ("0.weight", "1.weight")
     x = torch.randn(2, 3, 8)

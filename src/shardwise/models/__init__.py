@@ -1,4 +1,4 @@
-"""Plans for whole models."""
+"""`parallelize`: a plan for a whole model, and the steps that apply it."""
 
 from shardwise.base.scope import Role
 

@@ -27,9 +27,11 @@ from shardwise.fsdp.schedule import in_backward
 from shardwise.layout.mesh import Axes
 from shardwise.layout.placements import Placement, Replicate, Shard
 from shardwise.models import inputs
-from shardwise.models.build import InputStep, blocks_of
+from shardwise.models.blocks import blocks_of
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.ops.random.stream import first_rank_stream
+
+InputStep = Callable[[str, Tensor], Tensor]  # from the name and value of a tensor argument to its replacement
 
 COMPARED_CALLS = 3
 _ENTRY = "_shardwise_entry"

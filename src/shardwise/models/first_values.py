@@ -7,6 +7,7 @@ from torch import nn
 
 from shardwise.base import memory
 from shardwise.base.errors import ShardwiseValueError
+from shardwise.base.scope import Scope, scoped
 from shardwise.base.text import show_type
 from shardwise.comm.collectives import agreement
 from shardwise.comm.mesh.device_mesh import DeviceMesh
@@ -15,6 +16,7 @@ from shardwise.tensor.dtensor import DTensor
 _DIGEST_BYTES = 16
 
 
+@scoped(lambda model, mesh: Scope(mesh=mesh))
 @torch.no_grad()
 def take_first_ranks_values(model: nn.Module, mesh: DeviceMesh) -> None:
     """Ranks that loaded one checkpoint, or were seeded alike, send only a digest of each tensor."""
@@ -27,9 +29,9 @@ def take_first_ranks_values(model: nn.Module, mesh: DeviceMesh) -> None:
             "of its tensors, or in which of them are on the meta device. Build it alike on every rank."
         )
     tensors = [x for _, x in named if not (x.is_meta or isinstance(x, DTensor)) and x.layout is torch.strided]
-    prints = group.exchange(b"".join(map(memory.digest, tensors)))
+    digests = group.exchange(b"".join(map(memory.digest, tensors)))
     for index, tensor in enumerate(tensors):
-        if len({theirs[index * _DIGEST_BYTES : (index + 1) * _DIGEST_BYTES] for theirs in prints}) > 1:
+        if len({theirs[index * _DIGEST_BYTES : (index + 1) * _DIGEST_BYTES] for theirs in digests}) > 1:
             value = tensor.to(mesh.device, memory_format=torch.contiguous_format, copy=True)
             group.broadcast(value, 0)
             tensor.copy_(value)

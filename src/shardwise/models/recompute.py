@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,17 +13,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from shardwise.base import torch_private
-from shardwise.models.build import blocks_of
 from shardwise.tensor.inner import held_by
 
 _SMALL_BUFFER = 1 << 16  # elements
 
 
-def recompute_blocks(model: Any) -> None:
+def recompute_blocks(model: Any, blocks: Sequence[nn.Module]) -> None:
     if getattr(model, "supports_gradient_checkpointing", False):  # which also keeps the KV cache from filling twice
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
         return
-    for block in blocks_of(model) or [model]:
+    for block in blocks or [model]:
         torch_private.wrap_call(block, functools.partial(_checkpointed, block))
 
 
@@ -57,7 +56,7 @@ class _Snapshot:
         self._values = {x: x.clone() for table in self._buffers.values() for x in table.values() if x is not None}
 
     def drop_large_constants(self) -> None:
-        """Such as a causal mask. Small buffers are not worth the wait for an accelerator."""
+        """Frees the copy of a causal mask, say. Comparing waits for an accelerator, so small buffers are just kept."""
         for buffer in [buffer for buffer in self._values if buffer.numel() > _SMALL_BUFFER]:
             if buffer.is_meta or torch.equal(held_by(buffer), held_by(self._values[buffer])):
                 del self._values[buffer]
@@ -78,7 +77,7 @@ class _Snapshot:
 
 
 def _is_simple(value: Any) -> bool:
-    """Not a tensor with a graph, which would keep the snapshot of the step before alive, and so all of them."""
+    """Not a tensor with a graph, such as the last step's `self.loss`: through it each snapshot would keep the last."""
     return isinstance(value, int | float | str | None) or (isinstance(value, torch.Tensor) and not value.requires_grad)
 
 

@@ -21,13 +21,13 @@ from shardwise.tensor.inner import spec_of
 
 
 @dataclass(frozen=True, repr=False)
-class ModelPlan:
-    """What `parallelize` chose. Print it.
+class LayoutReport:
+    """How a model's parameters are laid out: `model.parallel_plan`. Print it.
 
     Attributes:
         layouts: Each parameter's layout in words, by name.
         bytes_per_rank: The bytes of parameters that each rank of the mesh holds.
-        unrecognized: The matrices that `tp` did not cut. They are replicated along it, which is correct and slower.
+        unrecognized: The matrices that `tp` did not shard. They are replicated along it, which is correct and slower.
     """
 
     layouts: dict[str, str]
@@ -39,7 +39,7 @@ class ModelPlan:
         return self.table
 
 
-def describe(model: nn.Module, mesh: DeviceMesh) -> ModelPlan:
+def describe(model: nn.Module, mesh: DeviceMesh) -> LayoutReport:
     names = mesh.axis_names
     tp = names.index("tp") if "tp" in names and mesh.size("tp") > 1 else None
     words, unrecognized, totals, whole = {}, [], [0] * mesh.size(), 0
@@ -61,8 +61,8 @@ def describe(model: nn.Module, mesh: DeviceMesh) -> ModelPlan:
     lines = [table(cells, numbers=(3,))]
     lines.append(f"Bytes per rank: {min(totals):,} to {max(totals):,}, of {whole:,} in the whole model.")
     if unrecognized:
-        lines.append(f"Not cut over tp: {', '.join(dict.fromkeys(map(_pattern, unrecognized)))}.")
-    return ModelPlan(words, tuple(totals), tuple(unrecognized), "\n".join(lines))
+        lines.append(f"Not sharded over tp: {', '.join(dict.fromkeys(map(_pattern, unrecognized)))}.")
+    return LayoutReport(words, tuple(totals), tuple(unrecognized), "\n".join(lines))
 
 
 @functools.lru_cache(64)

@@ -29,7 +29,7 @@ def _resize(method: Any, model: Any, mesh: DeviceMesh, /, *args: Any, **kwargs: 
     with first_rank_stream(mesh, mesh.device, None):
         result = method(*args, **kwargs)
     for name, parameter in model.named_parameters():
-        if (dim := dims.get(name)) is not None and not hasattr(parameter, "_sharding"):  # else its unit remembers
+        if (dim := dims.get(name)) is not None and not hasattr(parameter, "_sharding"):  # else FSDP lays it out
             sharding = weights.feature_sharding(parameter.shape[dim], mesh["tp"], None, 1)
             weights.lay_out(parameter, mesh["tp"], None, dim, sharding)
     for module in model.modules():

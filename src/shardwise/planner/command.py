@@ -12,7 +12,8 @@ import torch
 from shardwise.base.errors import ShardwiseError, ShardwiseRuntimeError
 from shardwise.base.text import counted
 from shardwise.comm.mesh.device_mesh import init_device_mesh
-from shardwise.models.parallelize import STEPS, parallelize
+from shardwise.models.parallelize import parallelize
+from shardwise.models.plan import DIM_NAMES
 from shardwise.planner import configs
 from shardwise.planner.dry_run import dry_run
 
@@ -28,7 +29,7 @@ def add_command(commands: Any) -> None:
     summary = "predict the memory and traffic of a training step, in one process and without weights"
     parser = commands.add_parser("plan", help=summary, description=summary)
     parser.add_argument("model", help="a Hugging Face model's name, folder or config.json")
-    parser.add_argument("--mesh", type=_mesh, required=True, help=f"such as dp=128,tp=8, from {', '.join(STEPS)}")
+    parser.add_argument("--mesh", type=_mesh, required=True, help=f"such as dp=128,tp=8, from {', '.join(DIM_NAMES)}")
     parser.add_argument("--batch", type=_size, required=True, help="sequences in a step, over all ranks")
     parser.add_argument("--length", type=_size, required=True, help="tokens in a sequence")
     parser.add_argument(
@@ -50,9 +51,9 @@ def _mesh(text: str) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for entry in text.strip(", ").split(","):
         name, equals, size = (part.strip().lower() for part in entry.partition("="))
-        if not equals or name not in STEPS or name in sizes:
+        if not equals or name not in DIM_NAMES or name in sizes:
             raise argparse.ArgumentTypeError(
-                f"cannot use {entry!r}: write NAME=SIZE, as in dp=128,tp=8, with distinct names from {', '.join(STEPS)}"
+                f"cannot use {entry!r}: write NAME=SIZE, as in dp=128,tp=8, each name once, of {', '.join(DIM_NAMES)}"
             )
         sizes[name] = _size(size)
     if (ranks := math.prod(sizes.values())) > MOST_RANKS:

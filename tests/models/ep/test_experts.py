@@ -1,14 +1,14 @@
+import contextlib
 import copy
-import types
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import shardwise
-from shardwise.models.ep import expert_stacks
 from tests.models import zoo
 from tests.models.compare import check_generation, check_training, twins
 from tests.oracle import kinds, same
@@ -21,6 +21,7 @@ def mesh_of(**sizes):
     return shardwise.init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
+@shardwise.register_expert_stack
 class Stack(nn.Module):
     def __init__(self, count):
         super().__init__()
@@ -160,7 +161,7 @@ def test_exactly_the_tokens_of_other_ranks_experts_travel(mesh):
 
 
 @on_ranks(2, 2, names=("dp", "ep"))
-def test_dp_cuts_within_a_ranks_only_expert(mesh):
+def test_dp_shards_within_a_ranks_only_expert(mesh):
     model, reference = twins(Mixture(count=2), mesh)
     assert model.mixture.up.to_local().shape == (1, WIDTH // 2, 5)
     check_training(model, reference, batches())
@@ -186,36 +187,98 @@ def test_other_experts_are_sharded_in_place(mesh, kind):
     check_training(model, reference, batches())
 
 
-def test_each_setting_of_a_class_gets_its_own_trial():
-    stacks = nn.ModuleList([NoisyStack(3, rate=0.0), NoisyStack(3)])
-    assert expert_stacks.find(stacks) == [stacks[0]]
+class Unregistered(nn.Module):
+    """The same stack, with no promise. `treat` gets all the outputs of one expert."""
+
+    treat = staticmethod(lambda output: output)
+
+    def __init__(self, count):
+        super().__init__()
+        self.up, self.down = nn.Parameter(torch.randn(count, WIDTH, 5)), nn.Parameter(torch.randn(count, 5, WIDTH))
+
+    def forward(self, tokens, choices, weights):
+        result = torch.zeros_like(tokens)
+        for number in range(len(self.up)):
+            rows, slots = torch.where(choices == number)
+            output = self.treat((tokens[rows] @ self.up[number]).tanh() @ self.down[number])
+            kept = slice(len(output))
+            result = result.index_add(0, rows[kept], output * weights[rows[kept], slots[kept], None])
+        return result
 
 
-CAPACITY = 300
+HALF = 48
+TREATMENTS = {
+    "row-wise": lambda output: output,
+    "a capacity that is a product": lambda output: output[: 2 * HALF],
+    "a capacity that is parsed": lambda output: output[: int("96")],
+    "a capacity that is a share": lambda output: output[: len(output) * 3 // 4],
+    "centred": lambda output: output - output.mean(0),
+    "centred if crowded": lambda output: output - output.mean(0) if len(output) > 2 * HALF else output,
+    "a running sum": lambda output: output.cumsum(0) / 100,
+}
 
 
-@pytest.mark.parametrize(
-    "kept",
-    [
-        lambda self, rows, slots: (rows[:64], slots[:64]),
-        lambda self, rows, slots: (rows[:CAPACITY], slots[:CAPACITY]),
-        lambda self, rows, slots: (rows[: self.limit], slots[: self.limit]),
-        lambda self, rows, slots: (rows[: self.config.limit_of_config], slots[: self.config.limit_of_config]),
-        lambda self, rows, slots, limit=5000: (rows[:limit], slots[:limit]),
-    ],
-    ids=["constant", "global", "attribute", "config", "default"],
-)
-def test_the_trial_exceeds_a_large_capacity(kept):
-    limited, unlimited = type("Limited", (Stack,), {"kept": kept})(3), Stack(3)
-    for stack in (limited, unlimited):
-        stack.limit, stack.config = 1000, types.SimpleNamespace(limit_of_config=2000)
-    assert expert_stacks.find(nn.ModuleList([limited, unlimited])) == [unlimited]
+@pytest.mark.filterwarnings("ignore:.*no sharding rule")
+@pytest.mark.parametrize("dim", ["ep", "dp", "cp"])
+@on_ranks(2)
+def test_a_stack_that_is_not_known_to_be_row_wise_gives_the_right_values(dim):
+    mesh = mesh_of(**{dim: 2})
+    for name, treat in TREATMENTS.items():
+        reference = Mixture(Unregistered, count=2)
+        reference.mixture.treat = treat
+        with pytest.warns(UserWarning, match="register_expert_stack") if dim == "ep" else contextlib.nullcontext():
+            model, _ = twins(reference, mesh)
+        x, results = torch.randn(4, 60, WIDTH), []  # each rank alone has more tokens than the capacity
+        for each in (model, reference):
+            (loss := each(x)["loss"]).backward()
+            results.append({name: [loss, *(parameter.grad for parameter in each.parameters())]})
+        same(*results)
 
 
-def test_the_trial_of_a_stack_leaves_no_trace():
-    model, state = Mixture().eval(), torch.get_rng_state()
-    assert expert_stacks.find(model) == [model.mixture]
-    assert not model.mixture.training and torch.equal(state, torch.get_rng_state())
+@shardwise.register_expert_stack
+class Recomputing(Stack):
+    def forward(self, tokens, choices, weights):
+        return checkpoint(super().forward, tokens, choices, weights, use_reentrant=False)
+
+
+@on_ranks(2, names=("ep",))
+def test_a_stack_that_recomputes_sees_the_ranks_own_experts_in_backward(mesh):
+    model, reference = twins(Mixture(Recomputing), mesh)
+    assert len(model.mixture.up.to_local()) == 2
+    check_training(model, reference, batches())
+
+
+class Both(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.known, self.limited = Mixture(), Mixture(LimitedStack)
+
+    def forward(self, x):
+        return {"loss": self.known(x)["loss"] + self.limited(x)["loss"]}
+
+
+@on_ranks(2, names=("ep",))
+def test_known_and_other_stacks_in_one_model(mesh):
+    with pytest.warns(UserWarning, match="limited.mixture is left out, because its kept is not that of Stack"):
+        model, reference = twins(Both(), mesh)
+    assert [len(each.mixture.up.to_local()) for each in (model.known, model.limited)] == [2, 4]
+    check_training(model, reference, batches())
+
+
+@on_ranks(2, names=("ep",))
+def test_a_kernel_of_the_users_that_is_chosen_afterwards_sees_all_tokens(mesh):
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    def centred(self, tokens, choices, weights):
+        return type(self).forward.__wrapped__(self, tokens - tokens.mean(0), choices, weights)
+
+    model, reference = twins(zoo.build("mixtral", num_hidden_layers=1), mesh)
+    ALL_EXPERTS_FUNCTIONS["centred"] = centred
+    try:
+        model.config._experts_implementation = reference.config._experts_implementation = "centred"
+        check_training(model, reference, [zoo.batch("mixtral")])
+    finally:
+        del ALL_EXPERTS_FUNCTIONS["centred"]
 
 
 @on_ranks(2, names=("ep",))
@@ -223,16 +286,3 @@ def test_a_choice_of_no_expert_is_refused_on_every_rank(mesh):
     model = shardwise.parallelize(Mixture(shift=-1, shunned=(2, 3)), mesh)
     with pytest.raises(IndexError, match="outside 0 to 3"):
         model(torch.randn(1, 5, WIDTH))
-
-
-class RecordingStack(Stack):
-    def forward(self, tokens, choices, weights):
-        self.load = weights.sum()
-        return super().forward(tokens, choices, weights)
-
-
-def test_a_module_that_keeps_more_than_its_parameters_is_no_stack():
-    plain, scaled, varied = Stack(4), Stack(4), Stack(4)
-    scaled.register_buffer("scale", torch.ones(4))
-    varied.activations = nn.ModuleList([nn.ReLU(), nn.Tanh(), nn.Tanh(), nn.ReLU()])
-    assert expert_stacks.find(nn.ModuleList([plain, scaled, varied, RecordingStack(4)])) == [plain]

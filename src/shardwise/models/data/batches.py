@@ -15,7 +15,7 @@ from shardwise.fsdp.unit import Unit
 from shardwise.fsdp.whole_batches import on_whole_batches
 from shardwise.layout import sharding as shardings
 from shardwise.layout.mesh import Axes
-from shardwise.models.build import usual_batch_dim
+from shardwise.models.blocks import usual_batch_dim
 from shardwise.models.entry import Entry, entry_of
 from shardwise.parallel.apply import LOCAL_STYLE
 from shardwise.tensor.dtensor import DTensor

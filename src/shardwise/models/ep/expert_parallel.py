@@ -1,61 +1,44 @@
-"""The `ep` step, which deals experts out to ranks, and the forward of experts on tokens that are cut."""
+"""Dealing the experts of row-wise stacks out to ranks, and their forward on sharded tokens."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import itertools
-import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardwise.comm.mesh.device_mesh import DeviceMesh
-from shardwise.layout import runs
 from shardwise.layout import sharding as shardings
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Axes
 from shardwise.layout.placements import Shard
 from shardwise.layout.sharding import WHOLE, DimSharding
-from shardwise.models.build import Build
-from shardwise.models.ep import expert_stacks
-from shardwise.parallel import expert, weights
+from shardwise.models.ep import expert_stacks, recognition
+from shardwise.models.ep.plan import StackPlan
+from shardwise.parallel import expert
 from shardwise.parallel.activations import REPLICATE, arranged, distributed, on_mesh
 from shardwise.tensor.core.spec import make_spec
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import adopt, held_by, layout_of, local_of, relayout, spec_of, wrap
+from shardwise.tensor.inner import adopt, layout_of, local_of, relayout, spec_of, wrap
 
 
-def step(build: Build, axis: int) -> None:
-    """To the dense layers, `ep` is one more data-parallel axis."""
-    stacks = expert_stacks.find(build.model)
-    build.batch_axes += (axis,)
-    if build.shard_axes or not stacks:
-        build.shard_axes += (axis,)
-    else:
-        build.replica_axes += (axis,)
-    if not stacks:
-        warnings.warn(
-            f"parallelize found no stack of experts in this {type(build.model).__name__}, so 'ep' shards its weights "
-            "as 'dp' does: the result and the memory saved are the same, but weights travel instead of tokens. A stack "
-            "has 3-D parameters with one expert in each row, and a forward(tokens, choices, weights) without dropout.",
-            stacklevel=3,
-        )
-    layers = [_Layer(module, build.mesh, axis) for module in stacks]  # before a tied parameter is cut
-    for module, layer in zip(stacks, layers):
+def shard_stacks(model: nn.Module, mesh: DeviceMesh, stacks: Sequence[StackPlan], axes: Axes) -> None:
+    """Without `axes`, each rank runs all the experts on its own tokens. A stack's own sorting would gather those."""
+    modules = dict(model.named_modules())
+    sizes = {modules[stack.module]: stack.experts_per_rank for stack in stacks}
+    # All are described before any is changed, as two may share a parameter. A style in `overrides` may have given one
+    # another forward, and then it stays a dense layer.
+    layers = {module: _Layer(module, mesh, axes, sizes[module]) for module in sizes if "forward" not in vars(module)}
+    for module, layer in layers.items():
         layer.install(module)
 
 
-def keep_tokens_in_place(build: Build) -> None:
-    """Without `ep`, each rank runs all the experts on its own tokens. A stack's own sorting would gather them."""
-    if build.shard_axes or build.replica_axes:
-        for module in expert_stacks.find(build.model):  # which skips those that `step` has taken
-            _Layer(module, build.mesh, None).install(module)
-
-
 def resting_placement(parameter: nn.Parameter) -> Shard | None:
-    """Where `dp` cuts a parameter. A rank may hold a single expert, so it cuts within experts that are dealt out."""
+    """Where `dp` shards a parameter: within each expert if they are dealt out, since a rank may hold only one."""
     return (
         Shard(1)
         if isinstance(parameter, DTensor) and parameter.ndim == 3 and layout_of(parameter).shardings[0]
@@ -68,29 +51,32 @@ class _Layer:
 
     Attributes:
         shares: The experts of each rank along `ep`.
-        inner: How `tp` cuts the other dims of each parameter, on its own line of ranks.
+        inner: How `tp` shards the other dims of each parameter, on `tp_mesh`.
         layouts: Both together, on the whole mesh.
     """
 
-    def __init__(self, module: nn.Module, mesh: DeviceMesh, axis: int | None) -> None:
+    def __init__(self, module: nn.Module, mesh: DeviceMesh, axes: Axes, sizes: Sequence[int]) -> None:
         parameters = dict(module.named_parameters())
         self.kind, self.mesh, self.signature = type(module), mesh, inspect.signature(module.forward)
-        self.axes: Axes = () if axis is None else (axis,)
-        self.total = len(next(iter(parameters.values())))
-        sizes = list(map(runs.length, weights.shares(self.total, mesh.grid.size(self.axes))))
+        self.axes, self.total = axes, sum(sizes)
         self.shares = list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=0))))
-        self.line = mesh["tp"] if "tp" in (mesh.mesh_dim_names or ()) else None
         self.inner = {
             name: layout_of(p).shardings[1:] if isinstance(p, DTensor) else () for name, p in parameters.items()
         }
         dealt = shardings.from_sizes(sizes, self.axes) if self.axes else WHOLE
-        self.layouts = {name: self._seen(p.detach())._layout.with_sharding(0, dealt) for name, p in parameters.items()}
+        self.layouts = {
+            name: layout_of(self._on_mesh(p.detach())).with_sharding(0, dealt) for name, p in parameters.items()
+        }
+
+    @functools.cached_property
+    def tp_mesh(self) -> DeviceMesh | None:
+        return self.mesh["tp"] if "tp" in (self.mesh.mesh_dim_names or ()) else None
 
     def install(self, module: nn.Module) -> None:
         for name, parameter in module.named_parameters() if self.axes else ():
-            shard = self._seen(parameter.data)._relayout(self.layouts[name])
+            shard = relayout(self._on_mesh(parameter.data), self.layouts[name])
             device = shard.device if shard.is_meta else self.mesh.device
-            local = held_by(shard).to(device, copy=True, memory_format=torch.contiguous_format)
+            local = local_of(shard).to(device, copy=True, memory_format=torch.contiguous_format)
             value = wrap(local, spec_of(shard).holding(local))
             del shard
             adopt(parameter, value)
@@ -99,12 +85,12 @@ class _Layer:
 
     def forward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
         arguments = list(self.signature.bind(*args, **kwargs).arguments.values())
-        if not _is_routing(arguments):
+        if not _is_routing(arguments) or recognition.has_foreign_kernel(module):  # which may be chosen at any time
             return self.kind.forward(module, *args, **kwargs)
-        arguments = list(map(self._seen, arguments))
-        home = arguments[0]._layout.shardings[0]
-        if self.line is not None:
-            arguments[0] = arranged(arguments[0], self.line, REPLICATE)
+        arguments = list(map(self._on_mesh, arguments))
+        home = layout_of(arguments[0]).shardings[0]
+        if self.tp_mesh is not None:
+            arguments[0] = arranged(arguments[0], self.tp_mesh, REPLICATE)
         rows = self._rows(arguments[0])
         local = [local_of(relayout(x, self._by_rows(x, rows))) for x in arguments]
         experts = functools.partial(self._compute, module, self._own_parameters(module, rows))
@@ -112,9 +98,9 @@ class _Layer:
             expert.routed(experts, self.shares, self.mesh.group(self.axes), *local) if self.axes else experts(*local)
         )
         spec = make_spec(self.mesh, self._by_rows(arguments[0], rows), None, result.dtype, result.device)
-        return wrap(result, spec)._relayout(self._by_rows(arguments[0], home))
+        return relayout(wrap(result, spec), self._by_rows(arguments[0], home))
 
-    def _seen(self, x: Tensor) -> DTensor:
+    def _on_mesh(self, x: Tensor) -> DTensor:
         return on_mesh(distributed(x, self.mesh), self.mesh)
 
     def _by_rows(self, x: Tensor, rows: DimSharding) -> Layout:
@@ -131,11 +117,11 @@ class _Layer:
         reduced = tuple(sorted(set(shardings.axes_of(rows)).difference(self.axes)))
         own = {}
         for name, layout in self.layouts.items():
-            local = local_of(self._seen(getattr(module, name))._relayout(layout._replace(reduced=reduced)))
+            local = local_of(relayout(self._on_mesh(getattr(module, name)), layout._replace(reduced=reduced)))
             own[name] = local
-            if self.line is not None and any(self.inner[name]):
-                inner = Layout(self.line.grid, (len(local), *layout.shape[1:]), (WHOLE, *self.inner[name]))
-                own[name] = wrap(local, make_spec(self.line, inner, None, local.dtype, local.device))
+            if self.tp_mesh is not None and any(self.inner[name]):
+                inner = Layout(self.tp_mesh.grid, (len(local), *layout.shape[1:]), (WHOLE, *self.inner[name]))
+                own[name] = wrap(local, make_spec(self.tp_mesh, inner, None, local.dtype, local.device))
         return own
 
     def _compute(self, module: nn.Module, own: dict[str, Tensor], tokens: Tensor, *routing: Tensor) -> Tensor:
@@ -156,6 +142,7 @@ def _with_a_row(x: Tensor) -> Tensor:
 
 
 def _is_routing(arguments: list[Any]) -> bool:
+    """Whether they are tokens, choices and weights. Any other call runs on DTensors, as a dense layer does."""
     if len(arguments) != 3 or not all(isinstance(x, Tensor) and x.ndim == 2 for x in arguments):
         return False
     tokens, choices, shares = arguments

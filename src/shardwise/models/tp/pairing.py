@@ -1,8 +1,8 @@
-"""From joined channels to the cuts of tensor parallelism.
+"""From joined channels to the shardings of tensor parallelism.
 
-A *unit* is a set of joined channels: one attention head with its key head, or one hidden feature of an MLP. A *space*
-is a set of parameter dims that share units. Cutting a space deals its units out to the ranks. The layers that write
-it are then cut by columns, those that read it by rows, and nothing is sent in between.
+A *group* is a set of joined channels: one attention head with its key head, or one hidden feature of an MLP. A *space*
+is a set of parameter dims that share groups. Sharding a space deals its groups out to the ranks. The layers that write
+it are then sharded by columns, those that read it by rows, and nothing is sent in between.
 """
 
 from __future__ import annotations
@@ -21,15 +21,15 @@ from shardwise.layout.sharding import DimSharding, Factor
 from shardwise.models.tp.channels import Channels, Side
 from shardwise.parallel.weights import shares
 
-_SMALL_TABLE = 1 / 50  # of the model. Cutting a smaller embedding is not worth its all-reduce.
+_SMALL_TABLE = 1 / 50  # of the model. Sharding a smaller embedding is not worth its all-reduce.
 
 
 @dataclass
-class Shardings:
+class Pairs:
     """Parameters by name."""
 
     dims: dict[str, tuple[int, DimSharding]] = field(default_factory=dict)
-    columns: set[str] = field(default_factory=set)  # matrices whose output is cut
+    columns: set[str] = field(default_factory=set)  # matrices whose output is sharded
     rows: set[str] = field(default_factory=set)  # matrices and tables whose output is a partial sum
     shared: set[str] = field(default_factory=set)  # replicated, and applied to each rank's heads
     keys: set[str] = field(default_factory=set)  # replicated matrices that make key heads for all ranks
@@ -42,15 +42,15 @@ class _Space:
     readers: list[int] = field(default_factory=list)
 
 
-def choose(channels: Channels, shapes: Mapping[str, Shape], ranks: int) -> Shardings:
-    """Cuts as many of the parameters in `shapes` as it can, each in one dim."""
+def choose(channels: Channels, shapes: Mapping[str, Shape], ranks: int) -> Pairs:
+    """Shards as many of the parameters in `shapes` as it can, each in one dim."""
     with torch.device("cpu"):  # the caller's default device may be meta
         return _choose(channels, shapes, ranks)
 
 
-def _choose(channels: Channels, shapes: Mapping[str, Shape], ranks: int) -> Shardings:
-    uses, chosen = list(channels.uses), Shardings()
-    units = _components(channels.count, channels.joins + channels.loose_joins)
+def _choose(channels: Channels, shapes: Mapping[str, Shape], ranks: int) -> Pairs:
+    uses, chosen = list(channels.uses), Pairs()
+    groups = _components(channels.count, channels.joins + channels.loose_joins)
     heads = _components(channels.count, channels.joins)
     tables = {name: math.prod(shapes[name]) for name in channels.tables}
     vocabularies = {shapes[name][0] for name in tables}
@@ -62,7 +62,7 @@ def _choose(channels: Channels, shapes: Mapping[str, Shape], ranks: int) -> Shar
         largest = max(math.prod(shapes[side.name]) for side in space.sides)
         return not is_vocabulary(space), not space.readers, -largest, space.writers[0]
 
-    spaces = [s for s in _spaces(channels, units) if s.writers and channels.pinned.isdisjoint(s.sides)]
+    spaces = [s for s in _spaces(channels, groups) if s.writers and channels.pinned.isdisjoint(s.sides)]
     for space in sorted(spaces, key=priority):
         names = [side.name for side in space.sides]
         if len(set(names)) < len(names) or not chosen.dims.keys().isdisjoint(names):
@@ -70,7 +70,7 @@ def _choose(channels: Channels, shapes: Mapping[str, Shape], ranks: int) -> Shar
         first = uses[space.writers[0]]
         widens = len(channels.spans[first.writes]) > len(channels.spans[first.reads])
         if space.readers or widens or is_vocabulary(space):
-            shardings = _deal(channels, space, units, heads, ranks)
+            shardings = _deal(channels, space, groups, heads, ranks)
             chosen.dims.update({side.name: (side.dim, sharding) for side, sharding in shardings.items()})
             chosen.keys.update(side.name for side in space.sides if shardings and side not in shardings)
     total = sum(map(math.prod, shapes.values()))
@@ -102,11 +102,11 @@ def _components(count: int, edges: list[tuple[Tensor, Tensor]]) -> Tensor:
     return root
 
 
-def _spaces(channels: Channels, units: Tensor) -> list[_Space]:
+def _spaces(channels: Channels, groups: Tensor) -> list[_Space]:
     sides = list(channels.spans)
     lengths = torch.tensor([1, *map(len, channels.spans.values())])
     owner = torch.repeat_interleave(lengths)  # 1 + the position of each channel's side
-    pairs = (owner * len(lengths) + owner[units]).unique()
+    pairs = (owner * len(lengths) + owner[groups]).unique()
     roots = _components(len(lengths), [(pairs // len(lengths), pairs % len(lengths))]).tolist()
     members = defaultdict(list)
     for side, root in zip(sides, roots[1:]):
@@ -119,31 +119,31 @@ def _spaces(channels: Channels, units: Tensor) -> list[_Space]:
     return spaces
 
 
-def _deal(channels: Channels, space: _Space, units: Tensor, heads: Tensor, ranks: int) -> dict[Side, DimSharding]:
-    """The cut of each side of `space`; none if cutting it would not spread the work."""
+def _deal(channels: Channels, space: _Space, groups: Tensor, heads: Tensor, ranks: int) -> dict[Side, DimSharding]:
+    """The sharding of each side of `space`; none if sharding it would not spread the work."""
     spans = [channels.spans[side] for side in space.sides]
     members = torch.cat([torch.arange(span.start, span.stop) for span in spans])
-    _, unit, sizes = units[members].unique(return_inverse=True, return_counts=True)
+    _, group, sizes = groups[members].unique(return_inverse=True, return_counts=True)
     uses = list(channels.uses)
     is_featurewise = len(sizes) >= min(len(channels.spans[uses[position].writes]) for position in space.writers)
     if not space.readers and not is_featurewise:
-        return {}  # a key head that all ranks need
+        return {}  # heads that no layer reads: a single key head, which all ranks need
     if space.readers and is_featurewise and space.writers[-1] > space.readers[0]:
-        return {}  # a residual stream
-    rank = _dealt(sizes, ranks)[unit]
+        return {}  # a residual stream: layers still write it after the first has read it
+    rank = _dealt(sizes, ranks)[group]
     kept = space.sides
     if len(sizes) < ranks and space.readers:
         read = channels.spans[uses[space.readers[0]].reads]
         queries = heads[read.start : read.stop].unique()
         if len(queries) > len(sizes):
-            # Fewer key heads than ranks. Each rank takes some query heads of every group, and all the key heads.
+            # Fewer key heads than ranks. Each rank takes some query heads for each key head, and all the key heads.
             is_query = torch.isin(heads[members], queries)
-            rank[is_query] = _dealt(units[queries], ranks)[torch.searchsorted(queries, heads[members][is_query])]
+            rank[is_query] = _dealt(groups[queries], ranks)[torch.searchsorted(queries, heads[members][is_query])]
             kept = [side for side, part in zip(kept, is_query.split(list(map(len, spans)))) if part.any()]
     if not rank.any():
         return {}
     owners = dict(zip(space.sides, rank.split(list(map(len, spans)))))
-    return {side: _cut(owners[side], ranks) for side in kept}
+    return {side: _sharding_of(owners[side], ranks) for side in kept}
 
 
 def _dealt(kinds: Tensor, ranks: int) -> Tensor:
@@ -155,7 +155,7 @@ def _dealt(kinds: Tensor, ranks: int) -> Tensor:
     return rank
 
 
-def _cut(owners: Tensor, ranks: int) -> DimSharding:
+def _sharding_of(owners: Tensor, ranks: int) -> DimSharding:
     shards: list[list[runs.Run]] = [[] for _ in range(ranks)]
     start = 0
     for owner, length in zip(*(part.tolist() for part in owners.unique_consecutive(return_counts=True))):

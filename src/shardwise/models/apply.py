@@ -1,0 +1,100 @@
+"""Doing what a `ParallelPlan` says. The order in which a model is wrapped stands here, and nowhere else."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.comm.mesh.device_mesh import DeviceMesh
+from shardwise.fsdp.api import shard_modules
+from shardwise.fsdp.policies import MixedPrecisionPolicy
+from shardwise.layout.mesh import Axes
+from shardwise.models import context_parallel, entry, first_values, report, resizing
+from shardwise.models.ep import expert_parallel
+from shardwise.models.plan import ParallelPlan
+from shardwise.models.recompute import recompute_blocks
+from shardwise.models.tp import tensor_parallel
+from shardwise.parallel import buckets
+from shardwise.parallel.styles import ParallelStyle
+from shardwise.tensor.dtensor import DTensor
+
+
+def apply_plan(model: nn.Module, mesh: DeviceMesh, plan: ParallelPlan, styles: Mapping[str, ParallelStyle]) -> None:
+    """Changes `model` in place. `plan` was made for it and for a mesh like `mesh`, with `styles` among its overrides.
+
+    `torch.compile` is no step: the user calls it afterwards, on the blocks or on the whole.
+    """
+    modules = dict(model.named_modules())
+    blocks = [modules[name] for name in plan.blocks]
+
+    # 1. Before any change, since it refuses models that differ between ranks. From here on nothing is sent.
+    first_values.take_first_ranks_values(model, mesh)
+
+    # 2. tp shards within each matrix.
+    summed = tensor_parallel.shard_layers(model, mesh["tp"], plan.tp, styles) if plan.tp else set()
+
+    # 3. ep deals out experts, each as tp has left it. Without ep a stack still runs on the rank's own tokens.
+    expert_parallel.shard_stacks(model, mesh, plan.stacks, (mesh.axis("ep"),) if plan.uses("ep") else ())
+
+    # 4. cp shards the sequence, in hooks that recomputation must repeat.
+    input_steps = [context_parallel.shard_sequence(blocks, mesh, 1 - plan.batch_dim)] if plan.uses("cp") else []
+
+    # 5. Recomputation wraps a block's call with its hooks.
+    if plan.recompute:
+        recompute_blocks(model, blocks)
+
+    # 6. FSDP shards further what tp and ep have left on a rank. Without it, forward has nothing added for a block.
+    if plan.uses_fsdp:
+        _make_units(model, blocks, mesh, plan, summed)
+    else:
+        _sum_gradients_over_tp(model, mesh, summed)
+        _move_plain_tensors(model, mesh.device)
+
+    # 7. The entry is outermost: it shards the batch before anything else sees it.
+    way_in = entry.Entry(mesh, plan.data_axes, plan.batch_dim, input_steps)
+    way_in.holds, way_in.is_permanent = 1, True
+    way_in.install(model)
+    resizing.install(model, mesh)
+    model.parallel_plan = report.describe(model, mesh)  # type: ignore[assignment]
+
+
+def _make_units(
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    mesh: DeviceMesh,
+    plan: ParallelPlan,
+    summed: Collection[nn.Parameter],
+) -> None:
+    """One for each block, and one for the rest. Only the model's own output is cast."""
+    for parameter in summed:
+        parameter._also_summed = (mesh.axis("tp"),)  # type: ignore[attr-defined]
+    options: dict[str, Any] = {
+        "shard_axes": plan.shard_axes,
+        "shard_placement_fn": expert_parallel.resting_placement,
+        "replica_axes": functools.partial(_replica_axes, plan.replica_axes),
+    }
+    outer = plan.precision
+    inner = MixedPrecisionPolicy(outer.param_dtype, outer.reduce_dtype, None, outer.cast_forward_inputs)
+    for block in blocks:
+        shard_modules([block], mesh, mp_policy=inner, **options)
+    shard_modules([model], mesh, mp_policy=outer, **options)
+
+
+def _replica_axes(common: Axes, parameter: nn.Parameter) -> Axes:
+    return common + getattr(parameter, "_also_summed", ())
+
+
+def _sum_gradients_over_tp(model: nn.Module, mesh: DeviceMesh, summed: Collection[nn.Parameter]) -> None:
+    if summed:
+        slots = [slot for slot in buckets.slots_of(model.modules()) if getattr(*slot) in summed]
+        buckets.sum_gradients_together(model, slots, mesh["tp"])
+
+
+def _move_plain_tensors(model: nn.Module, device: torch.device) -> None:
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not (tensor.is_meta or isinstance(tensor, DTensor)) and tensor.device.type != device.type:
+            tensor.data = tensor.data.to(device)

@@ -1,0 +1,102 @@
+"""What `tp` will do to a model, as data: which parameters it shards, and where the sums are taken."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from torch import nn
+
+from shardwise.comm.mesh.device_mesh import DeviceMesh
+from shardwise.layout.sharding import DimSharding
+from shardwise.models.tp import pairing, probe
+from shardwise.parallel import weights
+
+
+@dataclass(frozen=True)
+class ShardedParameter:
+    name: str
+    dim: int
+    sharding: DimSharding  # over the 1-D mesh of `tp`
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A module that gets a hook, and the parameter whose sharding calls for it."""
+
+    module: str
+    weight: str
+
+
+@dataclass(frozen=True)
+class TensorParallelPlan:
+    """Parameters and modules by name. A parameter that is not in `sharded` is replicated.
+
+    Attributes:
+        gathered_inputs: The layers whose input is made whole on each rank.
+        summed_outputs: The layers whose output is a partial sum, which is taken there.
+        summed_gradients: Replicated parameters that meet sharded activations, such as a norm over each head. Their
+            gradients share an all-reduce.
+        sequence_dim: With sequence parallelism, the dim along which the summed outputs are sharded.
+    """
+
+    sharded: tuple[ShardedParameter, ...]
+    gathered_inputs: tuple[Layer, ...]
+    summed_outputs: tuple[Layer, ...]
+    summed_gradients: tuple[str, ...]
+    sequence_dim: int | None
+
+
+def plan_tensor_parallel(
+    model: nn.Module,
+    tp_mesh: DeviceMesh,
+    example: probe.Example | None,
+    sequence_dim: int | None,
+    kept_whole: Collection[nn.Parameter],
+) -> TensorParallelPlan:
+    channels = probe.follow(model, example)
+    pairs = pairing.choose(channels, {name: tuple(p.shape) for name, p in model.named_parameters()}, tp_mesh.size())
+    _add_hints(model, channels.reached, pairs, tp_mesh)
+    names = {parameter: name for name, parameter in model.named_parameters() if parameter not in kept_whole}
+    sharded = [ShardedParameter(name, *pairs.dims[name]) for name in names.values() if name in pairs.dims]
+    whole = set(names.values()) - pairs.dims.keys() - pairs.keys - channels.tables.keys()
+    summed = whole & pairs.shared if sequence_dim is None else whole
+
+    columns, gathered_inputs, summed_outputs = pairs.columns | pairs.keys, [], []
+    for path, module in model.named_modules():
+        if isinstance(module, nn.MultiheadAttention):  # it calls no submodule
+            if (weight := _weight_name(module.out_proj, names)) and weight in pairs.rows:
+                gathered_inputs.append(Layer(path, weight))
+                summed_outputs.append(Layer(path, weight))
+        elif weights.output_dim(module) is None or (weight := _weight_name(module, names)) is None:
+            continue
+        elif weight in columns and not isinstance(module, nn.Embedding):  # a tied weight is among the rows too
+            if sequence_dim is not None:  # otherwise the input is whole, and Q, K and V share its gradient's sum
+                gathered_inputs.append(Layer(path, weight))
+        elif weight in pairs.rows:
+            summed_outputs.append(Layer(path, weight))
+    return TensorParallelPlan(
+        tuple(sharded), tuple(gathered_inputs), tuple(summed_outputs), tuple(sorted(summed)), sequence_dim
+    )
+
+
+def _weight_name(layer: nn.Module, names: dict[nn.Parameter, str]) -> str | None:
+    """Reads no parametrized weight: computing one may change the layer, as `spectral_norm` updates its buffers."""
+    return names.get(dict(layer.named_parameters(recurse=False, remove_duplicate=False)).get("weight"))  # type: ignore[arg-type]
+
+
+def _add_hints(model: nn.Module, reached: Collection[str], pairs: pairing.Pairs, tp_mesh: DeviceMesh) -> None:
+    """Follows a Hugging Face `tp_plan` for the layers that no input of the probe reached."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    for owner in model.modules():
+        hints = getattr(getattr(owner, "config", None), "base_model_tp_plan", None)
+        for path, layer in owner.named_modules() if isinstance(hints, dict) else ():
+            dim, weight = weights.output_dim(layer), _weight_name(layer, names)
+            if dim is None or weight is None or weight in reached or weight in pairs.dims:
+                continue
+            style = next((style for key, style in hints.items() if fnmatch.fnmatchcase(path, key)), None)  # type: ignore[union-attr]
+            if style in ("colwise", "rowwise"):
+                dim = dim if style == "colwise" else 1 - dim
+                pairs.dims[weight] = dim, weights.feature_sharding(layer.weight.shape[dim], tp_mesh, None, 1)
+                (pairs.columns if style == "colwise" else pairs.rows).add(weight)
