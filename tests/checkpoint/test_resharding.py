@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 
 import shardwise
 from shardwise import DeviceMesh, DTensor, Partial, Replicate, Shard
-from shardwise.checkpoint import assignment, reading
-from shardwise.checkpoint.format import tensor_file
+from shardwise.checkpoint import assignment
+from shardwise.checkpoint.format import reading, tensor_file
 from shardwise.layout import sharding as shardings
 from shardwise.layout.layout import Layout
 from shardwise.tensor.api import placing

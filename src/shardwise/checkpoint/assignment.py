@@ -26,7 +26,7 @@ from shardwise.layout.runs import Runs
 from shardwise.reshard.boxes import Box, all_boxes, numel
 from shardwise.tensor.core.spec import Spec
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import held_by, spec_of
+from shardwise.tensor.inner import local_of, spec_of
 
 SPLIT_BYTES = 4 << 20  # a larger cell is divided among its holders
 
@@ -82,7 +82,7 @@ def _digests(tensors: dict[str, Tensor], coordinator: Coordinator) -> dict[str, 
         return {}
     plain = {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, DTensor)}
     on_some = {n: t for n, t in tensors.items() if isinstance(t, DTensor) and t.device_mesh.size() < coordinator.size}
-    own = plain | {name: held_by(tensor) for name, tensor in on_some.items()}
+    own = plain | {name: local_of(on_some[name]) for name in sorted(on_some)}  # sorted, since a mirror communicates
     digests = coordinator.attempt(lambda: {name: memory.digest(tensor).hex() for name, tensor in own.items()})
     shards = coordinator.exchange({name: digests[name] for name in on_some})
     for name, tensor in on_some.items():

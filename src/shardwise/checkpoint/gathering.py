@@ -11,6 +11,7 @@ from torch import Tensor
 from shardwise.base.arguments import map_leaves
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.memory import HOST, fresh_copy
+from shardwise.base.scope import Scope, scoped
 from shardwise.base.text import listed
 from shardwise.checkpoint.coordinator import Coordinator
 from shardwise.checkpoint.state import objects
@@ -60,6 +61,7 @@ def _expanded(value: Any, path: tuple[Any, ...], found: dict[str, Tensor]) -> An
     return items if isinstance(value, list) else tuple(items)
 
 
+@scoped(lambda tensor, _: Scope(mesh=getattr(tensor, "device_mesh", None)))
 def on_rank(tensor: Tensor, rank: int) -> Tensor:
     """The whole value on `rank`, to be read only. What other ranks get has no meaning."""
     if not isinstance(tensor, DTensor):

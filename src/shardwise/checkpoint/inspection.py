@@ -9,14 +9,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardwise.base.text import counted, printable, show_bytes, show_type
-from shardwise.checkpoint import reading
 from shardwise.checkpoint.errors import CheckpointOSError
-from shardwise.checkpoint.format import manifest
+from shardwise.checkpoint.format import manifest, reading
+from shardwise.checkpoint.format.manifest import whole_box
 from shardwise.checkpoint.format.values import Path, Reference, label
 from shardwise.checkpoint.huggingface import weights
-from shardwise.checkpoint.loading import locate
+from shardwise.checkpoint.locating import locate
 from shardwise.checkpoint.progress import Progress
-from shardwise.checkpoint.state.targets import whole_box
 
 
 def add_command(commands: Any) -> None:

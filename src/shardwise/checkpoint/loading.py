@@ -5,26 +5,24 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise.base.text import listed
-from shardwise.checkpoint import reading
+from shardwise.checkpoint.background import wait_for_background_save
 from shardwise.checkpoint.coordinator import Coordinator
-from shardwise.checkpoint.errors import CheckpointError, CheckpointNotFoundError
-from shardwise.checkpoint.format import manifest
-from shardwise.checkpoint.format.folder import is_ours, parse_path
+from shardwise.checkpoint.errors import CheckpointError
+from shardwise.checkpoint.format import manifest, reading
 from shardwise.checkpoint.format.values import label
 from shardwise.checkpoint.huggingface import weights
+from shardwise.checkpoint.locating import locate
 from shardwise.checkpoint.progress import Progress
-from shardwise.checkpoint.saving import wait_for_background_save
 from shardwise.checkpoint.state import buffers, targets
 from shardwise.checkpoint.state import random_state as generators
 from shardwise.checkpoint.state.matching import Matcher
-from shardwise.tensor.core import aliasing
+from shardwise.tensor.inner import refuse_crossed_writes, writing
 
 _KEYS_SHOWN = 8
 
@@ -52,41 +50,17 @@ def load(state: Any, path: str | os.PathLike[str], *, strict: bool = True, rando
         job = coordinator.attempt(_Load, state, path, coordinator)
         result = _compare(job, coordinator, strict)
         filled = [tensor for tensor, _ in job.matcher.fills.values()]
-        coordinator.attempt(aliasing.refuse_crossed_writes, filled, filled, "load")
-        with coordinator.attempt(job.prepare, coordinator) as progress, contextlib.ExitStack() as files:
-            coordinator.attempt(job.check, progress, files)
-            for tensor in filled:
-                targets.refresh(tensor)
-            coordinator.attempt(job.fill, progress)
-        for target in job.targets:
-            target.finish()
+        coordinator.attempt(refuse_crossed_writes, filled, filled, "load")
+        with contextlib.ExitStack() as writes:
+            with coordinator.attempt(job.prepare, coordinator) as progress, contextlib.ExitStack() as files:
+                coordinator.attempt(job.check, progress, files)
+                for tensor in job.overwritten:
+                    writes.enter_context(writing(tensor))  # not in an attempt: for a mirror, it communicates
+                coordinator.attempt(job.fill, progress)
+            for target in job.targets:
+                target.finish()
         coordinator.attempt(job.finish, random_state)
     return result
-
-
-def locate(path: Any) -> Path:
-    """Our checkpoint's folder, or a file of another's that names or holds the tensors."""
-    location = parse_path(path)
-    if location.name == manifest.NAME and location.exists():
-        return location.parent
-    if (location / manifest.NAME).exists():
-        return location
-    if found := weights.weights_at(location):
-        return found
-    if not location.exists():
-        raise CheckpointNotFoundError(f"There is no checkpoint at {location}.")
-    names = sorted(os.listdir(location)) if location.is_dir() else [location.name]
-    if ".metadata" in names:
-        raise CheckpointError(f"torch.distributed.checkpoint wrote {location}. Its `load` fills Shardwise's tensors.")
-    if pickles := [name for name in names if name.endswith((".bin", ".pt", ".pth"))]:
-        raise CheckpointError(
-            f"{location} holds no checkpoint, and Shardwise reads no pickles such as {pickles[0]}. Read that with "
-            "torch.load(weights_only=True), and pass the result to load_state_dict."
-        )
-    if not location.is_dir():
-        raise CheckpointError(f"{location} is a file, and no safetensors file. A checkpoint is a folder.")
-    hint = " Its data files are from a save that did not finish, or a partial copy." * any(map(is_ours, names))
-    raise CheckpointNotFoundError(f"There is no checkpoint in {location}: it has no {manifest.NAME}.{hint}")
 
 
 class _Load:
@@ -107,6 +81,11 @@ class _Load:
         self._computed: list[tuple[targets.Target, Any]] = []
         self._buffers = self._recompute_buffers(everywhere=is_foreign)
 
+    @property
+    def overwritten(self) -> list[Tensor]:
+        """The user's tensors that have memory already."""
+        return [tensor for tensor, _ in (*self.matcher.fills.values(), *self._buffers.values()) if not tensor.is_meta]
+
     def _recompute_buffers(self, everywhere: bool) -> dict[int, tuple[Tensor, Tensor]]:
         found = {}
         for module, path in self.matcher.modules:
@@ -118,7 +97,7 @@ class _Load:
         return found
 
     def prepare(self, coordinator: Coordinator) -> Progress:
-        """Gives memory to new tensors, and plans the reads."""
+        """Gives memory to new tensors, and lists the reads."""
         device = self._device_for_plain_tensors()
         wanted = [(*item, True) for item in self.matcher.fills.values()] + [(*m, False) for m in self.matcher.made]
         for tensor, name, is_live in wanted:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import logging
+import functools
 import os
-import threading
 from concurrent.futures import Future
 from typing import Any, Literal, overload
 
@@ -14,11 +13,13 @@ from torch import Tensor
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.memory import HOST, fresh_copy
 from shardwise.checkpoint import assignment
-from shardwise.checkpoint.coordinator import BackgroundCoordinator, Coordinator
+from shardwise.checkpoint.background import start_background_save, wait_for_background_save
+from shardwise.checkpoint.coordinator import Coordinator
 from shardwise.checkpoint.errors import CheckpointError
 from shardwise.checkpoint.format import manifest, tensor_file, values
 from shardwise.checkpoint.format.folder import Draft, parse_path
 from shardwise.checkpoint.format.tensor_file import FileRecord
+from shardwise.checkpoint.huggingface import export
 from shardwise.checkpoint.progress import Progress
 from shardwise.checkpoint.state import random_state
 from shardwise.checkpoint.state.snapshot import Snapshot
@@ -26,8 +27,6 @@ from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import conform, layout_of, local_of, spec_of
 
 Format = Literal["shardwise", "huggingface"]
-
-_writer: threading.Thread | None = None
 
 
 @overload
@@ -52,21 +51,14 @@ def save(
     coordinator.attempt(_check_options, background, format)
     with torch.no_grad():
         if format == "huggingface":
-            from shardwise.checkpoint.huggingface.export import export
-
-            export(state, path, coordinator)
+            model = coordinator.attempt(export.checked_model, state)
+            export.write(model, _begin_draft(path, coordinator), coordinator)
             return None
         job = _Save(state, path, coordinator, copy=background)
     if background:
-        return _start(job)
+        return start_background_save(functools.partial(job.write, quiet=True), job.draft)
     job.write(coordinator)
     return None
-
-
-def wait_for_background_save() -> None:
-    """Saves and loads keep their program order, and at most one copy of the state waits in memory."""
-    if _writer is not None and _writer is not threading.current_thread():
-        _writer.join()
 
 
 def _check_options(background: bool, format: str) -> None:
@@ -76,7 +68,7 @@ def _check_options(background: bool, format: str) -> None:
         raise ShardwiseValueError("An export gathers tensors as it writes, so it cannot run in the background.")
 
 
-def begin_draft(path: Any, coordinator: Coordinator) -> Draft:
+def _begin_draft(path: Any, coordinator: Coordinator) -> Draft:
     target = coordinator.attempt(parse_path, path)
     paths = coordinator.distinct(os.path.normpath(path))
     if len(paths) > 1:
@@ -86,23 +78,23 @@ def begin_draft(path: Any, coordinator: Coordinator) -> Draft:
 
 
 class _Save:
-    """Making one does all that needs the state or the collectives. `write` needs neither."""
+    """The constructor does all that needs the state or a collective, so `write` can run on another thread."""
 
     def __init__(self, state: Any, path: Any, coordinator: Coordinator, copy: bool) -> None:
         snapshot = coordinator.attempt(Snapshot, state)
         described = assignment.describe(snapshot.tensors, coordinator)
-        self._plan = assignment.assign(coordinator.distinct(described), coordinator)
-        tree = coordinator.attempt(values.encode, snapshot.tree, self._plan.renamed)
+        self._assignment = assignment.assign(coordinator.distinct(described), coordinator)
+        tree = coordinator.attempt(values.encode, snapshot.tree, self._assignment.renamed)
         self._state = values.merge(coordinator.distinct(tree), coordinator.size)
         self._random = _random_states(snapshot, coordinator)
         # Sorted, since the ranks' dicts may differ in order.
-        local = {name: settled_local(snapshot.tensors[name]) for name in sorted(snapshot.tensors)}
+        local = {name: _summed_shard(snapshot.tensors[name]) for name in sorted(snapshot.tensors)}
         self._shards = coordinator.attempt(self._own_shards, local, copy)
-        self.draft = begin_draft(path, coordinator)
+        self.draft = _begin_draft(path, coordinator)
 
     def _own_shards(self, local: dict[str, Tensor], copy: bool) -> dict[str, Tensor]:
         shards = {}
-        for stored_name, (name, rows) in self._plan.mine.items():
+        for stored_name, (name, rows) in self._assignment.mine.items():
             shard = local[name] if rows is None else local[name].narrow(0, *rows)
             shards[stored_name] = fresh_copy(shard, HOST) if copy else shard
         return dict(sorted(shards.items(), key=lambda item: -item[1].itemsize))  # keeps every tensor aligned
@@ -139,9 +131,9 @@ class _Save:
             "files": [record._asdict() for record in records.values()],
             "grids": [
                 {"shape": shape, "sharded": sharded, "cuts": shardings, "files": [position[rank] for rank in writers]}
-                for shape, sharded, shardings, writers in self._plan.grids
+                for shape, sharded, shardings, writers in self._assignment.grids
             ],
-            "tensors": self._plan.tensors,
+            "tensors": self._assignment.tensors,
             "state": self._state,
             "random": self._random,
         }
@@ -149,8 +141,8 @@ class _Save:
         self.draft.publish()
 
 
-def settled_local(tensor: Tensor) -> Tensor:
-    """This rank's piece, after any reduction that is still owed."""
+def _summed_shard(tensor: Tensor) -> Tensor:
+    """This rank's shard, after any pending sum or other reduction."""
     if not isinstance(tensor, DTensor):
         return tensor
     if layout_of(tensor).partial:
@@ -172,26 +164,3 @@ def _not_shared(rank: int, draft: Draft) -> CheckpointError:
         f"Rank {rank} and rank 0 do not see the same files in {draft.target}. Save on a file system that all ranks "
         "share, and from one job at a time. The earlier checkpoint, if there was one, is unchanged."
     )
-
-
-def _start(job: _Save) -> Future[None]:
-    global _writer
-    future: Future[None] = Future()
-    future.set_running_or_notify_cancel()
-    coordinator = BackgroundCoordinator(job.draft.token)
-
-    def run() -> None:
-        try:
-            try:
-                job.write(coordinator, quiet=True)
-            finally:
-                coordinator.close()
-        except BaseException as error:
-            logging.getLogger("shardwise").error("The background save to %s failed: %s", job.draft.target, error)
-            future.set_exception(error)
-        else:
-            future.set_result(None)
-
-    _writer = threading.Thread(target=run, name="shardwise-save")  # no daemon: an exit waits for it
-    _writer.start()
-    return future

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise.base import modes, torch_private
-from shardwise.checkpoint.saving import wait_for_background_save
+from shardwise.checkpoint.background import wait_for_background_save
 from shardwise.launch import pickling
 
 

@@ -15,8 +15,7 @@ import torch.distributed as dist
 
 import shardwise
 from shardwise import Shard, ShardwiseError
-from shardwise.checkpoint import reading
-from shardwise.checkpoint.format import manifest, tensor_file
+from shardwise.checkpoint.format import manifest, reading, tensor_file
 from tests.checkpoint.states import data_files
 from tests.oracle import place, same
 from tests.ranks import on_ranks

@@ -18,6 +18,7 @@ import torch
 from shardwise.checkpoint.errors import CheckpointError
 from shardwise.checkpoint.format.tensor_file import FileRecord, checksum, size_of
 from shardwise.checkpoint.format.values import Decoder, parse_dtype
+from shardwise.layout import runs
 from shardwise.layout.layout import Shape
 from shardwise.layout.runs import Runs
 from shardwise.reshard.boxes import Box, numel
@@ -53,6 +54,10 @@ class Manifest:
     state: Any
     random: dict[str, Any]
     forks: list[str]  # see `Decoder`
+
+
+def whole_box(shape: tuple[int, ...]) -> Box:
+    return tuple([runs.span(0, size) for size in shape])
 
 
 def dumps(fields: dict[str, Any]) -> bytes:

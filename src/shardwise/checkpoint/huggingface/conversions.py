@@ -14,9 +14,8 @@ from torch import Tensor
 from transformers import core_model_loading as rules
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from shardwise.checkpoint import reading
-from shardwise.checkpoint.format.manifest import LocalShard, Stored
-from shardwise.checkpoint.state.targets import whole_box
+from shardwise.checkpoint.format import reading
+from shardwise.checkpoint.format.manifest import LocalShard, Stored, whole_box
 from shardwise.layout import runs
 
 # Older releases saved these buffers, which models now compute.

@@ -14,7 +14,6 @@ from shardwise.checkpoint.coordinator import Coordinator
 from shardwise.checkpoint.format import manifest
 from shardwise.checkpoint.format.folder import Draft
 from shardwise.checkpoint.huggingface import deferred, one_writer, weights
-from shardwise.checkpoint.saving import begin_draft
 from shardwise.checkpoint.state import objects
 from shardwise.checkpoint.state.snapshot import check_plain_data
 
@@ -22,13 +21,12 @@ _ONE_FILE = 1 << 62  # bytes
 _MODEL_CARD = "README.md"
 
 
-def export(state: Any, path: Any, coordinator: Coordinator) -> None:
-    model = coordinator.attempt(_checked_model, state)
-    draft = begin_draft(path, coordinator)
-    one_writer.run(functools.partial(_write, model, draft), model, coordinator=coordinator)
+def write(model: nn.Module, draft: Draft, coordinator: Coordinator) -> None:
+    """Every rank calls it, with what `checked_model` gave."""
+    one_writer.run(functools.partial(_write_whole, model, draft), model, coordinator=coordinator)
 
 
-def _checked_model(state: Any) -> nn.Module:
+def checked_model(state: Any) -> nn.Module:
     while isinstance(state, Mapping) and len(state) == 1:
         (state,) = state.values()
     if not isinstance(state, nn.Module):
@@ -40,7 +38,7 @@ def _checked_model(state: Any) -> nn.Module:
     return objects.unwrapped(state)
 
 
-def _write(model: Any, draft: Draft, _: None) -> None:
+def _write_whole(model: Any, draft: Draft, _: None) -> None:
     try:
         if (draft.target / manifest.NAME).exists():
             raise ShardwiseValueError(f"{draft.target} holds a checkpoint, which would hide the export. Use another.")

@@ -11,11 +11,10 @@ from typing import Any
 from torch import nn
 
 from shardwise.checkpoint.errors import CheckpointError, CheckpointNotFoundError
-from shardwise.checkpoint.format.manifest import LocalShard, Manifest, Stored, check_inside, read_json
+from shardwise.checkpoint.format.manifest import LocalShard, Manifest, Stored, check_inside, read_json, whole_box
 from shardwise.checkpoint.format.tensor_file import FileRecord, TensorFile
 from shardwise.checkpoint.format.values import Reference
 from shardwise.checkpoint.state import objects
-from shardwise.checkpoint.state.targets import whole_box
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 

@@ -24,8 +24,8 @@ class Matcher:
     """`casts` lets a floating-point tensor take values of another floating-point dtype."""
 
     def __init__(self, state: Any, stored: Mapping[str, Stored], ranks: int, casts: bool) -> None:
-        self.stored, self._ranks, self._casts = stored, ranks, casts
-        self.parameter_names = objects.parameter_names(state)
+        self._stored, self._ranks, self._casts = stored, ranks, casts
+        self._parameter_names = objects.parameter_names(state)
         self.fills: dict[int, tuple[Tensor, str]] = {}  # by id: the user's tensors, each with the name to read
         self.made: list[tuple[Tensor, str]] = []  # new tensors
         self.ties: list[tuple[Tensor, str, str]] = []  # one tensor here, and two in the checkpoint
@@ -53,22 +53,22 @@ class Matcher:
         saved = saved.value if isinstance(saved, Elsewhere) else saved
         if isinstance(current, Tensor):
             is_placeholder = not fixed and (current.numel() == 0 or not isinstance(saved, Reference))
-            if is_placeholder and not self.fits(current, saved):
-                return self.build(saved, path)
-            self.fill(current, saved, path)
+            if is_placeholder and not self._fits(current, saved):
+                return self._build(saved, path)
+            self._fill(current, saved, path)
         elif isinstance(current, nn.Module):
             self._module(objects.unwrapped(current), saved, path)
         elif isinstance(current, torch.optim.Optimizer):
-            optimizers.match(self, current, saved, path)
+            self._optimizer(current, saved, path)
         elif objects.is_stateful(current):
             self._object(current, saved, path)
         elif next(objects.leaves(current), None) is not None:
             return self._container(current, saved, path, fixed)
         elif fixed and any(isinstance(current, kind) and isinstance(saved, kind) for kind in (dict, list)):
             refill = current.update if isinstance(current, dict) else current.extend
-            self.steps += [current.clear, functools.partial(refill, self.build(saved, path))]
+            self.steps += [current.clear, functools.partial(refill, self._build(saved, path))]
         else:
-            return self.build(saved, path)
+            return self._build(saved, path)
         return current
 
     def _container(self, current: Any, saved: Any, path: Path, fixed: bool) -> Any:
@@ -103,7 +103,7 @@ class Matcher:
             if fixed:
                 self.unexpected.append(label((*path, key)))
             elif not isinstance(item, Elsewhere):
-                items[key] = self.build(item, (*path, key))
+                items[key] = self._build(item, (*path, key))
         return items
 
     def _module(self, module: nn.Module, saved: Any, path: Path) -> None:
@@ -116,6 +116,31 @@ class Matcher:
             own.update({key: items[objects.portable_name(key)] for key in own})
             self.steps.append(lambda: module.load_state_dict(own))
 
+    def _optimizer(self, optimizer: torch.optim.Optimizer, saved: Any, path: Path) -> None:
+        parameters = optimizers.parameters_of(optimizer)
+        numbers = optimizers.saved_numbers(optimizer, [self._parameter_names.get(id(p)) for p in parameters], saved)
+        if isinstance(numbers, str):
+            return self.mismatch(path, numbers)
+        loaded, states = self._build({key: item for key, item in saved.items() if key != "state"}, path), saved["state"]
+        # Entries of no parameter stay as they are.
+        loaded["state"] = self._build({key: states[key] for key in states.keys() - set(numbers)}, path)
+        for index, (parameter, number) in enumerate(zip(parameters, numbers)):
+            if number in states:
+                current = optimizer.state.get(parameter, {})
+                loaded["state"][index] = self._parameter_state(parameter, current, states[number], (*path, index))
+        self.steps.append(functools.partial(optimizers.load, optimizer, loaded))
+
+    def _parameter_state(self, parameter: Tensor, current: dict[Any, Any], saved: Any, path: Path) -> dict[Any, Any]:
+        """Fills the optimizer's tensors where it has ones that fit, and makes the others."""
+        state: dict[Any, Any] = {}
+        for key, item in saved.items():
+            own = current.get(key)
+            if isinstance(own, Tensor) and self._fits(own, item):
+                self._fill(state.setdefault(key, own), item, (*path, key))
+            else:
+                state[key] = self._build(item, (*path, key), functools.partial(optimizers.empty_beside, parameter, key))
+        return state
+
     def _object(self, value: Any, saved: Any, path: Path) -> None:
         if not hasattr(value, "load_state_dict") and not isinstance(value, torch.Generator):
             raise ShardwiseTypeError(f"Cannot load {label(path)!r}: a {type(value).__name__} has no load_state_dict.")
@@ -126,25 +151,25 @@ class Matcher:
         if len(self.mismatched) == before:
             self.steps.append(lambda: objects.load_into(value, loaded))
 
-    def fits(self, tensor: Tensor, saved: Any) -> bool:
+    def _fits(self, tensor: Tensor, saved: Any) -> bool:
         if not isinstance(saved, Reference):
             return False
-        stored = self.stored[saved.name]
+        stored = self._stored[saved.name]
         may_cast = self._casts and stored.dtype.is_floating_point == tensor.dtype.is_floating_point
         is_scaled = stored.dtype.is_floating_point and stored.dtype.itemsize == 1  # quantized: it needs its scales
         return stored.shape == tensor.shape and (stored.dtype == tensor.dtype or (may_cast and not is_scaled))
 
-    def fill(self, tensor: Tensor, saved: Any, path: Path) -> None:
+    def _fill(self, tensor: Tensor, saved: Any, path: Path) -> None:
         check_plain_data(tensor, label(path))
-        if not self.fits(tensor, saved):
+        if not self._fits(tensor, saved):
             self.mismatch(path, f"is {show_type(tensor)}, and was saved as {self._show(saved)}")
         elif (first := self.fills.setdefault(id(tensor), (tensor, saved.name))[1]) != saved.name:
             self.ties.append((tensor, first, saved.name))
 
-    def build(self, saved: Any, path: Path, make: Callable[[Stored], Tensor] | None = None) -> Any:
+    def _build(self, saved: Any, path: Path, make: Callable[[Stored], Tensor] | None = None) -> Any:
         """The saved value, with new tensors. They are plain and on the host, unless `make` makes them."""
         if isinstance(saved, Reference):
-            stored = self.stored[saved.name]
+            stored = self._stored[saved.name]
             if make is None and self._ranks > 1 and stored.is_sharded:
                 self.mismatch(path, _NO_LAYOUT)
                 return None
@@ -153,9 +178,9 @@ class Matcher:
             return tensor
         if isinstance(saved, dict) and not isinstance(saved, collections.Counter):
             mine = {key: item for key, item in saved.items() if not isinstance(item, Elsewhere)}
-            return {key: self.build(item, (*path, key), make) for key, item in mine.items()}
+            return {key: self._build(item, (*path, key), make) for key, item in mine.items()}
         if isinstance(saved, list | tuple | collections.deque):
-            items = [self.build(item, (*path, index), make) for index, item in enumerate(saved)]
+            items = [self._build(item, (*path, index), make) for index, item in enumerate(saved)]
             return (
                 collections.deque(items, saved.maxlen) if isinstance(saved, collections.deque) else type(saved)(items)
             )
@@ -167,7 +192,7 @@ class Matcher:
     def _show(self, saved: Any) -> str:
         if not isinstance(saved, Reference):
             return f"a value of type {type(saved).__name__}"
-        return show_type(self.stored[saved.name])
+        return show_type(self._stored[saved.name])
 
 
 _NO_LAYOUT = (

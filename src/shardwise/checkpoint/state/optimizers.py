@@ -1,15 +1,14 @@
-"""Loading an optimizer. A fresh one has no state to fill, so its state is laid out after its parameters."""
+"""What is special about an optimizer: it numbers its parameters, and a fresh one has no state tensors to fill."""
 
 from __future__ import annotations
 
-import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise.checkpoint.format.manifest import Stored
-from shardwise.checkpoint.format.values import OptimizerState, Path
+from shardwise.checkpoint.format.values import OptimizerState
 from shardwise.checkpoint.state.targets import empty_of
 from shardwise.fsdp.sharding import resting_device
 from shardwise.layout.layout import Layout
@@ -17,40 +16,29 @@ from shardwise.layout.sharding import WHOLE
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import spec_of
 
-if TYPE_CHECKING:
-    from shardwise.checkpoint.state.matching import Matcher
-
 _COUNTERS = ("step", "mu_product", "eta", "mu")  # plain numbers in `torch.optim`, even beside a scalar parameter
 
 
-def match(matcher: Matcher, optimizer: torch.optim.Optimizer, saved: Any, path: Path) -> None:
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    names = [matcher.parameter_names.get(id(parameter)) for parameter in parameters]
-    numbers = _saved_numbers(optimizer, names, saved)
-    if isinstance(numbers, str):
-        return matcher.mismatch(path, numbers)
-    if isinstance(saved, OptimizerState):
-        for index, (parameter, name, number) in enumerate(zip(parameters, names, numbers)):
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """In the order in which its state dict numbers them."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def saved_numbers(optimizer: torch.optim.Optimizer, names: list[str | None], saved: Any) -> list[int] | str:
+    """The number in `saved` of each parameter, whose `names` are given. Or, as text, why the two do not fit."""
+    numbers = _numbers_by_name_or_position(optimizer, names, saved)
+    if isinstance(saved, OptimizerState) and not isinstance(numbers, str):
+        for index, (parameter, name, number) in enumerate(zip(parameters_of(optimizer), names, numbers)):
             if list(parameter.shape) != saved.shapes[number]:
                 shapes = f"{list(parameter.shape)}, and was saved for one of shape {saved.shapes[number]}"
-                return matcher.mismatch(path, f"has a parameter {name or index!r} of shape {shapes}")
-    loaded = matcher.build({key: item for key, item in saved.items() if key != "state"}, path)
-    # Entries of no parameter stay as they are.
-    loaded["state"] = matcher.build({key: saved["state"][key] for key in saved["state"].keys() - set(numbers)}, path)
-    for index, (parameter, number) in enumerate(zip(parameters, numbers)):
-        if number in saved["state"]:
-            current = optimizer.state.get(parameter, {})
-            loaded["state"][index] = _state_of(matcher, parameter, current, saved["state"][number], (*path, index))
-    positions = iter(range(len(parameters)))
-    for group, own in zip(loaded["param_groups"], optimizer.param_groups):
-        group["params"] = [next(positions) for _ in own["params"]]
-        if "param_names" in own:
-            group.pop("param_names", None)
-    matcher.steps.append(functools.partial(_load, optimizer, parameters, loaded))
+                return f"has a parameter {name or index!r} of shape {shapes}"
+    return numbers
 
 
-def _saved_numbers(optimizer: torch.optim.Optimizer, names: list[str | None], saved: Any) -> list[int] | str:
-    """Each parameter's number in `saved`, by name where both sides have names, else by position. Or what is wrong."""
+def _numbers_by_name_or_position(
+    optimizer: torch.optim.Optimizer, names: list[str | None], saved: Any
+) -> list[int] | str:
+    """By name if both sides have a name for every parameter."""
     kind = type(optimizer).__name__
     if not (isinstance(saved, dict) and {"state", "param_groups"} <= saved.keys()):
         return "is an optimizer, and was saved as something else"
@@ -71,24 +59,13 @@ def _saved_numbers(optimizer: torch.optim.Optimizer, names: list[str | None], sa
     return [by_name[name] for name in names]
 
 
-def _state_of(matcher: Matcher, parameter: Tensor, current: dict[Any, Any], saved: Any, path: Path) -> dict[Any, Any]:
-    state: dict[Any, Any] = {}
-    for key, item in saved.items():
-        own = current.get(key)
-        if isinstance(own, Tensor) and matcher.fits(own, item):
-            matcher.fill(state.setdefault(key, own), item, (*path, key))
-        else:
-            state[key] = matcher.build(item, (*path, key), functools.partial(_empty_beside, parameter, key))
-    return state
-
-
 def is_number(shape: tuple[int, ...], parameter: Tensor, key: Any) -> bool:
     """Whether an entry of a parameter's state stays a plain scalar, such as the step count."""
     return not shape and (parameter.ndim > 0 or key in _COUNTERS)
 
 
-def _empty_beside(parameter: Tensor, key: Any, stored: Stored) -> Tensor:
-    """Cut as the parameter is. Other shapes, such as Adafactor's rows, are cut only if they were when saved."""
+def empty_beside(parameter: Tensor, key: Any, stored: Stored) -> Tensor:
+    """Sharded like the parameter. Other shapes, such as Adafactor's rows, are so only if they were when saved."""
     shape, dtype = stored.shape, stored.dtype
     if is_number(shape, parameter, key):
         return torch.empty((), dtype=dtype, device="cpu")
@@ -107,7 +84,14 @@ def _empty_beside(parameter: Tensor, key: Any, stored: Stored) -> Tensor:
     return empty_of(spec.replace(layout=layout, strides=None, dtype=dtype, device=device))
 
 
-def _load(optimizer: torch.optim.Optimizer, parameters: list[Tensor], loaded: dict[str, Any]) -> None:
+def load(optimizer: torch.optim.Optimizer, loaded: dict[str, Any]) -> None:
+    """`loaded` has its state under this optimizer's numbers, and its groups as they were saved."""
+    parameters = parameters_of(optimizer)
+    positions = iter(range(len(parameters)))
+    for group, own in zip(loaded["param_groups"], optimizer.param_groups):
+        group["params"] = [next(positions) for _ in own["params"]]
+        if "param_names" in own:
+            group.pop("param_names", None)
     optimizer.load_state_dict(loaded)
     # That cast the state to each parameter's dtype, which would lose float32 moments of bfloat16 weights.
     for index, parameter in enumerate(parameters):

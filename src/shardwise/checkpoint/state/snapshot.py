@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
 from shardwise.checkpoint.format import values
 from shardwise.checkpoint.format.values import OptimizerState, Path, Reference, label
-from shardwise.checkpoint.state import objects
+from shardwise.checkpoint.state import objects, optimizers
 from shardwise.tensor.dtensor import DTensor
 
 
@@ -45,7 +45,7 @@ class Snapshot:
         return value
 
     def _optimizer(self, optimizer: torch.optim.Optimizer, path: Path) -> OptimizerState:
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        parameters = optimizers.parameters_of(optimizer)
         node, fields = OptimizerState(), optimizer.state_dict()
         node.kind, node.shapes = type(optimizer).__name__, [list(parameter.shape) for parameter in parameters]
         node.names = [self._parameter_names.get(id(parameter)) for parameter in parameters]
@@ -62,7 +62,7 @@ class Snapshot:
         check_plain_data(tensor, name)
         if tensor.is_meta:
             raise ShardwiseValueError(f"Cannot save {name!r}: it is on the meta device, and has no values.")
-        name = name.replace("@", "_")  # which marks one rank's version
+        name = name.replace("@", "_")  # "w@3" is reserved for rank 3's own version of "w"
         while name in self.tensors or name == "__metadata__":
             name += "'"
         self.tensors[name] = tensor

@@ -8,15 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise.checkpoint.format.manifest import whole_box
 from shardwise.comm.redistribute.regions import Region
 from shardwise.fsdp.sharding import resting_device
-from shardwise.layout import runs
 from shardwise.layout.placements import IDENTITIES
 from shardwise.reshard.boxes import Box
-from shardwise.tensor.core import aliasing
 from shardwise.tensor.core.spec import Spec
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import held_by, layout_of, local_of, spec_of, take_over, wrap
+from shardwise.tensor.inner import held_by, layout_of, spec_of, take_over, wrap
 
 
 class Target(NamedTuple):
@@ -24,10 +23,6 @@ class Target(NamedTuple):
     local: Tensor  # where to put them
     is_live: bool  # whether the user can see `local` already
     finish: Callable[[], None]
-
-
-def whole_box(shape: tuple[int, ...]) -> Box:
-    return tuple([runs.span(0, size) for size in shape])
 
 
 def box_of(tensor: Tensor) -> Box | None:
@@ -55,6 +50,7 @@ def with_memory(meta: Tensor, device: torch.device) -> Tensor:
 
 
 def target_of(tensor: Tensor, device: torch.device, is_live: bool = True) -> Target:
+    """If the user holds `tensor`, fill and finish the target inside `with writing(tensor)`."""
     if tensor.is_meta:
         real = with_memory(tensor, device)
         inner = target_of(real, device, is_live=False)
@@ -67,22 +63,15 @@ def target_of(tensor: Tensor, device: torch.device, is_live: bool = True) -> Tar
     if not isinstance(tensor, DTensor):
         return Target(whole_box(tensor.shape), tensor, is_live, lambda: _note_raw_write(tensor))
     layout, coordinate, local = layout_of(tensor), tensor.device_mesh.coordinate, held_by(tensor)
-    # One rank of a pending sum gets the value, and the others zeros.
+    # Of a pending sum, the first rank along the axis gets the value, and the others zeros.
     neutral = [IDENTITIES[op] for axis, op in layout.partial if op in IDENTITIES and coordinate and coordinate[axis]]
 
     def finish_distributed() -> None:
         if neutral:
             local.fill_(neutral[0])
         _note_raw_write(local)
-        aliasing.note_write(tensor)
 
     return Target(None if neutral else box_of(tensor), local, is_live, finish_distributed)
-
-
-def refresh(tensor: Tensor) -> None:
-    """A view that needed communication is written back whole, so the rest of its copy must be current."""
-    if isinstance(tensor, DTensor) and tensor._mirror is not None:
-        local_of(tensor)
 
 
 def _note_raw_write(local: Tensor) -> None:

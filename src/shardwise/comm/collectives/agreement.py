@@ -2,17 +2,22 @@
 
 from collections.abc import Callable
 
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_128_digest as digest_of
 
 from shardwise.comm.collectives.group import Group
 
 Exchange = Callable[[bytes], list[bytes]]  # as `Group.exchange`
 
 
-def distinct(message: bytes, exchange: Exchange, index: int) -> list[tuple[list[int], bytes]]:
-    """Each different message, after the positions of the members that passed it. `index` is this member's."""
+def distinct(
+    message: bytes, exchange: Exchange, index: int, digests: list[bytes] | None = None
+) -> list[tuple[list[int], bytes]]:
+    """Each different message, after the positions of the members that passed it. `index` is this member's.
+
+    `digests` holds each member's `digest_of(message)`, if they have exchanged those already.
+    """
     senders: dict[bytes, list[int]] = {}
-    for position, digest in enumerate(exchange(xxh3_128_digest(message))):
+    for position, digest in enumerate(digests or exchange(digest_of(message))):
         senders.setdefault(bytes(digest), []).append(position)
     parties = list(senders.values())
     if len(parties) == 1:
@@ -23,5 +28,5 @@ def distinct(message: bytes, exchange: Exchange, index: int) -> list[tuple[list[
 
 def dissenters(message: bytes, group: Group) -> list[int]:
     """The ranks whose message differs from that of the group's first."""
-    digests = group.exchange(xxh3_128_digest(message))
+    digests = group.exchange(digest_of(message))
     return [rank for rank, digest in zip(group.ranks, digests) if digest != digests[0]]

@@ -6,7 +6,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+import torch.distributed as dist
 
 from shardwise.base.text import name_ranks
 from shardwise.comm.job import environment
@@ -19,7 +21,46 @@ T = TypeVar("T")
 FIRST_LOOK_SECONDS = 0.2
 _LATER_LOOK_SECONDS = 1.0
 _EXPLANATION_SECONDS = 1.5
+_KEY_LOOK_SECONDS = 0.5
 _RANKS_SEARCHED = 128  # for a deadlock; in a larger job, asking all would swamp the store
+
+
+class _Fate(NamedTuple):
+    """What is known of a rank without asking the store. Of a rank on another host, that is nothing."""
+
+    has_ended: bool
+    status: Status | None
+
+    @staticmethod
+    def of(rank: int, peers: Peers) -> _Fate:
+        return _Fate(peers.has_ended(rank), peers.status_of(rank) if rank in peers.neighbours else None)
+
+    @property
+    def failure(self) -> str | None:
+        return None if self.status is None else self.status.failure
+
+    @property
+    def is_lost(self) -> bool:
+        return self.has_ended or self.failure is not None
+
+
+def await_keys(peers: Peers, store: dist.Store, keys: list[str], purpose: str, timeout: float) -> None:
+    """Returns once every rank r has set `keys[r]`. For a wait that is no collective, and is long when all is well.
+
+    Unlike a `Watchdog` it seeks no deadlock: on 1,024 ranks that wait for one slow disk, each search would make
+    131,072 requests of the store.
+    """
+    start = time.monotonic()
+    while not store.check(keys):
+        waited = time.monotonic() - start
+        time.sleep(min(0.001 + waited / 10, _KEY_LOOK_SECONDS))
+        if waited > _KEY_LOOK_SECONDS:
+            lost = [rank for rank in range(peers.size) if rank != peers.rank and _Fate.of(rank, peers).is_lost]
+            if owing := [rank for rank in lost if not store.check([keys[rank]])]:
+                raise PeerError(f"{name_ranks(owing).capitalize()} ended or failed during {purpose}.")
+        if waited > timeout:
+            late = name_ranks(rank for rank, key in enumerate(keys) if not store.check([key]))
+            raise CollectiveTimeoutError(f"{purpose.capitalize()} waited {waited:.0f} s for {late}.")
 
 
 class Watchdog:
@@ -115,11 +156,10 @@ class Watchdog:
         for rank in suspects:
             if abs(rank - peers.rank) < environment.local_size(peers.size):  # it may turn out to be a neighbour
                 peers.read_cards([rank])
-            has_ended = peers.has_ended(rank)
-            status = peers.status_of(rank) if rank in peers.neighbours else None
-            if status is not None and status.failure is not None:
-                failures.append((rank, status.failure))
-            elif has_ended and (certain or not self._has_arrived(status, self._wait)):
+            fate = _Fate.of(rank, peers)
+            if fate.failure is not None:
+                failures.append((rank, fate.failure))
+            elif fate.has_ended and (certain or not self._has_arrived(fate.status, self._wait)):
                 ended.append(rank)
         if ended:
             return PeerError(

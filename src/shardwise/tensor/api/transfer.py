@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from shardwise.base.errors import ShardwiseError, ShardwiseTypeError, ShardwiseValueError
+from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
 from shardwise.base.memory import HOST
-from shardwise.comm.collectives import agreement
+from shardwise.comm.collectives import agreement, attempts
 from shardwise.comm.collectives.group import Group, group_of
 from shardwise.comm.job import world
 from shardwise.comm.redistribute.moves import Move, between
@@ -22,6 +21,7 @@ from shardwise.tensor.core import aliasing, reading
 from shardwise.tensor.dtensor import DTensor
 
 State = Mapping[str, Tensor]
+Statement = tuple[dict[str, Holding], dict[str, Holding], int]  # a rank's sources, targets and `batch_bytes`
 
 
 def transfer(
@@ -33,7 +33,7 @@ def transfer(
         shardwise.transfer(None, served.state_dict())   # on the server's
 
     Each rank passes what it holds, and the ranks tell each other their layouts. A plain tensor counts as replicated
-    over the ranks that pass it. Values take the target's dtype and device. Each rank receives only its own pieces,
+    over the ranks that pass it. Values take the target's dtype and device. Each rank receives only its own shards,
     and small tensors share messages of up to `batch_bytes`. Not differentiable.
 
     All of `ranks` make the call, by default the whole job. If the two sides do not fit, each of them raises the
@@ -41,14 +41,7 @@ def transfer(
     """
     here = world.join(HOST)
     group = group_of(tuple(range(here.size) if ranks is None else sorted(map(int, ranks))), HOST)
-    try:
-        statement: Any = _holdings(source, "source", here.rank), _holdings(target, "target", here.rank), batch_bytes
-        aliasing.refuse_crossed_writes((target or {}).values(), (target or {}).values(), "transfer")
-        if not isinstance(batch_bytes, int) or batch_bytes < 0:
-            raise ShardwiseValueError(f"batch_bytes must be a number of bytes, and is {batch_bytes!r}.")
-    except ShardwiseError as error:
-        statement = error  # for the others to raise too, who would otherwise wait
-    speakers, statements = _gathered(statement, group)
+    speakers, statements = _gathered(lambda: _statement(source, target, batch_bytes, here.rank), group)
     sources, targets, limits = zip(*statements)
     routes = list(pairs(zip(speakers, sources), zip(speakers, targets)))
 
@@ -67,6 +60,14 @@ def transfer(
                 torch.autograd.graph.increment_version(receiving[name])
             if isinstance(tensor, DTensor):
                 aliasing.note_write(tensor)
+
+
+def _statement(source: State | None, target: State | None, batch_bytes: int, rank: int) -> Statement:
+    sources, targets = _holdings(source, "source", rank), _holdings(target, "target", rank)
+    aliasing.refuse_crossed_writes((target or {}).values(), (target or {}).values(), "transfer")
+    if not isinstance(batch_bytes, int) or batch_bytes < 0:
+        raise ShardwiseValueError(f"batch_bytes must be a number of bytes, and is {batch_bytes!r}.")
+    return sources, targets, batch_bytes
 
 
 def _holdings(state: State | None, side: str, rank: int) -> dict[str, Holding]:
@@ -94,14 +95,14 @@ def _holdings(state: State | None, side: str, rank: int) -> dict[str, Holding]:
     return found
 
 
-def _gathered(statement: Any, group: Group) -> tuple[list[tuple[int, ...]], list[Any]]:
-    """Who makes each of the distinct statements, and those statements."""
-    parties, messages = zip(*agreement.distinct(pickle.dumps(statement), group.exchange, group.index))
-    statements = list(map(pickle.loads, messages))
-    for error in statements:
-        if isinstance(error, ShardwiseError):
-            raise error
-    return [tuple([group.ranks[position] for position in party]) for party in parties], statements
+def _gathered(make: Callable[[], Statement], group: Group) -> tuple[list[tuple[int, ...]], list[Statement]]:
+    """Who makes each of the distinct statements, and those statements. An error in making one is raised on all."""
+    own, digests = attempts.attempt(
+        lambda: pickle.dumps(make()), group.exchange, group.ranks, report=agreement.digest_of, same_error=True
+    )
+    parties, messages = zip(*agreement.distinct(own, group.exchange, group.index, digests))
+    speakers = [tuple([group.ranks[position] for position in party]) for party in parties]
+    return speakers, list(map(pickle.loads, messages))
 
 
 def _locals(state: State | None) -> dict[str, Tensor]:
