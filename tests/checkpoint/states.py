@@ -19,7 +19,7 @@ OPTIMIZERS = {
 
 
 def sharded(model, mesh):
-    """Every parameter cut along each mesh dim that it has a dim for. The sizes leave uneven and empty shards."""
+    """Every parameter sharded along each mesh dim that it has a dim for. The sizes leave uneven and empty shards."""
 
     def partition(name, module, mesh):
         for key, parameter in list(module.named_parameters(recurse=False)):

@@ -30,9 +30,9 @@ def scattered(tensor, mesh, rng):
     for dim, size in enumerate(tensor.shape):
         if axes := tuple(axis for axis in range(mesh.ndim) if dims[axis] == dim):
             owners = [rng.randrange(mesh.grid.size(axes)) for _ in range(size)]
-            pieces = [[(i, i + 1) for i in range(size) if owners[i] == owner] for owner in range(mesh.grid.size(axes))]
+            shards = [[(i, i + 1) for i in range(size) if owners[i] == owner] for owner in range(mesh.grid.size(axes))]
             layout = layout.with_sharding(
-                dim, (shardings.Factor(size, axes, tuple(map(shardings.runs.coalesce, pieces))),)
+                dim, (shardings.Factor(size, axes, tuple(map(shardings.runs.coalesce, shards))),)
             )
     return placing.place(tensor, mesh, layout, None)
 
@@ -51,15 +51,15 @@ def test_every_placement_to_every_other(mesh, tmp_path):
 
 @pytest.mark.parametrize("slab", [8, 40, 1 << 20])
 @on_ranks(2, 2)
-def test_scattered_pieces_in_slabs_and_blocks_of_any_size(mesh, tmp_path, slab):
-    rng, line = random.Random(slab), DeviceMesh("cpu", [3, 0, 2])
+def test_scattered_shards_in_slabs_and_blocks_of_any_size(mesh, tmp_path, slab):
+    rng, axis_mesh = random.Random(slab), DeviceMesh("cpu", [3, 0, 2])
     wholes = [torch.randn([rng.randrange(1, 7) for _ in range(rng.randrange(1, 4))]) for _ in range(30)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reading, "SLAB_BYTES", slab)
         patch.setattr(tensor_file, "BLOCK", 28)
         patch.setattr(assignment, "SPLIT_BYTES", 16)
         reading._route.cache_clear()
-        meshes = [mesh, line, mesh["tp"]]
+        meshes = [mesh, axis_mesh, mesh["tp"]]
         shardwise.save({"x": [scattered(x, rng.choice(meshes), rng) for x in wholes]}, tmp_path)
         state = {"x": [scattered(x * 0, rng.choice(meshes), rng) for x in wholes]}
         plain = {"x": [torch.zeros(x.shape[::-1]).permute(*reversed(range(x.ndim))) for x in wholes]}
@@ -74,10 +74,10 @@ def test_scattered_pieces_in_slabs_and_blocks_of_any_size(mesh, tmp_path, slab):
 
 @on_ranks(2, 2)
 def test_ragged_and_flattened_tensors(mesh, tmp_path):
-    x, line = torch.randn(6, 4), mesh.flatten()
-    ragged = DTensor.from_local(x.split([0, 4, 0, 2])[mesh.rank].clone(), line, [Shard(0)])
+    x, axis_mesh = torch.randn(6, 4), mesh.flatten()
+    ragged = DTensor.from_local(x.split([0, 4, 0, 2])[mesh.rank].clone(), axis_mesh, [Shard(0)])
     shardwise.save({"ragged": ragged, "flat": place(x, mesh, Shard(0), Shard(1)).flatten()}, tmp_path)
-    state = {"ragged": place(x * 0, line, Shard(1)), "flat": place(x * 0, mesh, Shard(1), Shard(0)).flatten()}
+    state = {"ragged": place(x * 0, axis_mesh, Shard(1)), "flat": place(x * 0, mesh, Shard(1), Shard(0)).flatten()}
     shardwise.load(state, tmp_path)
     exact(state, {"ragged": x, "flat": x.flatten()})
 
@@ -98,7 +98,7 @@ def test_replicas_are_written_once_and_spread(mesh, tmp_path):
     large = torch.randn(2100, 1024)
     small = {f"s{i}": place(torch.randn(64, 64), mesh, Replicate(), Shard(0)) for i in range(16)}
     shardwise.save({"large": large, **small}, tmp_path)
-    sizes = [sum(piece.nbytes for piece in load_file(file).values()) for file in data_files(tmp_path)]
+    sizes = [sum(shard.nbytes for shard in load_file(file).values()) for file in data_files(tmp_path)]
     assert sizes == [(large.nbytes + 16 * 64 * 64 * 4) // 4] * 4
 
 
@@ -147,7 +147,7 @@ def test_values_that_differ_by_rank_warn_in_another_job(tmp_path):
 @on_ranks(3)
 def test_ranks_that_disagree_all_raise(mesh, tmp_path):
     x = shardwise.zeros(6, device_mesh=mesh, placements=[Shard(0)])
-    with pytest.raises(shardwise.ShardwiseError, match="pieces of 'x' and left it out"):
+    with pytest.raises(shardwise.ShardwiseError, match="shards of 'x' and left it out"):
         shardwise.save({"x": x} if mesh.rank else {}, tmp_path)
     with pytest.raises(shardwise.ShardwiseError, match="disagree about 'x'"):
         shardwise.save({"x": x if mesh.rank else x.double()}, tmp_path)
@@ -198,13 +198,13 @@ def test_sub_meshes_with_other_values_under_one_key_each_get_their_own_back(mesh
     stage = mesh.rank // 2
     own = mesh["tp"] if sliced else [DeviceMesh("cpu", [0, 1]), DeviceMesh("cpu", [2, 3])][stage]
     x = torch.randn(5, 3)
-    last_row = torch.cat([x[:4], x[4:] + stage])  # the stages' first pieces are equal
+    last_row = torch.cat([x[:4], x[4:] + stage])  # the stages' first shards are equal
     wholes = {"all": x + stage, "last row": last_row, "equal": x}
     shardwise.save({key: place(whole, own, Shard(0)) for key, whole in wholes.items()}, tmp_path)
     state = {key: place(x * 0, own, Shard(1)) for key in wholes}
     shardwise.load(state, tmp_path)
     exact(state, wholes)
-    assert sum(piece.nbytes for file in data_files(tmp_path) for piece in load_file(file).values()) == 5 * x.nbytes
+    assert sum(shard.nbytes for file in data_files(tmp_path) for shard in load_file(file).values()) == 5 * x.nbytes
 
 
 def load_offloaded(folder):

@@ -1,7 +1,7 @@
-"""Which rank writes which piece of which tensor. Every rank works out the same answer.
+"""Which rank writes which shard of which tensor. Every rank works out the same answer.
 
-A tensor's pieces form a grid: each dim is parted, and a cell is one part of each dim. Any rank that holds a cell may
-write it, so the one with the least to write so far does.
+A tensor's shards form a grid: each dim is split into parts, and a cell is one part of each dim. Any rank that holds
+a cell may write it, so the one with the least to write so far does.
 """
 
 from __future__ import annotations
@@ -121,7 +121,7 @@ def assign(descriptions: list[tuple[list[int], Any]], coordinator: Coordinator) 
                 result.renamed[name] = stored_name
             grid = pooled(*[grid for _, grid in sources])
             if not all(grid.holders):
-                raise CheckpointError(f"Some ranks hold pieces of {name!r} and left it out of their state. Add it.")
+                raise CheckpointError(f"Some ranks hold shards of {name!r} and left it out of their state. Add it.")
             shardings, writers, rows = _share_out(grid, parse_dtype(dtype).itemsize, loads)
             stored = StoredGrid(grid.shape, len(grid.holders) > 1, shardings, tuple(writers))
             result.tensors[stored_name] = (dtype, result.grids.setdefault(stored, len(result.grids)))
@@ -142,7 +142,7 @@ def _pool(*grids: _Grid) -> _Grid:
 
 
 def _share_out(grid: _Grid, itemsize: int, loads: list[int]) -> tuple[Shardings, list[int], Any]:
-    """The cuts to store, each cell's writer, and if cells were divided, which rows of its own each writer takes."""
+    """The shardings to store, each cell's writer, and if cells were divided, the local rows that each writes."""
     ways = min(map(len, grid.holders), default=1)
     if ways > 1:
         ways = min(ways, max(grid.sizes) * itemsize * 2 // SPLIT_BYTES)
@@ -169,7 +169,7 @@ def _share_out(grid: _Grid, itemsize: int, loads: list[int]) -> tuple[Shardings,
 def _disagreement(name: str, forks: dict[tuple[Any, ...], list[tuple[list[int], _Grid]]]) -> CheckpointError:
     views = [
         f"{name_ranks(sources[0][0])}: {'DTensor' if digest is None else 'plain or on a sub-mesh'}, "
-        f"{dtype}{list(shape)}, in {' x '.join(str(len(parts)) for parts in shardings) or 1} pieces"
+        f"{dtype}{list(shape)}, in {' x '.join(str(len(parts)) for parts in shardings) or 1} shards"
         for (dtype, digest, shape, shardings), sources in forks.items()
     ]
     return CheckpointError(

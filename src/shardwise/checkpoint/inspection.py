@@ -68,7 +68,7 @@ def inspect(path: str, verify: bool) -> None:
 def _rows(value: Any, path: Path, saved: manifest.Manifest) -> Iterator[tuple[str, str]]:
     if isinstance(value, Reference):
         stored = saved.tensors[value.name]
-        yield label(path), f"{show_type(stored)} in {counted(len(stored.shards), 'piece')}"
+        yield label(path), f"{show_type(stored)} in {counted(len(stored.shards), 'shard')}"
     elif isinstance(value, dict) and value:
         for key, item in value.items():
             yield from _rows(item, (*path, key), saved)

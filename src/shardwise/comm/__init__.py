@@ -1,4 +1,4 @@
-"""Device meshes, transports, and the differentiable execution of plans."""
+"""Device meshes, transports, and the differentiable execution of redistributions."""
 
 from shardwise.base.scope import Role
 

@@ -188,8 +188,10 @@ def _of_move(source: Any, target: Any, mesh: DeviceMesh | None) -> Explanation:
 
     ranks, itemsize = {*move.source.mesh.ranks, *move.target.mesh.ranks}, spec.dtype.itemsize
     meshes = (spec.mesh,) if spec.mesh is mesh else (spec.mesh.root, mesh.root)
-    rows = [_step_row(step, meshes, spec, ranks) for step in move.plan.steps]
-    received, peak = (show_bytes(max(map(of, ranks)) * itemsize) for of in (move.plan.received, move.plan.peak))
+    rows = [_step_row(step, meshes, spec, ranks) for step in move.redistribution.steps]
+    received, peak = (
+        show_bytes(max(map(of, ranks)) * itemsize) for of in (move.redistribution.received, move.redistribution.peak)
+    )
     steps = table([("step", "axis", "most bytes received", "result"), *rows], numbers=(2,))
     total = f"A rank receives at most {received}, and holds at most {peak} besides its source."
     return Explanation(title, [*steps.split("\n"), total])

@@ -1,4 +1,4 @@
-"""A job: some ranks on this host, and the caller's hold on them."""
+"""A job: some ranks on this host, which the caller controls."""
 
 from __future__ import annotations
 

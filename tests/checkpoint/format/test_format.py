@@ -68,7 +68,7 @@ def test_version_1_opens_in_one_process():
 def test_inspect_lists_and_verifies(tmp_path, capsys):
     assert main(["inspect", str(VERSION_1)]) == 0
     listing = " ".join(capsys.readouterr().out.split())
-    for part in ("version 1, saved by 4 ranks", "model.weight float32[1, 3] in 2 pieces", "every checksum matches"):
+    for part in ("version 1, saved by 4 ranks", "model.weight float32[1, 3] in 2 shards", "every checksum matches"):
         assert part in listing
     file = data_files(shutil.copytree(VERSION_1, tmp_path / "copy"))[-1]
     file.write_bytes(file.read_bytes()[:-1] + b"\x55")

@@ -126,7 +126,7 @@ def test_a_base_model_loads_into_one_with_a_head_and_reports_the_head(tmp_path):
 def test_a_conversion_that_is_no_stacking_runs_on_whole_tensors(tmp_path, monkeypatch):
     from shardwise.checkpoint.huggingface import conversions
 
-    monkeypatch.setattr(conversions, "_stacked_pieces", lambda *_: ())
+    monkeypatch.setattr(conversions, "_stacked_shards", lambda *_: ())
     want, model = build("mixtral"), build("mixtral", "meta")
     want.save_pretrained(tmp_path)
     shardwise.load(model, tmp_path)

@@ -121,18 +121,18 @@ def test_reduce_scatter(lengths):
 
 @on_ranks(3, transport=BOTH)
 def test_many_tensors_travel_as_one_collective():
-    cuts = [*LENGTHS, (3, 3, 3), (200_000, 200_000, 200_000), (1, 2, 0)]
+    splits = [*LENGTHS, (3, 3, 3), (200_000, 200_000, 200_000), (1, 2, 0)]
     for group, form in zip(groups(), (torch.clone, strided)):
-        wholes = [sample(seed, (sum(cut), 3), DTYPES[seed + 2]) for seed, cut in enumerate(cuts)]
+        wholes = [sample(seed, (sum(split), 3), DTYPES[seed + 2]) for seed, split in enumerate(splits)]
         targets = [form(torch.zeros_like(whole)) for whole in wholes]
-        terms = [form(whole.float() * (group.index + 1)) for whole in (sample(0, (sum(cut), 3)) for cut in cuts)]
+        terms = [form(whole.float() * (group.index + 1)) for whole in (sample(0, (sum(split), 3)) for split in splits)]
         with trace() as record:
-            mine = [form(whole).split(cut)[group.index] for whole, cut in zip(wholes, cuts)]
-            group.all_gather_many(mine, [target.split(cut) for target, cut in zip(targets, cuts)])
-            sums = group.reduce_scatter_many([term.split(cut) for term, cut in zip(terms, cuts)])
+            mine = [form(whole).split(split)[group.index] for whole, split in zip(wholes, splits)]
+            group.all_gather_many(mine, [target.split(split) for target, split in zip(targets, splits)])
+            sums = group.reduce_scatter_many([term.split(split) for term, split in zip(terms, splits)])
         assert all(map(torch.equal, targets, wholes))
-        for total, cut in zip(sums, cuts, strict=True):
-            assert torch.equal(total, 6 * sample(0, (sum(cut), 3)).split(cut)[group.index])
+        for total, split in zip(sums, splits, strict=True):
+            assert torch.equal(total, 6 * sample(0, (sum(split), 3)).split(split)[group.index])
         lacking = sum(whole.nbytes - own.nbytes for whole, own in zip(wholes, mine))
         expected = [("all_gather", lacking), ("reduce_scatter", 2 * sum(total.nbytes for total in sums))]
         assert [(item.kind, item.bytes_received) for item in record.collectives] == expected

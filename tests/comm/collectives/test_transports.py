@@ -160,8 +160,8 @@ def check_collectives(group):
         assert torch.equal(gathered, values)
         result = group.reduce_scatter(values.view(6, 1).split(sizes))
         assert torch.equal(result, 3 * values.view(6, 1).split(sizes)[me]) and result._base is None
-        pieces, both = [values.split(sizes), values.double().split(2)], [torch.zeros(6), torch.zeros(6).double()]
-        group.all_gather_many([each[me] for each in pieces], [both[0].split(sizes), both[1].split(2)])
+        shards, both = [values.split(sizes), values.double().split(2)], [torch.zeros(6), torch.zeros(6).double()]
+        group.all_gather_many([each[me] for each in shards], [both[0].split(sizes), both[1].split(2)])
         assert both[0].tolist() == both[1].tolist() == values.tolist()
         sums = group.reduce_scatter_many([values.split(sizes), values.split(2)])
         assert all(map(torch.equal, sums, [3 * values.split(sizes)[me], 3 * values.split(2)[me]]))
@@ -180,7 +180,7 @@ def test_the_transports_of_other_devices_with_cpu_tensors_standing_in(kind):
     if kind == "staged":
         group._data = StagedTransport(host())
     else:
-        group._data = AcceleratorTransport(here, "stand-in", ranks, process_group(ranks, HOST), HOST, host)
+        group._data = AcceleratorTransport(here, "fake accelerator", ranks, process_group(ranks, HOST), HOST, host)
     check_collectives(group)
     with checked():
         check_collectives(group)

@@ -55,7 +55,7 @@ def test_any_layout_becomes_any_other_and_the_gradient_returns(mesh):
         check_stands_for(mesh, local.grad, source.dual(), reduced(gradient, target.dual()))
         assert np.array_equal(local.detach().numpy(), local_of(terms, source, mesh.rank))
         received = sum(collective.bytes_received for collective in traced.collectives)
-        assert received == pytest.approx(8 * move.plan.received(mesh.rank), abs=2)
+        assert received == pytest.approx(8 * move.redistribution.received(mesh.rank), abs=2)
         assert source.partial or target.partial or received == 8 * lacked(source, target, mesh.rank)
         shares = result.numel() and result.untyped_storage().data_ptr() == local.untyped_storage().data_ptr()
         assert move.aliases or not shares
@@ -78,12 +78,12 @@ def test_second_derivatives(mesh):
 
 
 @on_ranks(3)
-def test_the_mark_is_free_and_sums_the_gradient(mesh):
+def test_the_move_to_reduced_is_free_and_sums_the_gradient(mesh):
     replicated = Layout.replicated(mesh.grid, (2,))
-    mark, x = between(replicated, replicated._replace(reduced=(0,)), mesh.rank, CPU, CPU), torch.ones(2)
+    move, x = between(replicated, replicated._replace(reduced=(0,)), mesh.rank, CPU, CPU), torch.ones(2)
     assert between(replicated, replicated, mesh.rank, CPU, CPU) is None
-    assert mark(x) is x and not mark.communicates and mark.aliases
-    reduced = mark(x.requires_grad_())
+    assert move(x) is x and not move.communicates and move.aliases
+    reduced = move(x.requires_grad_())
     assert reduced.data_ptr() == x.data_ptr() and not reduced._is_view()
     (reduced * mesh.rank).sum().backward()
     assert x.grad.tolist() == [3, 3]
@@ -100,8 +100,8 @@ def test_a_sum_opens_with_the_value_on_coordinate_0(mesh):
 
 @on_ranks(3, transport=("shm", "gloo"))
 def test_every_dtype_moves_through_scattered_runs(mesh):
-    pieces = (((0, 1), (3, 4)), ((1, 2), (4, 6)), ((2, 3),))
-    scattered = Layout(mesh.grid, (6, 4), ((shardings.Factor(6, (0,), pieces),), shardings.WHOLE))
+    shards = (((0, 1), (3, 4)), ((1, 2), (4, 6)), ((2, 3),))
+    scattered = Layout(mesh.grid, (6, 4), ((shardings.Factor(6, (0,), shards),), shardings.WHOLE))
     stops = [*layouts(mesh, (6, 4), Replicate(), Shard(1)), scattered, *layouts(mesh, (6, 4), Replicate())]
     stops += [scattered, stops[1], stops[0]]
     for dtype in (torch.bool, torch.uint16, torch.int8, torch.bfloat16, torch.float8_e4m3fn, torch.complex128):
@@ -131,5 +131,5 @@ def test_extra_memory_stays_within_the_source_and_target_shards(mesh):
             events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
             changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
             peak = np.cumsum([0, *changes]).max() / 4
-            assert move.plan.peak(mesh.rank) <= peak, "the profiler missed the result"
+            assert move.redistribution.peak(mesh.rank) <= peak, "the profiler missed the result"
             assert peak <= local.numel() + math.prod(target.local_shape(mesh.coordinate)), (source, target)

@@ -29,7 +29,7 @@ SIZE_LIMIT = 256 << 20
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RuntimeError, ArithmeticError)
 
 
-class LocalShard(NamedTuple):
+class StoredShard(NamedTuple):
     """The elements `box` of a tensor, in row-major order in a file."""
 
     file: FileRecord
@@ -40,9 +40,9 @@ class LocalShard(NamedTuple):
 class Stored(NamedTuple):
     dtype: torch.dtype
     shape: Shape
-    shards: tuple[LocalShard, ...]
+    shards: tuple[StoredShard, ...]
     is_sharded: bool = False  # whether no rank held it whole
-    compute: Callable[[], torch.Tensor] | None = None  # for one that is a function of stored tensors, without pieces
+    compute: Callable[[], torch.Tensor] | None = None  # in place of shards, if it is converted from other tensors
 
 
 @dataclass
@@ -124,7 +124,7 @@ def read(folder: Path, rank: int = 0, size: int | None = None) -> Manifest:
 def _parse(fields: dict[str, Any], path: Path, rank: int, size: int | None) -> Manifest:
     files = [FileRecord(check_inside(f["name"], path), f["size"], str(f["header_checksum"])) for f in fields["files"]]
     room = sum(record.size or 0 for record in files)
-    grids: dict[int, tuple[Shape, tuple[LocalShard, ...]]] = {}
+    grids: dict[int, tuple[Shape, tuple[StoredShard, ...]]] = {}
     tensors = {}
     for name, (dtype, index) in fields["tensors"].items():
         if index not in grids:
@@ -141,17 +141,17 @@ def _parse(fields: dict[str, Any], path: Path, rank: int, size: int | None) -> M
     return Manifest(fields["version"], fields["ranks"], files, tensors, state, random, decoder.forks)
 
 
-def _parse_grid(grid: Any, files: list[FileRecord], name: str) -> tuple[Shape, tuple[LocalShard, ...]]:
+def _parse_grid(grid: Any, files: list[FileRecord], name: str) -> tuple[Shape, tuple[StoredShard, ...]]:
     shape = tuple(grid["shape"])
     if not all(type(n) is int and n >= 0 for n in shape) or math.prod(filter(None, shape)) >= 1 << 60:
         raise ValueError(f"{name!r} claims the impossible shape {shape}")
     shardings = [[tuple((a, b) for a, b in part) for part in parts] for parts in grid["cuts"]]
     if len(shardings) != len(shape) or not all(map(_is_partition, shardings, shape)):
-        raise ValueError(f"the pieces of {name!r} do not make up its shape {shape}")
+        raise ValueError(f"the shards of {name!r} do not make up its shape {shape}")
     owners = grid["files"]
     if len(owners) != math.prod(map(len, shardings)) or len(set(owners) & set(range(len(files)))) != len(owners):
-        raise ValueError(f"the pieces of {name!r} do not each lie in a file of their own")
-    shards = tuple(LocalShard(files[index], box) for index, box in zip(owners, itertools.product(*shardings)))
+        raise ValueError(f"the shards of {name!r} do not each lie in a file of their own")
+    shards = tuple(StoredShard(files[index], box) for index, box in zip(owners, itertools.product(*shardings)))
     return shape, tuple(shard for shard in shards if numel(shard.box))
 
 

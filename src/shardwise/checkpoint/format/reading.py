@@ -1,4 +1,4 @@
-"""Filling local tensors from stored pieces that are cut in any other way."""
+"""Filling local tensors from stored shards, however differently the two are sharded."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ FILES_KEPT_OPEN = 256  # well below the usual limit of 1,024 descriptors
 
 
 class _Slab(NamedTuple):
-    """Consecutive rows of a piece, as elements `start:stop` of it, and the target's rows that they go to."""
+    """Consecutive rows of a shard, as elements `start:stop` of it, and the target's rows that they go to."""
 
     start: int
     stop: int
@@ -36,7 +36,7 @@ class _Slab(NamedTuple):
 
 
 class _Route:
-    """The elements that a piece and a target share. Rows are along the first dim where one fits in a slab."""
+    """The elements that a shard and a target share. Rows are along the first dim where one fits in a slab."""
 
     def __init__(self, shard: Box, target: Box, part: Box, itemsize: int) -> None:
         shard, target, part = (box or (((0, 1),),) for box in (shard, target, part))  # a scalar is one row
@@ -121,7 +121,7 @@ class Reader:
                 file.keep_open(until)
             for read in reads:
                 if read.key not in file.entries or file.entries[read.key].size != read.route.shard_size:
-                    raise CheckpointError(f"{file.path} lacks the piece of {read.key!r} that the manifest lists.")
+                    raise CheckpointError(f"{file.path} lacks the shard of {read.key!r} that the manifest lists.")
             reads.sort(key=lambda read: file.entries[read.key].start)
             with file:
                 for read in reads:

@@ -15,7 +15,7 @@ from transformers import core_model_loading as rules
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from shardwise.checkpoint.format import reading
-from shardwise.checkpoint.format.manifest import LocalShard, Stored, whole_box
+from shardwise.checkpoint.format.manifest import Stored, StoredShard, whole_box
 from shardwise.layout import runs
 
 # Older releases saved these buffers, which models now compute.
@@ -70,8 +70,8 @@ def _whole(key: str, stored: Stored, folder: Path, device: str) -> Tensor:
     return reading.read(folder, key, stored, whole_box(stored.shape))
 
 
-def _stacked_shards(converter: Any, sources: Sources) -> tuple[LocalShard, ...]:
-    """Experts that are stacked, and perhaps joined along a dim, are pieces of the result: no rank reads them all."""
+def _stacked_shards(converter: Any, sources: Sources) -> tuple[StoredShard, ...]:
+    """Experts that are stacked, and perhaps joined along a dim, are shards of the result: no rank reads them all."""
     first, *rest = converter.operations
     joins = [type(operation) for operation in rest] == [rules.Concatenate] and rest[0].dim > 0
     stacks = type(first) is rules.MergeModulelist and first.dim == 0

@@ -32,8 +32,8 @@ def run(
 ) -> Any:
     """Runs `job` on the first rank that `may_write`. There the model, and `state`, show whole plain tensors.
 
-    Every rank of `team` calls this, by default those of the tensors' meshes. It returns when the job is done, and
-    raises on all if that failed.
+    Every rank of `coordinator` calls this, by default those of the tensors' meshes. It returns when the job is
+    done, and raises on all if that failed.
     """
     tables = [table for part in model.modules() for table in _tables_of(part)]
     state = None if state is None else dict(sorted(state.items()))  # the ranks' dicts may differ in order
@@ -45,7 +45,7 @@ def run(
         return None
 
     def fetch(number: int | None) -> Any:
-        """The writer names a tensor, and gets it. None ends the others' service."""
+        """The writer names a tensor, and gets it. None ends the other ranks' loop."""
         number = coordinator.exchange(number)[writer]
         return None if number is None else on_rank(tensors[number], coordinator.ranks[writer])
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from shardwise.checkpoint.errors import CheckpointError, CheckpointNotFoundError
-from shardwise.checkpoint.format.manifest import LocalShard, Manifest, Stored, check_inside, read_json, whole_box
+from shardwise.checkpoint.format.manifest import Manifest, Stored, StoredShard, check_inside, read_json, whole_box
 from shardwise.checkpoint.format.tensor_file import FileRecord, TensorFile
 from shardwise.checkpoint.format.values import Reference
 from shardwise.checkpoint.state import objects
@@ -70,7 +70,7 @@ def read(source: Path) -> Manifest:
             if listed is None or listed.get(key, record.name) == record.name:
                 if entry.dtype is None:
                     raise CheckpointError(f"{file.path} holds {key!r} in a dtype that Shardwise cannot read.")
-                tensors[key] = Stored(entry.dtype, entry.shape, (LocalShard(record, whole_box(entry.shape), key),))
+                tensors[key] = Stored(entry.dtype, entry.shape, (StoredShard(record, whole_box(entry.shape), key),))
     for key in (listed or {}).keys() - tensors.keys():
         raise CheckpointError(f"{source} lists {key!r} in {(listed or {})[key]}, which does not hold it.")
     return Manifest(0, 1, records, tensors, {key: Reference(key) for key in tensors}, {}, [])

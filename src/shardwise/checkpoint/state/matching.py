@@ -48,7 +48,7 @@ class Matcher:
         self.missing += [key for tensor, key in self._unfilled if id(tensor) not in self.fills]  # else it is tied
 
     def _value(self, current: Any, saved: Any, path: Path, fixed: bool = True) -> Any:
-        """What is to stand in the place of `current`. Unless `fixed`, the saved tree decides which keys there are."""
+        """The value that replaces `current`. Unless `fixed`, the saved tree decides which keys there are."""
         values.check_depth(path)
         saved = saved.value if isinstance(saved, Elsewhere) else saved
         if isinstance(current, Tensor):

@@ -116,7 +116,7 @@ class Worker:
         self.reset()
 
     def reset(self) -> None:
-        self.busy = False  # may be stale, but only towards True
+        self.busy = False  # may still be True after the work is done, but is never False during it
         self._jobs: queue.Queue[_OnWorker[Any]] = queue.Queue()
         self._thread: threading.Thread | None = None
 
@@ -147,7 +147,7 @@ worker = Worker()
 
 @atexit.register  # after the world's handler, so it runs before that
 def _finish_at_exit() -> None:
-    """Other ranks may need this one's part in work that it never waited for. After a crash they are better told."""
+    """Other ranks may need this one's part in work that it never waited for. After a crash, it leaves at once."""
     if worker.busy and not hasattr(sys, "last_value"):
         worker.drain()
 

@@ -107,7 +107,7 @@ class Group:
             self._run(transport, signature, transport.all_gather, mine, self._sorted(outs))
 
     def reduce_scatter(self, shards: Sequence[Tensor], op: str = "sum", *, tag: int = 0) -> Tensor:
-        """The reduction of the members' `pieces[index]`, as a new contiguous tensor."""
+        """The reduction of the members' `shards[index]`, as a new contiguous tensor."""
         if len(shards) != self.size:
             raise self._misfit("reduce_scatter", shards, [])
         mine = shards[self.index]
@@ -142,7 +142,7 @@ class Group:
             )
 
     def reduce_scatter_many(self, shards: Sequence[Sequence[Tensor]], *, tag: int = 0) -> list[Tensor]:
-        """The sum `reduce_scatter(pieces[k])` for each k, as one collective of one dtype. Results may be views."""
+        """The sum `reduce_scatter(shards[k])` for each k, as one collective of one dtype. Results may be views."""
         for members in shards:
             if len(members) != self.size or members[self.index].dtype != shards[0][0].dtype:
                 raise self._misfit("reduce_scatter", [*members, shards[0][0]], [])
@@ -224,7 +224,7 @@ class Group:
             raise self._refusal()
         try:
             if self._untimed is not None or _is_profiling():
-                return self._run_watched(transport, signature, method, arguments)
+                return self._run_timed(transport, signature, method, arguments)
             transport.begin(signature, caller.modes.checked)
             return method(*arguments)
         except BaseException as error:
@@ -233,7 +233,7 @@ class Group:
         finally:
             transport.lock.release()
 
-    def _run_watched(self, transport: Transport, signature: Signature, method: Callable[..., T], arguments: Any) -> T:
+    def _run_timed(self, transport: Transport, signature: Signature, method: Callable[..., T], arguments: Any) -> T:
         collective, self._untimed, start = self._untimed, None, time.perf_counter()
         with torch_private.profiler_range(f"shardwise::{signature[0]}"):
             transport.begin(signature, caller.modes.checked)

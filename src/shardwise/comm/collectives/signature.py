@@ -17,7 +17,7 @@ BALANCE_MODULUS = 2**61 - 1
 
 
 class Bundle(tuple[tuple[torch.dtype, tuple[int, ...]], ...]):
-    """Of each tensor in a collective on many: its dtype, and each member's piece in bytes."""
+    """Of each tensor in a collective on many: its dtype, and each member's shard in bytes."""
 
     def __str__(self) -> str:
         return f"{len(self)} tensors, whose sizes and dtypes hash to {_hash(self) % 16**6:06x}"
@@ -26,7 +26,7 @@ class Bundle(tuple[tuple[torch.dtype, tuple[int, ...]], ...]):
 class Call(NamedTuple):
     kind: str
     dtype: torch.dtype | None
-    # A shape, or each member's piece in bytes. Without a dtype: None, or an all-to-all's (index, sends, receives),
+    # A shape, or each member's shard in bytes. Without a dtype: None, or an all-to-all's (index, sends, receives),
     # the last two holding a (dtype, bytes) per member.
     size: Any
     detail: str | Bundle | None  # the reduction, the source, or the tensors

@@ -20,7 +20,7 @@ _LIBRARIES = (
 
 
 class Caller(threading.local):
-    """The thread's own state, except on the background worker, which stands in for the code that gave it work."""
+    """The thread's own state, except on the background worker, which takes that of the thread that gave it work."""
 
     def __init__(self) -> None:
         thread = threading.current_thread()

@@ -116,10 +116,10 @@ def open_store(rank: int, size: int, seconds: float) -> dist.Store:
 
 def this_attempt(store: dist.Store, rank: int, size: int) -> dist.Store:
     """A part of the store that holds no stale keys: torchrun keeps one store when it restarts the ranks."""
-    # The agents of several hosts may count restarts differently, so there the ranks' own count has to do.
+    # The agents of several hosts may count restarts differently, so there only each rank's count of its joins is used.
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if is_one_host(size) else "0"
-    visits = store.add(f"shardwise/{restarts}/visits of {rank}", 1)
-    return dist.PrefixStore(f"shardwise/{restarts}/{visits}", store)
+    joins = store.add(f"shardwise/{restarts}/joins of {rank}", 1)
+    return dist.PrefixStore(f"shardwise/{restarts}/{joins}", store)
 
 
 def _is_loopback(host: str) -> bool:

@@ -36,7 +36,7 @@ class PeerSocket:
         self._listener.bind(f"\0{self.address}")
         self._listener.listen(socket.SOMAXCONN)
         self._listener.settimeout(None)
-        threading.Thread(target=self._serve, name="shardwise-beacon", daemon=True).start()
+        threading.Thread(target=self._serve, name="shardwise-peer-socket", daemon=True).start()
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -67,7 +67,7 @@ class PeerSocket:
 
 
 def is_listening(address: str) -> bool:
-    """Whether the beacon is alive, on this host, and this user's."""
+    """Whether the socket is alive, on this host, and this user's."""
     try:
         _connect(address).close()
     except (ConnectionRefusedError, PermissionError):
@@ -78,7 +78,7 @@ def is_listening(address: str) -> bool:
 
 
 def tell(address: str, message: Any, descriptors: Sequence[int] = ()) -> None:
-    """Leaves a message, without waiting for it to be read. Does nothing if the beacon is gone."""
+    """Leaves a message, without waiting for it to be read. Does nothing if the socket is gone."""
     with contextlib.suppress(OSError), _connect(address) as connection:
         socket.send_fds(connection, [json.dumps(message).encode()], descriptors)
 

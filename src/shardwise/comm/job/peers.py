@@ -1,6 +1,6 @@
 """What this rank knows of the others, and what it tells them.
 
-Ranks of one host speak through their beacons, which need no third party. Others speak through the job's store.
+Ranks of one host speak through their peer sockets, which need no third party. Others speak through the job's store.
 """
 
 from __future__ import annotations
@@ -26,9 +26,9 @@ _STORE_SECONDS = 1.0
 
 
 class Card(NamedTuple):
-    """How a rank introduces itself."""
+    """What a rank publishes about itself in the store, when it joins the job."""
 
-    beacon: str | None
+    address: str | None  # of its peer socket
     host: str  # only a hint: it tells a dead rank from a distant one. Shared memory needs a real connection.
     shares_memory: bool
     cores: int  # as a bit mask
@@ -84,11 +84,11 @@ class Peers:
         self._delivery = threading.Condition()
         self._store_call: Future[Any] | None = None
         self._store_seconds = _STORE_SECONDS
-        self._beacon = None
+        self._socket = None
         if store is not None and peer_socket.AVAILABLE:
             with contextlib.suppress(OSError):
-                self._beacon = peer_socket.PeerSocket(self._answer)
-        address = self._beacon.address if self._beacon else None
+                self._socket = peer_socket.PeerSocket(self._answer)
+        address = self._socket.address if self._socket else None
         self.cards[rank] = card = Card(address, _host(), environment.allows_shared_memory(), _cores())
         self.use_store(lambda store: store.set(f"card/{rank}", json.dumps(card)))
 
@@ -117,13 +117,13 @@ class Peers:
         found = self.use_store(lambda store: store.multi_get(keys) if store.check(keys) else None) if keys else []
         for rank, data in zip(wanted, found or ()):
             self.cards[rank] = card = Card(*json.loads(data))
-            if card.beacon and self._beacon and card.host == self.cards[self.rank].host:
+            if card.address and self._socket and card.host == self.cards[self.rank].host:
                 self.neighbours.add(rank)
         return found is not None
 
     def can_reach(self, rank: int) -> bool:
-        address = self.cards[rank].beacon
-        return self._beacon is not None and address is not None and peer_socket.is_listening(address)
+        address = self.cards[rank].address
+        return self._socket is not None and address is not None and peer_socket.is_listening(address)
 
     def has_ended(self, rank: int) -> bool:
         """Whether `rank` is known to have ended. Of a rank on another host, that is never known."""
@@ -145,7 +145,7 @@ class Peers:
     def status_of(self, rank: int) -> Status | None:
         """A neighbour's present status or last words; another rank's as it last published it."""
         if rank in self.neighbours:
-            fields = peer_socket.ask(self.cards[rank].beacon or "", ["status"])
+            fields = peer_socket.ask(self.cards[rank].address or "", ["status"])
             return Status.parse(fields) if fields else self._last_words.get(rank)
         data = self._read(f"status/{rank}")
         return Status.parse(json.loads(data)) if data else None
@@ -168,12 +168,13 @@ class Peers:
                 self.use_store(lambda store: store.compare_set("failure", "", json.dumps([self.rank, self.failure])))
 
     def leave_last_words(self) -> None:
+        """Sends the neighbours this rank's status, since they cannot ask for it once the process has ended."""
         for rank in list(self.neighbours):
-            peer_socket.tell(self.cards[rank].beacon or "", ["last words", self.rank, self.status()])
+            peer_socket.tell(self.cards[rank].address or "", ["last words", self.rank, self.status()])
 
     def send_segment(self, rank: int, channel: str, descriptor: int | None) -> None:
         peer_socket.tell(
-            self.cards[rank].beacon or "", ["segment", channel], [] if descriptor is None else [descriptor]
+            self.cards[rank].address or "", ["segment", channel], [] if descriptor is None else [descriptor]
         )
 
     def has_segment(self, channel: str, seconds: float) -> bool:
@@ -184,14 +185,14 @@ class Peers:
         return self._segments.pop(channel)
 
     def close(self) -> None:
-        if self._beacon is not None:
-            self._beacon.close()
+        if self._socket is not None:
+            self._socket.close()
 
     def disown(self) -> None:
-        """In a fork, which is not the rank: gives up the rank's voice."""
-        if self._beacon is not None:
-            self._beacon.drop()
-        self._beacon, self.store, self.neighbours = None, None, set()
+        """In a fork, such as a DataLoader worker: stops answering for the rank, and makes collectives raise."""
+        if self._socket is not None:
+            self._socket.drop()
+        self._socket, self.store, self.neighbours = None, None, set()
         self.failure = (
             f"This process is a fork of rank {self.rank}, such as a DataLoader worker. Only the rank itself can "
             "communicate, so give the fork plain tensors."

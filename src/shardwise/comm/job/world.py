@@ -37,7 +37,7 @@ class World:
     def timeout(self) -> float:
         return environment.timeout(self._default_timeout)
 
-    def watch(self, channel: str, ranks: Sequence[int], description: str) -> Watchdog:
+    def watchdog(self, channel: str, ranks: Sequence[int], description: str) -> Watchdog:
         return Watchdog(self.peers, channel, ranks, description, self.timeout)
 
     def fail(self, error: BaseException) -> None:
@@ -132,14 +132,14 @@ def _create(device: torch.device) -> World:
         timeout=environment.as_duration(seconds),
     )
     peers.calls["start"] = 0
-    watch = Watchdog(peers, "start", range(size), f"the start of the job, at {user_line()}", seconds)
+    watchdog = Watchdog(peers, "start", range(size), f"the start of the job, at {user_line()}", seconds)
     try:
-        watch.poll(lambda: peers.read_cards(range(size)))
+        watchdog.poll(lambda: peers.read_cards(range(size)))
         # Clones of one virtual machine look like one host, but cannot reach each other.
         if not environment.is_one_host(size):
             peers.neighbours = set(filter(peers.can_reach, peers.neighbours))
         with environment.gloo_interface(size):
-            watch.call(initialize)
+            watchdog.call(initialize)
     except BaseException as error:
         world.fail(error)
         peers.close()

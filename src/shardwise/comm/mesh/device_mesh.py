@@ -64,7 +64,7 @@ def init_device_mesh(
 
 
 class MeshKey:
-    """A mesh as a cache key. The mesh itself is none, since equal meshes may be slices of different roots."""
+    """A mesh as a cache key. The mesh itself will not do: equal meshes may be slices of different roots."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self.mesh = mesh
@@ -137,9 +137,9 @@ class DeviceMesh:
         if mesh is None and len(groups) != 1:
             raise ShardwiseValueError(f"from_group got {len(groups)} process groups, so it needs `mesh` too.")
         result = DeviceMesh(device_type, members[0] if mesh is None else mesh, mesh_dim_names=mesh_dim_names)
-        lines = [result.group((axis,)).ranks for axis in range(result.ndim)]
-        if [sorted(line) for line in lines] != [sorted(ranks) for ranks in members]:
-            raise ShardwiseValueError(f"The dims of {result} hold ranks {lines}, but the groups hold {members}.")
+        along = [result.group((axis,)).ranks for axis in range(result.ndim)]
+        if list(map(sorted, along)) != list(map(sorted, members)):
+            raise ShardwiseValueError(f"The dims of {result} hold ranks {along}, but the groups hold {members}.")
         result._given_groups.update(zip(result.root_axes, groups))
         return result
 
@@ -172,9 +172,9 @@ class DeviceMesh:
     def get_group(self, mesh_dim: int | str | None = None) -> dist.ProcessGroup:
         """The torch.distributed group of the ranks that differ from this one only along `mesh_dim`."""
         if isinstance(mesh_dim, str) and mesh_dim in self.root._flattened:
-            line = self[mesh_dim]
-            if line is not self:
-                return line.get_group()
+            axis_mesh = self[mesh_dim]
+            if axis_mesh is not self:
+                return axis_mesh.get_group()
         axis = self.axis(mesh_dim)
         given = self.root._given_groups.get(self.root_axes[axis])
         return process_group(self.group((axis,)).ranks, self.device) if given is None else given
@@ -284,7 +284,7 @@ class DeviceMesh:
         return translated(self.root.grid, self.root_axes, root.grid)
 
     def _derive(self, root_axes: tuple[Axes, ...], names: Names) -> DeviceMesh:
-        """Of a root: the mesh through this rank whose axes span `root_axes`. Outside, through the first rank."""
+        """Of a root: the slice that holds this rank, or else the first rank, and whose axes span `root_axes`."""
         if (root_axes, names) == (self.root_axes, self.mesh_dim_names):
             return self
         ranks = self.grid.peers(self.coordinate or (0,) * self.ndim, tuple(axis for span in root_axes for axis in span))

@@ -1,6 +1,6 @@
-"""Turns a plan into functions of one rank's local tensor. All that can be worked out ahead of a call is.
+"""Turns a redistribution's steps into functions of one rank's local tensor, worked out once and not at each call.
 
-Groups are looked up at each call, since a plan may outlive the process group.
+Groups are looked up at each call, since these functions may outlive the process group.
 """
 
 from __future__ import annotations

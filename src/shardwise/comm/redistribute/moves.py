@@ -34,19 +34,20 @@ class Move:
         self._actions: list[Action] | None = None
 
     @functools.cached_property
-    def plan(self) -> Plan:
+    def redistribution(self) -> Plan:
+        """The steps, which are the same on every rank."""
         return plan(self.source, self.target, self.source_device.type != self.target_device.type)
 
     @functools.cached_property
     def communicates(self) -> bool:
         """Whether any rank communicates."""
-        return self.plan.communicates
+        return self.redistribution.communicates
 
     @functools.cached_property
     def aliases(self) -> bool:
         """Whether, on some rank, the result may share memory with the input."""
         same_device = self.source_device.type == self.target_device.type
-        return same_device and all(step.kind == "slice" for step in self.plan.steps)
+        return same_device and all(step.kind == "slice" for step in self.redistribution.steps)
 
     @functools.cached_property
     def transpose(self) -> Move:
@@ -81,8 +82,9 @@ class Move:
 
     def run(self, local: Tensor) -> Tensor:
         """The move itself, unseen by autograd."""
-        if type(local) is not Tensor and graph_ops.is_being_traced(local) and self.plan.steps:
-            kind, shape = "+".join(step.kind for step in self.plan.steps), local_shape(self.target, self.rank)
+        if type(local) is not Tensor and graph_ops.is_being_traced(local) and self.redistribution.steps:
+            kind = "+".join(step.kind for step in self.redistribution.steps)
+            shape = local_shape(self.target, self.rank)
             key = self.source, self.target, self.source_device, self.target_device
             return graph_ops.record(kind, key, self.run, local, shape, self.target_device)
         for action in self.prepare() if self._actions is None else self._actions:
@@ -90,11 +92,12 @@ class Move:
         return local
 
     def prepare(self) -> list[Action]:
-        """Works out this rank's part. The first `run` does so unasked."""
+        """Works out this rank's part. The first `run` calls it, if nothing has before."""
         if self._actions is None:
-            found = actions(self.plan.steps, self.rank, self.source_device, self.target_device)
-            if found and self.plan.source.shape != self.source.shape:
-                before, after = local_shape(self.plan.source, self.rank), local_shape(self.target, self.rank)
+            steps, source = self.redistribution.steps, self.redistribution.source
+            found = actions(steps, self.rank, self.source_device, self.target_device)
+            if found and source.shape != self.source.shape:
+                before, after = local_shape(source, self.rank), local_shape(self.target, self.rank)
                 found = [lambda local: local.view(before), *found, lambda local: local.reshape(after)]
             self._actions = found
         return self._actions

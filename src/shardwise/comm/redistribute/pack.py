@@ -62,15 +62,16 @@ class _Batch:
 
     def add(self, copy: Copy) -> None:
         move, local, target = copy
-        plan, rank, here = move.plan, move.rank, move.source_device
-        local, target = local.view(local_shape(plan.source, rank)), target.view(local_shape(plan.target, rank))
-        exchanges = bool(plan.steps) and plan.steps[-1].kind in ("all_gather", "all_to_all")
-        for action in actions(plan.steps[:-1] if exchanges else plan.steps, rank, here, here):
+        redistribution, rank, here = move.redistribution, move.rank, move.source_device
+        local = local.view(local_shape(redistribution.source, rank))
+        target, steps = target.view(local_shape(redistribution.target, rank)), redistribution.steps
+        exchanges = bool(steps) and steps[-1].kind in ("all_gather", "all_to_all")
+        for action in actions(steps[:-1] if exchanges else steps, rank, here, here):
             local = action(local)
         if exchanges:
             self._count += 1
             exchange = _exchange(move, self._count % len(move.source.mesh.ranks))
-            self._post(_Parcel(exchange, local, target), plan.steps[-1])
+            self._post(_Parcel(exchange, local, target), steps[-1])
         else:
             target.copy_(local)
 
@@ -94,7 +95,7 @@ class _Batch:
 
 @functools.lru_cache(4096)
 def _exchange(move: Move, turn: int) -> AllToAll:
-    return AllToAll(move.plan.steps[-1], move.rank, move.source_device, move.target_device, turn)
+    return AllToAll(move.redistribution.steps[-1], move.rank, move.source_device, move.target_device, turn)
 
 
 def _send_together(parcels: list[_Parcel]) -> None:

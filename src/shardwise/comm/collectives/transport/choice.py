@@ -47,23 +47,23 @@ def _connect_hosts(here: World, channel: str, ranks: tuple[int, ...]) -> Transpo
     if channel in peers.calls:
         raise CommunicationError(f"Two threads make collectives among {name_ranks(ranks)} at once. Use a lock.")
     peers.calls[channel] = 0
-    watch = here.watch(channel, ranks, f"the first collective among {name_ranks(ranks)}, at {user_line()}")
-    watch.poll(lambda: peers.read_cards(ranks))
-    segment = _share_segment(here, channel, ranks, watch)
+    watchdog = here.watchdog(channel, ranks, f"the first collective among {name_ranks(ranks)}, at {user_line()}")
+    watchdog.poll(lambda: peers.read_cards(ranks))
+    segment = _share_segment(here, channel, ranks, watchdog)
     if segment is None:
-        return GlooTransport(here, channel, ranks, watch)
+        return GlooTransport(here, channel, ranks, watchdog)
     cores = functools.reduce(operator.or_, (peers.cards[rank].cores for rank in ranks)).bit_count()
     return SharedMemoryTransport(here, channel, ranks, segment, may_spin=environment.local_size(here.size) <= cores)
 
 
-def _share_segment(here: World, channel: str, ranks: tuple[int, ...], watch: Watchdog) -> Segment | None:
-    """Memory that all of `ranks` have mapped, if they can reach each other's beacons. The first rank makes it."""
+def _share_segment(here: World, channel: str, ranks: tuple[int, ...], watchdog: Watchdog) -> Segment | None:
+    """Memory that all of `ranks` have mapped, if they can reach each other's peer sockets. The first rank makes it."""
     peers = here.peers
     cards = [peers.cards[rank] for rank in ranks]
     if not all(card.shares_memory for card in cards):
         return None
     if not all(map(peers.can_reach, ranks)):
-        if not all(card.beacon for card in cards) and len({card.host for card in cards}) == 1:
+        if not all(card.address for card in cards) and len({card.host for card in cards}) == 1:
             _say_once("it needs Linux, and its abstract Unix sockets")
         return None
     peers.neighbours.update(rank for rank in ranks if rank != here.rank)
@@ -72,7 +72,7 @@ def _share_segment(here: World, channel: str, ranks: tuple[int, ...], watch: Wat
         for rank in ranks[1:]:
             peers.send_segment(rank, channel, descriptor)
     else:
-        watch.until(functools.partial(peers.has_segment, channel))
+        watchdog.until(functools.partial(peers.has_segment, channel))
         descriptor = peers.take_segment(channel)
     if descriptor is None:
         return None

@@ -26,16 +26,16 @@ class GlooTransport(BackendTransport):
     name = "gloo"
     staged_bytes = 2**21  # Gloo stages the rows once more, so whole ones would triple the memory
 
-    def __init__(self, world: World, channel: str, ranks: tuple[int, ...], watch: Watchdog) -> None:
+    def __init__(self, world: World, channel: str, ranks: tuple[int, ...], watchdog: Watchdog) -> None:
         # Gloo would hold the store while it waits for a late rank, so first wait for all to come.
         keys = [f"{channel}/came/{rank}" for rank in ranks]
         mine = keys[ranks.index(world.rank)]
-        watch.poll(lambda: world.peers.use_store(lambda store: store.add(mine, 1)))
-        watch.poll(lambda: world.peers.use_store(lambda store: store.check(keys)))
+        watchdog.poll(lambda: world.peers.use_store(lambda store: store.add(mine, 1)))
+        watchdog.poll(lambda: world.peers.use_store(lambda store: store.check(keys)))
         store = dist.PrefixStore(channel, world.store)
-        never = environment.LONGEST_TIMEOUT  # the watch keeps time
+        never = environment.LONGEST_TIMEOUT  # the watchdog keeps time
         with environment.gloo_interface(world.size):
-            group = watch.call(lambda: dist.ProcessGroupGloo(store, ranks.index(world.rank), len(ranks), never))
+            group = watchdog.call(lambda: dist.ProcessGroupGloo(store, ranks.index(world.rank), len(ranks), never))
         super().__init__(world, channel, ranks, group, torch.device("cpu"))
 
     def begin(self, signature: Signature, checked: bool) -> None:
@@ -74,7 +74,7 @@ class GlooTransport(BackendTransport):
     def finish(self, work: Any) -> None:
         try:
             if not self._has_finished(work, FIRST_LOOK_SECONDS):
-                self.watch().until(functools.partial(self._has_finished, work))
+                self.watchdog().until(functools.partial(self._has_finished, work))
         except BaseException:
             # Gloo cannot cancel work, and its destructor would wait for it at exit. So it is never destroyed.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object((self.group, work)))
@@ -89,4 +89,4 @@ class GlooTransport(BackendTransport):
         try:
             return work.wait()
         except RuntimeError as error:
-            raise self.watch().explain(str(error)) from error
+            raise self.watchdog().explain(str(error)) from error

@@ -36,8 +36,8 @@ class Transport(abc.ABC):
         self.signature = signature
         self._calls[self.channel] += 1
 
-    def watch(self) -> Watchdog:
-        return self.world.watch(self.channel, self.ranks, describe(self.signature))
+    def watchdog(self) -> Watchdog:
+        return self.world.watchdog(self.channel, self.ranks, describe(self.signature))
 
     @abc.abstractmethod
     def all_reduce(self, tensor: Tensor, op: str) -> Tensor: ...

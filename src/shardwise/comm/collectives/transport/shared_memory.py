@@ -139,7 +139,7 @@ class SharedMemoryTransport(Transport):
         assign(receives[self.index], sends[self.index])
 
     def _deal(self, shards: Sequence[Tensor], targets: Sequence[int], start: int) -> tuple[int, ...]:
-        """A round that gives each target a chunk of its piece. Returns the cells that hold the chunks for this rank."""
+        """A round that gives each target a chunk of its shard. Returns the cells that hold the chunks for this rank."""
         segment, step, side, longest = self._segment, self._segment.cell_bytes, self._side, 0
         for target in targets:
             shard = shards[target]
@@ -212,7 +212,9 @@ class SharedMemoryTransport(Transport):
         if self._may_spin and not caller.is_worker and semaphore.spin(incoming):  # the worker's core is computing
             return
         if not semaphore.wait(incoming, FIRST_LOOK_SECONDS):
-            self.watch().until(functools.partial(semaphore.wait, incoming), functools.partial(self._missing, incoming))
+            self.watchdog().until(
+                functools.partial(semaphore.wait, incoming), functools.partial(self._missing, incoming)
+            )
 
     def _missing(self, first: ctypes.c_void_p) -> list[int]:
         """The ranks that have not posted. Those before `first` have been waited for already."""
