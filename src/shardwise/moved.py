@@ -6,6 +6,9 @@ tests/tensor/test_pickling.py opens such files.
 
 import importlib
 import sys
+from typing import Any
+
+from shardwise.models.entry import Entry
 
 _MODULES = {
     "shardwise.comm.device_mesh": "shardwise.comm.mesh.device_mesh",  # in a pickled mesh
@@ -19,10 +22,30 @@ _MODULES = {
 _NAMES = {
     "shardwise.models.context_parallel._cut_hidden_states": "shardwise.models.context_parallel._shard_hidden_states",
     "shardwise.models.context_parallel._cut_input": "shardwise.models.context_parallel._shard_input",
+    "shardwise.models.entry._Entry": "shardwise.moved.FirstReleaseEntry",
     "shardwise.models.parallelize._replica_axes": "shardwise.models.apply._replica_axes",
     "shardwise.models.report.ModelPlan": "shardwise.models.report.LayoutReport",
     "shardwise.parallel.styles._with_cut_features": "shardwise.parallel.styles._with_sharded_features",
 }
+
+
+class FirstReleaseEntry:
+    """Takes the place of `_Entry`, whose methods are the `forward` and `generate` of a model from `parallelize`."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "entry" in state:  # a copy of one that has been opened
+            self.entry: Entry = state["entry"]
+            return
+        self.entry = Entry(state["mesh"], state["batch_axes"], state["batch_dim"], state["input_steps"])
+        self.entry.is_permanent = True
+        self.entry.hold(1)
+
+    def forward(self, method: Any, names: list[str], /, *args: Any, **kwargs: Any) -> Any:
+        """The pickle does not name the module. `Entry` asks only whether that has a `generate`, as this class does."""
+        return self.entry.forward(method, self, None, names, *args, **kwargs)
+
+    def generate(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.entry.generate(method, None, *args, **kwargs)
 
 
 def keep_old_names() -> None:

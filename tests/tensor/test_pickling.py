@@ -68,7 +68,7 @@ def test_meshes_and_placements_open(mesh):
     assert_alike(placed, MAKERS["tensors"](mesh)["custom"])
 
 
-@pytest.mark.parametrize("name", ["parallelize_module"])
+@pytest.mark.parametrize("name", ["fully_shard", "parallelize_module", "both", "wrapper", "parallelize"])
 @on_ranks(2, 2)
 def test_a_whole_module_opens_and_trains_as_on_one_device(mesh, name):
     model, fresh, single = opened(name, mesh.rank), MAKERS[name](mesh), network()
