@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from shardwise import DTensor, Partial, Replicate, Shard
 from shardwise.tensor.dispatch import plan_cache, planning
+from tests import simulator
 from tests.oracle import place, values_and_gradients, whole
 
 SAMPLES = 8  # of each entry, from which a trial picks one
@@ -19,6 +20,8 @@ ADDRESS_STORAGE = ("as_strided", "resize_")
 ASSUME_DENSE_ROWS = ("flash_attention_for_cpu",)  # on others, the plain kernel returns garbage
 # Integers and bfloat16 make ties, which these break in an order that PyTorch leaves open.
 BREAK_TIES = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode", "masked.median")
+# On CUDA these return their statistics in float32, as our rules do. The simulator has the CPU's kernels, which do not.
+CPU_STATISTICS = ("native_batch_norm", "_batch_norm_with_update", "native_layer_norm")
 
 
 class Report(NamedTuple):
@@ -33,13 +36,13 @@ def entries():
     return {op.full_name: op for op in op_db if not op.full_name.startswith(ADDRESS_STORAGE)}
 
 
-def sweep(mesh, seed=0, names=None):
+def sweep(mesh, seed=0, names=None, trials=None):
     report = Report([], {})
     for name in entries() if names is None else names:
         op, rng = entries()[name], random.Random(f"{seed} {name}")
         planning._warned.clear()
         plan_cache.forget()  # only a new plan warns
-        for variant, dtype in TRIALS:
+        for variant, dtype in trials or TRIALS:
             if dtype not in op.supported_dtypes("cpu") or not (samples := _samples(name, dtype, seed)):
                 continue
             trial = Trial(op, rng.choice(samples), mesh, rng)
@@ -77,6 +80,8 @@ def _samples(name, dtype, seed):
 class Trial:
     """One sample, with a layout for each tensor. The first is sharded; another may also be partial or plain."""
 
+    is_autocast = False
+
     def __init__(self, op, sample, mesh, rng):
         self.op, self.sample, self.mesh, self.rng = op, sample, mesh, rng
         self.values, self.tree = tree_flatten(((sample.input, *sample.args), sample.kwargs))
@@ -92,7 +97,9 @@ class Trial:
 
     def operands(self, gradients=False):
         """The tensors placed, and plain with the same values: a Partial's terms round."""
-        copies = [x.detach().clone(memory_format=torch.contiguous_format) for x in self.tensors]
+        copies = [
+            x.detach().to(self.mesh.device, copy=True, memory_format=torch.contiguous_format) for x in self.tensors
+        ]
         placed = [x if p is None else place(x, self.mesh, *p) for x, p in zip(copies, self.placements)]
         return [
             [x.requires_grad_(gradients and given.requires_grad) for x, given in zip(side, self.tensors)]
@@ -103,7 +110,10 @@ class Trial:
         remaining = iter(tensors)
         args, kwargs = tree_unflatten([next(remaining) if torch.is_tensor(x) else x for x in self.values], self.tree)
         torch.default_generator.manual_seed(1)
-        return function(*args, **kwargs, **more)
+        if self.mesh.device_type != "cpu":
+            torch.get_device_module(self.mesh.device).manual_seed(1)
+        with torch.autocast(self.mesh.device_type, torch.bfloat16, self.is_autocast):
+            return function(*args, **kwargs, **more)
 
     def compare(self, got, want):
         got, want = tree_leaves(got), tree_leaves(want)
@@ -113,15 +123,19 @@ class Trial:
             if not torch.is_tensor(b):
                 assert a == b or (a != a and b != b)
                 continue
+            is_statistic = index and any(name in self.op.name for name in CPU_STATISTICS)
+            if is_statistic and self.mesh.device_type == simulator.NAME:
+                b = b.to(a.dtype)
             assert (a.shape, a.dtype) == (b.shape, b.dtype)
             is_index = index or self.op.name == "argsort"
             if "empty" in self.op.name or (self.op.name in BREAK_TIES and is_index and not exact_input):
                 continue
-            tolerance = 0.03 if torch.bfloat16 in (self.tensors[0].dtype, b.dtype) else 1e-3
+            a, b = whole(a).cpu(), b.cpu()
+            tolerance = 0.03 if self.is_autocast or torch.bfloat16 in (self.tensors[0].dtype, b.dtype) else 1e-3
             inexact = b.numel() and (b.is_floating_point() or b.is_complex())
             scale = b.detach().to(torch.cdouble).abs().nan_to_num(0, 0).max().item() + 0.1 if inexact else 0
             rtol = tolerance if inexact else 0
-            torch.testing.assert_close(whole(a), b.detach(), rtol=rtol, atol=rtol * scale, equal_nan=True)
+            torch.testing.assert_close(a, b.detach(), rtol=rtol, atol=rtol * scale, equal_nan=True)
 
     def __str__(self):
         shown = [f"{x.dtype}{list(x.shape)} as {p}" for x, p in zip(self.tensors, self.placements)]
@@ -150,6 +164,11 @@ def functional(trial):
     if want:
         trial.compare(values_and_gradients(run, placed), want)
     return want
+
+
+def under_autocast(trial):
+    trial.is_autocast = True
+    return functional(trial)
 
 
 def transposed(trial):

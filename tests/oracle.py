@@ -56,9 +56,11 @@ def values_and_gradients(function, operands):
     if not roots:
         return outputs, []
     generator = torch.Generator().manual_seed(1)
-    seeds = [torch.randn(root.shape, generator=generator, dtype=root.dtype) for root in roots]
+    seeds = [torch.randn(root.shape, generator=generator, dtype=root.dtype).to(root.device) for root in roots]
     gradients = torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
-    return outputs, [torch.zeros(x.shape, dtype=x.dtype) if g is None else g for x, g in zip(leaves, gradients)]
+    return outputs, [
+        torch.zeros(x.shape, dtype=x.dtype, device=x.device) if g is None else g for x, g in zip(leaves, gradients)
+    ]
 
 
 def whole_with_graph(value):

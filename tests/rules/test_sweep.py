@@ -3,10 +3,12 @@
 import os
 
 import pytest
+import torch
 
+import shardwise
 from tests import operator_page
-from tests.operator_sweep import entries, sweep
-from tests.ranks import on_ranks
+from tests.operator_sweep import entries, sweep, under_autocast
+from tests.ranks import on_accelerator, on_ranks
 
 PARTS = 8
 SEED = int(os.environ.get("SHARDWISE_SWEEP_SEED", 0))
@@ -23,6 +25,17 @@ def report(mesh, part):
 @on_ranks(operator_page.RANKS, timeout=600)
 def test_every_operator_gives_the_plain_result(mesh, part):
     failures = report(mesh, part).failures
+    assert not failures, "\n".join(failures)
+
+
+@pytest.mark.slow
+@on_accelerator(operator_page.RANKS, timeout=600)
+def test_every_operator_on_an_accelerator_under_autocast(mesh):
+    before = shardwise.set_random_mode("exact")
+    try:
+        failures = sweep(mesh, SEED, trials=[(under_autocast, torch.bfloat16)]).failures
+    finally:
+        shardwise.set_random_mode(before)
     assert not failures, "\n".join(failures)
 
 

@@ -8,11 +8,12 @@ any order that streams allow, is checked instead: a program fails here if any su
 | `streams.py` | streams and events, with vector clocks |
 | `memory.py` | a caching allocator for each stream, races on memory, and pinned memory |
 | `kernels.py` | operators and copies |
+| `autocast.py` | CUDA's autocast |
 | `process_group.py` | a backend with NCCL's rules |
 | `counters.py` | host syncs, blocking copies, kernels and collectives |
 
 Installing it changes the process for good, so only ranks do that: see `on_accelerator` in `tests/ranks.py`. A process
-has one such device. For several device indices, and for CUDA's autocast, use fake CUDA tensors.
+has one such device. For several device indices, use `tests/fake_cuda.py`.
 """
 
 import functools
@@ -20,7 +21,7 @@ import functools
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from tests.simulator import kernels, memory, process_group, streams
+from tests.simulator import autocast, kernels, memory, process_group, streams
 from tests.simulator.counters import counting
 from tests.simulator.memory import NAME, Race, on_host
 from tests.simulator.process_group import BACKEND
@@ -79,4 +80,4 @@ def install():
     _setup_privateuseone_for_python_backend(NAME, Module())
     memory.install()
     process_group.install()
-    return kernels.install()
+    return kernels.install(), autocast.install()

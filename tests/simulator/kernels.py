@@ -79,6 +79,10 @@ def _tensors(values):
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
+def _exact(value):
+    return {float: torch.float64, complex: torch.complex128}.get(type(value))
+
+
 def _waits_for_values(name, op, args):
     if name in _INDEXING:
         return any(index.dtype is torch.bool for index in _tensors(args[1]))
@@ -115,6 +119,9 @@ def _compute(op, *args, **kwargs):
     given = dict(zip([argument.name for argument in declared], args)) | kwargs
     written = _tensors([given.get(argument.name) for argument in declared if argument.is_write])
     host_args, host_kwargs = tree_map_only(torch.Tensor, unwrap, (args, kwargs))
+    if "out" in kwargs:  # a Python number that stands for a tensor arrives as the number
+        takes_tensor = [str(argument.type) == "Tensor" for argument in declared]
+        host_args = [torch.as_tensor(x, dtype=_exact(x)) if wanted else x for x, wanted in zip(host_args, takes_tensor)]
     host_kwargs |= {"device": "cpu"} if "device" in kwargs else {}
     with _own_generator() if torch.Tag.nondeterministic_seeded in op.tags else contextlib.nullcontext():
         result = tree_map_only(torch.Tensor, wrap, op(*host_args, **host_kwargs))
@@ -130,6 +137,7 @@ def install():
     kernels, fallback = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     own = {"empty.memory_format": _empty, "empty_strided": _empty_strided, "resize_": _resize, "copy_": _copy}
     own |= {name: functools.partial(_without_data, getattr(aten, name).default) for name in _VIEWS}
+    own["trace"] = lambda x: x.diagonal().sum()  # as CUDA's does, so autocast applies to the sum
     # A GPU has one kernel for each of these. Here PyTorch would loop over the list, or decompose them.
     fused = [name for name in vars(torch) if name.startswith(("_foreach_", "_fused_adam", "_fused_sgd"))]
     for name in [*fused, "_chunk_cat", "split_with_sizes_copy"]:

@@ -35,6 +35,7 @@ _PATHS = {
     "pop_dispatch_mode": "torch.utils._python_dispatch:_pop_mode",
     "push_dispatch_mode": "torch.utils._python_dispatch:_push_mode",
     "has_kernel": "torch._C:_dispatch_has_kernel_for_dispatch_key",
+    "key_of_device": "torch._C:_dispatch_key_for_device",
     "is_alias_of": "torch._C:_is_alias_of",
     "swap_tensor_impl": "torch._C:_swap_tensor_impl",
     "has_compatible_shallow_copy_type": "torch:_has_compatible_shallow_copy_type",
@@ -122,7 +123,7 @@ def composite_kernel(op: Any) -> Callable[..., Any] | None:
 
 def autocast_kernel(op: Any, device_type: str) -> Callable[..., Any] | None:
     """What casts the operator's operands under autocast and then calls it, if anything."""
-    key = getattr(__getattr__("DispatchKey"), f"Autocast{device_type.upper()}", None)
+    key = getattr(__getattr__("DispatchKey"), "Autocast" + __getattr__("key_of_device")(device_type), None)
     return functools.partial(op._op_dk, key) if key and __getattr__("has_kernel")(op.name(), key) else None
 
 

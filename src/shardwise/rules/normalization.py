@@ -71,7 +71,7 @@ def layer_norm(call: Call) -> Rule | Function:
         result = affine(result, weight, bias).to(result_dtype(op, input)).contiguous()
         if "native" not in op.name():
             return result
-        return result, *_statistics(mean.detach(), variance.detach(), eps, input, weight)
+        return result, *_statistics(mean.detach(), variance.detach(), eps, input, weight, mean.dtype)
 
     def scaled(input: Tensor, weight: Tensor | None, eps: float | None, **_: Any) -> Tensor:
         x = input.to(wide(input.dtype))
@@ -81,9 +81,11 @@ def layer_norm(call: Call) -> Rule | Function:
     return by_name(call, scaled if "rms" in op.name() else centred)
 
 
-def _statistics(mean: Tensor, variance: Tensor, eps: float, x: Tensor, weight: Tensor | None) -> list[Tensor]:
-    """The mean and the inverse deviation, as the native operators return them."""
-    dtype = (x if weight is None else weight).dtype if x.is_cpu else mean.dtype
+def _statistics(
+    mean: Tensor, variance: Tensor, eps: float, x: Tensor, weight: Tensor | None, on_accelerators: torch.dtype
+) -> list[Tensor]:
+    """The mean and the inverse deviation, in the dtype in which the native operators return them."""
+    dtype = (x if weight is None else weight).dtype if x.is_cpu else on_accelerators
     return [part.to(dtype) for part in (mean, (variance + eps).rsqrt())]
 
 
@@ -100,7 +102,9 @@ def group_norm(call: Call) -> Rule | Function:
         result, mean, variance = standardized(input.unflatten(1, (groups, -1)), list(range(2, x.ndim + 1)), eps)
         result = affine(result.flatten(1, 2), weight, bias, x.ndim - 2).to(result_dtype(op, input))
         result = in_order(result, image_order(x))
-        return (result, *_statistics(mean.flatten(1), variance.flatten(1), eps, input, weight)) if native else result
+        if not native:
+            return result
+        return result, *_statistics(mean.flatten(1), variance.flatten(1), eps, input, weight, input.dtype)
 
     def kernel(site: Site) -> Function | None:
         if native:
@@ -124,7 +128,10 @@ def weight_norm(call: Call) -> Function | None:
     if not dims:
         return None
     broadcast([v.shape, call.g.shape])
-    return lambda v, g, *args, **kwargs: v * (g / torch.linalg.vector_norm(v, 2, dims, True))
+    # PyTorch has one kernel for these cases, which autocast leaves alone. For the others it takes a norm, as here.
+    is_fused = call.dim in (0, v.ndim - 1) and torch.float16 not in (v.dtype, call.g.dtype)
+    dtype = v.dtype if is_fused else None
+    return lambda v, g, *args, **kwargs: v * (g / torch.linalg.vector_norm(v, 2, dims, True, dtype=dtype))
 
 
 @rule("renorm")

@@ -113,7 +113,8 @@ def truth(call: Call) -> Rule:
 @rule("linalg_vector_norm", "norm")
 def norm(call: Call) -> Rule | Function:
     """The norm of the shards' norms."""
-    x, op, dtype = call.self, call.op, call.arguments.get("dtype") or call.self.dtype
+    x, op, given = call.self, call.op, call.arguments.get("dtype")
+    dtype = given or x.dtype
     if not spans_ranks(call) or not (x.dtype.is_floating_point or x.dtype.is_complex):
         return along_whole_dims(call)
     if torch.promote_types(x.dtype, dtype) != dtype or dtype.is_complex != x.dtype.is_complex:
@@ -122,7 +123,7 @@ def norm(call: Call) -> Rule | Function:
     dims, keepdim = reduced_dims(call), keeps_dims(call)
 
     def result_of(x: torch.Tensor) -> torch.dtype:
-        return torch.promote_types(dtype, result_dtype(op, x))
+        return given or result_dtype(op, x)
 
     if math.isinf(order):  # ties on different ranks share the gradient
         extremum = torch.amax if order > 0 else torch.amin

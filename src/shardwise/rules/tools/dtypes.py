@@ -6,6 +6,17 @@ import torch
 
 from shardwise.base import torch_private
 
+aten = torch.ops.aten
+
+# These only pass their operand on to another operator, so autocast's policy for that one holds for them too.
+_PASSES_ON_TO = {
+    aten.cross_entropy_loss.default: aten.nll_loss.default,
+    aten.nll_loss_nd.default: aten.nll_loss.default,
+    aten.special_softmax.default: aten.softmax.int,
+    aten.special_log_softmax.default: aten.log_softmax.int,
+    aten.special_logsumexp.default: aten.logsumexp.default,
+}
+
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which PyTorch's kernels accumulate."""
@@ -14,8 +25,8 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 def result_dtype(op: Any, x: torch.Tensor) -> torch.dtype:
     """The dtype of `x`, or float32 where autocast is on and would run `op` in full precision."""
-    key = is_autocast(x) and getattr(torch_private.DispatchKey, f"Autocast{x.device.type.upper()}", None)
-    return torch.float32 if key and torch_private.has_kernel(op.name(), key) else x.dtype
+    operators = (op, _PASSES_ON_TO.get(op, op)) if is_autocast(x) else ()
+    return torch.float32 if any(torch_private.autocast_kernel(each, x.device.type) for each in operators) else x.dtype
 
 
 def is_autocast(x: torch.Tensor) -> bool:
