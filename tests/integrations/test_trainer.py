@@ -1,7 +1,9 @@
 import contextlib
+import functools
 import io
 import subprocess
 import sys
+import tempfile
 
 import pytest
 import torch
@@ -62,6 +64,12 @@ RUNS = {
 }
 
 
+@functools.cache
+def in_one_process(run):
+    with tempfile.TemporaryDirectory() as folder:
+        return trained(None, folder, **RUNS[run][0])
+
+
 @pytest.mark.parametrize(
     ("run", "layout"),
     [
@@ -71,8 +79,7 @@ RUNS = {
     ],
 )
 def test_training_equals_one_process(run, layout, tmp_path):
-    options, tolerance = RUNS[run]
-    check_training(layout, tmp_path, trained(None, tmp_path, **options), options, tolerance)
+    check_training(layout, tmp_path, in_one_process(run), *RUNS[run])
 
 
 class StopAt(TrainerCallback):

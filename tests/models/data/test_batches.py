@@ -89,7 +89,7 @@ def test_training_goes_on_across_the_block(mesh, kind):
 
 
 @on_ranks(2)
-def test_gradients_pile_up_across_the_block(mesh):
+def test_gradients_accumulate_across_the_block(mesh):
     reference, (x, y) = Net(), torch.randn(2, 4, 3)
     model = sharded(copy.deepcopy(reference), mesh)
     model.set_requires_gradient_sync(False)
