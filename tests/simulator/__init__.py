@@ -9,6 +9,7 @@ any order that streams allow, is checked instead: a program fails here if any su
 | `memory.py` | a caching allocator for each stream, races on memory, and pinned memory |
 | `kernels.py` | operators and copies |
 | `autocast.py` | CUDA's autocast |
+| `attention.py` | the flash and the memory-efficient kernel, and what each accepts |
 | `process_group.py` | a backend with NCCL's rules |
 | `counters.py` | host syncs, blocking copies, kernels and collectives |
 
@@ -16,12 +17,13 @@ Installing it changes the process for good, so only ranks do that: see `on_accel
 has one such device. For several device indices, use `tests/fake_cuda.py`.
 """
 
+import contextlib
 import functools
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from tests.simulator import autocast, kernels, memory, process_group, streams
+from tests.simulator import attention, autocast, kernels, memory, process_group, streams
 from tests.simulator.counters import counting
 from tests.simulator.memory import NAME, Race, on_host
 from tests.simulator.process_group import BACKEND
@@ -33,6 +35,7 @@ class Module:
     """`torch.simulated`, as `torch.cuda` is."""
 
     Stream, Event = streams.Stream, streams.Event
+    default_generators = (kernels.generator,)
     current_stream, default_stream = staticmethod(streams.current), staticmethod(lambda device=None: streams.DEFAULT)
     stream, synchronize = staticmethod(lambda stream: stream), staticmethod(streams.synchronize)
     memory_allocated = staticmethod(lambda device=None: memory.usage.live)
@@ -48,6 +51,10 @@ class Module:
 
     def _is_in_bad_fork(self):
         return False
+
+    def device(self, device):
+        self.set_device(device)
+        return contextlib.nullcontext()
 
     def device_count(self):
         return 1
@@ -80,4 +87,4 @@ def install():
     _setup_privateuseone_for_python_backend(NAME, Module())
     memory.install()
     process_group.install()
-    return kernels.install(), autocast.install()
+    return kernels.install(), autocast.install(), attention.install()
