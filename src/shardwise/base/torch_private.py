@@ -43,6 +43,10 @@ _PATHS = {
     "are_functorch_transforms_active": "torch._C:_are_functorch_transforms_active",
     "tree_flatten": "torch.utils._pytree:tree_flatten",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    # Kernels
+    "flash_attention": "torch:ops.aten._scaled_dot_product_flash_attention.default",
+    "efficient_attention": "torch:ops.aten._efficient_attention_forward.default",
+    "assert_async": "torch:_assert_async",
     # Optimizers
     "optimizer_foreach_types": "torch.optim.optimizer:_foreach_supported_types",
     "utility_foreach_types": "torch.utils._foreach_utils:_foreach_supported_types",

@@ -1,27 +1,23 @@
 """Attention. Batch, heads and query rows pass through; each rank needs all the keys and values of its heads."""
 
 import contextlib
-import itertools
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwise.layout import runs
 from shardwise.layout import sharding as shardings
 from shardwise.layout.layout import Layout
 from shardwise.layout.sharding import WHOLE
 from shardwise.rules.form import Call, Dim, Function, Misfit, Operand, Rule, Site
+from shardwise.rules.tools import causal
 from shardwise.rules.tools.arguments import by_name
+from shardwise.rules.tools.constants import constant
 from shardwise.rules.tools.dtypes import is_autocast, product_dtype, wide
 from shardwise.rules.tools.shapes import broadcast, memory_order
 from shardwise.rules.tools.stages import layout_of, relayout
-
-_BLOCK_ROWS = 512  # of a causal call: fewer waste less work above the diagonal, more make fewer calls
-_LONG_RUN = 64  # rows that are worth a call of their own
 
 
 def attention(call: Call) -> Rule | Function:
@@ -86,17 +82,13 @@ def _kernel(call: Call, site: Site, shares_heads: bool) -> Function | None:
     if not (picks_heads or offsets_rows):
         return None
     heads = [head for run in site.runs("heads") for head in range(*run)] if picks_heads else []
-    blocks = list(_blocks(site.runs("rows"))) if offsets_rows else []
+    rows = causal.Rows(site.runs("rows")) if offsets_rows else None
     count, op = site.sizes.get("heads", 0), call.op
 
     def attend(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         if picks_heads:
             key, value = (_heads_for(x, [head * x.shape[-3] // count for head in heads]) for x in (key, value))
-        if not blocks:
-            return op(query, key, value, **options)
-        parts = query.split([len(rows) for rows in blocks], -2)
-        done = [_causal(part, key, value, rows, options) for part, rows in zip(parts, blocks)]
-        return torch.cat(done, -2) if len(done) > 1 else done[0]
+        return (rows.attend if rows and rows.held else op)(query, key, value, **options)
 
     return by_name(call, attend)
 
@@ -106,36 +98,7 @@ def _heads_for(x: Tensor, wanted: list[int]) -> Tensor:
     first, count = wanted[0], wanted[-1] + 1 - wanted[0]
     if wanted == [first + index for index in range(count) for _ in range(len(wanted) // count)]:
         return x.narrow(-3, first, count)
-    return x.index_select(-3, torch.tensor(wanted, device=x.device))
-
-
-def _blocks(held: runs.Runs) -> Iterator[range | list[int]]:
-    """The global positions of this rank's rows, in blocks. Evenly spaced ones are a range."""
-    stretches = [list(range(*run)) for run in held]
-    if runs.length(held) < _LONG_RUN * len(held):
-        stretches = [list(itertools.chain(*stretches))]
-    for stretch in stretches:
-        for start in range(0, len(stretch), _BLOCK_ROWS):
-            rows = stretch[start : start + _BLOCK_ROWS]
-            spaced = range(rows[0], rows[-1] + 1, rows[1] - rows[0] if len(rows) > 1 else 1)
-            yield spaced if list(spaced) == rows else rows
-
-
-def _causal(query: Tensor, key: Tensor, value: Tensor, rows: range | list[int], options: dict[str, Any]) -> Tensor:
-    """Causal attention of queries that stand at `rows`, over just the keys that they can see."""
-    key, value = key[..., : rows[-1] + 1, :], value[..., : rows[-1] + 1, :]
-    if rows == range(len(rows)):
-        return F.scaled_dot_product_attention(query, key, value, **options)
-    columns, device = key.shape[-2], query.device
-    options = {**options, "is_causal": False}
-    if not isinstance(rows, range):
-        options["attn_mask"] = torch.arange(columns, device=device) <= torch.tensor(rows, device=device)[:, None]
-        return F.scaled_dot_product_attention(query, key, value, **options)
-    # Taken last to first, each row of the mask is the row before it, shifted. So the mask is a view of one vector.
-    line = torch.zeros(columns + rows[-1] - rows[0], dtype=product_dtype(query), device=device)
-    line[rows[-1] + 1 :] = -math.inf
-    options["attn_mask"] = line.as_strided((len(rows), columns), (rows.step, 1))
-    return F.scaled_dot_product_attention(query.flip(-2), key, value, **options).flip(-2)
+    return x.index_select(-3, constant(wanted, torch.int64, x))
 
 
 def _with_dropout(
@@ -153,7 +116,7 @@ def _with_dropout(
     with torch.autocast(query.device.type, enabled=False) if is_autocast(query) else contextlib.nullcontext():
         query, key, value = (x.to(dtype).to(wide(dtype)) for x in (query, key, value))
         if enable_gqa:
-            key, value = (_repeated(x, query.shape[-3] // x.shape[-3]) for x in (key, value))
+            key, value = (causal.repeated(x, query.shape[-3] // x.shape[-3]) for x in (key, value))
         scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
         if is_causal:
             attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device).tril()
@@ -162,7 +125,3 @@ def _with_dropout(
             scores = scores.masked_fill(~attn_mask, -math.inf) if is_bool else scores + attn_mask
         weights = F.dropout(torch.ops.aten._safe_softmax.default(scores, -1).contiguous(), dropout_p)
         return (weights @ value).to(dtype)
-
-
-def _repeated(x: Tensor, times: int) -> Tensor:
-    return x.unsqueeze(-3).expand(*x.shape[:-2], times, *x.shape[-2:]).flatten(-4, -3)

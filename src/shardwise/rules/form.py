@@ -25,6 +25,7 @@ from shardwise.layout.layout import Layout, Shape
 from shardwise.layout.mesh import Axes, Coordinate, Mesh
 from shardwise.layout.runs import Runs
 from shardwise.layout.sharding import WHOLE, DimSharding
+from shardwise.rules.tools.constants import constant
 
 Label = str | int
 
@@ -191,10 +192,10 @@ class Site:
         if len(held) == 1:
             here, shift = (index >= held[0][0]) & (index < held[0][1]), held[0][0]
         else:
-            bounds = torch.tensor([bound for run in held for bound in run], dtype=index.dtype, device=index.device)
+            bounds = constant([bound for run in held for bound in run], index.dtype, index)
             passed = torch.bucketize(index.contiguous(), bounds, right=True)
             gaps = [start - end for (_, end), (start, _) in itertools.pairwise(((0, 0), *held))]
-            here, shift = passed % 2 == 1, bounds.new_tensor([*itertools.accumulate(gaps), 0])[passed // 2]
+            here, shift = passed % 2 == 1, constant([*itertools.accumulate(gaps), 0], index.dtype, index)[passed // 2]
         return torch.where(here, index - shift, index.masked_fill(valid, 0)), here
 
 

@@ -12,6 +12,7 @@ from shardwise.rules.form import Call, Function, Misfit, Rule
 from shardwise.rules.registry import rule
 from shardwise.rules.tools import halo
 from shardwise.rules.tools.arguments import with_arguments
+from shardwise.rules.tools.constants import constant
 from shardwise.rules.tools.dtypes import wide
 from shardwise.rules.tools.shapes import image_order
 
@@ -95,7 +96,7 @@ def average(call: Call) -> Rule:
     def rescaled(*args: Any, **kwargs: Any) -> Tensor:
         """Windows at the border were divided by rows that do not count."""
         result = finish(*args, **kwargs)
-        factors = torch.tensor([extent / count for count in counted], dtype=wide(x.dtype), device=result.device)
+        factors = constant([extent / count for count in counted], wide(x.dtype), result)
         return (result * factors.view(-1, *[1] * (x.ndim - dim - 1))).to(result.dtype)
 
     pooled.then = rescaled

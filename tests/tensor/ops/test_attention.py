@@ -7,9 +7,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import shardwise
 from shardwise import Shard
 from shardwise.comm.redistribute.moves import Move
+from shardwise.layout import sharding as shardings
+from shardwise.layout.layout import Layout
 from shardwise.layout.sharding import zigzag
+from shardwise.tensor.api import placing
 from tests.oracle import kinds, place, same
-from tests.ranks import on_ranks
+from tests.ranks import on_accelerator, on_ranks, on_simulator
+from tests.simulator import counting
 
 
 def operands(mesh):
@@ -74,3 +78,64 @@ def test_a_write_to_a_saved_tensor_is_noticed(mesh):
     query.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.sum().backward()
+
+
+def by_rows(x, mesh, sharding=None):
+    sharding = sharding or zigzag(x.shape[2], mesh.size(), 0)
+    layout = Layout.replicated(mesh.grid, x.shape).with_sharding(2, sharding)
+    return placing.place(x.detach(), mesh, layout).requires_grad_()
+
+
+def check_causal(mesh, dtype, rows=37, columns=37, width=8, sharding=None, autocast=False, **options):
+    """Compares with float64 on the host. Returns the masks that attention on the local tensors was given."""
+    shapes = (4, rows), (2, columns), (2, columns)
+    plain = [torch.randn(2, *shape, width).to(dtype).double().requires_grad_() for shape in shapes]
+    placed = [by_rows(x.to(mesh.device, dtype), mesh, sharding) for x in plain]
+    masks, attention, results = [], F.scaled_dot_product_attention, []
+
+    def watched(*operands, **given):
+        masks.extend([given["attn_mask"]] if given.get("attn_mask") is not None else [])
+        return attention(*operands, **given)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(F, "scaled_dot_product_attention", watched)
+        for operands in (plain, placed):
+            with torch.autocast(mesh.device.type, torch.bfloat16, enabled=autocast):
+                output = attention(*operands, is_causal=True, enable_gqa=True, **options)
+            results.append([output, *torch.autograd.grad(output.sin().sum(), operands)])
+    assert output.dtype == (torch.bfloat16 if autocast else dtype)
+    tolerance = 0.06 if output.itemsize == 2 else 1e-4
+    same([x.full_tensor().cpu().double() for x in results[1]], results[0], rtol=tolerance, atol=tolerance)
+    return masks
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@on_accelerator(2)
+def test_causal_work_needs_no_mask(mesh, dtype):
+    for case in ({}, {"rows": 1}, {"rows": 3}, {"columns": 14}, {"columns": 50}, {"width": 12}, {"scale": 0.1}):
+        assert not check_causal(mesh, dtype, **case), case
+    assert not check_causal(mesh, dtype, sharding=shardings.chunked(37, mesh.grid, (0,)))
+    assert not check_causal(mesh, dtype, autocast=True)
+
+
+@on_accelerator(2)
+def test_where_a_mask_is_needed_its_rows_do_not_overlap(mesh):
+    striped = shardings.join([((), 18), (shardings.chunked(2, mesh.grid, (0,)), 2)])
+    for masks in (check_causal(mesh, torch.float64), check_causal(mesh, torch.float32, 36, 36, sharding=striped)):
+        assert masks and all(mask.is_contiguous() for mask in masks)
+
+
+@pytest.mark.parametrize(("dtype", "kernel"), [(torch.bfloat16, "flash"), (torch.float32, "efficient")])
+@on_simulator(2)
+def test_a_steady_causal_step_is_a_fused_kernel_for_each_run_and_waits_for_nothing(mesh, dtype, kernel):
+    operands = [by_rows(torch.randn(1, heads, 32, 8).to(mesh.device, dtype), mesh) for heads in (4, 2, 2)]
+    positions = torch.arange(0, 32, 3, device=mesh.device)
+    for _ in range(2):
+        with counting() as counts:
+            attend(*operands).index_select(2, positions).sum().backward()
+    # Rank 0's first run starts at the first key, which is what `is_causal` means. Rank 1's two runs are adjacent.
+    assert [name for name in counts.kernels if "attention" in name] == [
+        f"{kernel}_attention",
+        f"{kernel}_attention_backward",
+    ]
+    assert not counts.syncs

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardwise.base.dispatch_state import without_modes
 from shardwise.layout import runs
 from shardwise.layout.layout import Shape
 from shardwise.layout.runs import Runs
@@ -29,12 +29,13 @@ class Region:
             for dim, held in enumerate(box)
             if len(held) == 1 and self.shape[dim] != outer[dim]
         ]
+        self._indices: dict[torch.device, tuple[Any, ...]] = {}
 
     def read(self, tensor: Tensor) -> Tensor:
         """The region's elements: a view if `is_view`, else a copy."""
         for narrowing in self.narrowings:
             tensor = tensor.narrow(*narrowing)
-        return tensor if self.is_view else tensor[self._index]
+        return tensor if self.is_view else tensor[self._index_on(tensor.device)]
 
     def write(self, tensor: Tensor, values: Tensor) -> None:
         for narrowing in self.narrowings:
@@ -44,15 +45,21 @@ class Region:
         else:
             values = values.to(tensor.device, tensor.dtype)
             bits = _SIGNED.get(tensor.dtype, tensor.dtype)
-            tensor.view(bits)[self._index] = values.view(bits)
+            tensor.view(bits)[self._index_on(tensor.device)] = values.view(bits)
 
-    @functools.cached_property
-    def _index(self) -> tuple[Any, ...]:
+    def _index_on(self, device: torch.device) -> tuple[Any, ...]:
+        """Kept, since the host waits for each copy to an accelerator."""
+        if device not in self._indices:
+            with torch.inference_mode(False):  # autograd may save them later
+                self._indices[device] = without_modes(self._index, device)
+        return self._indices[device]
+
+    def _index(self, device: torch.device) -> tuple[Any, ...]:
         """Index tensors from the first dim of several runs to the last. Being adjacent, they keep the dims' order."""
         ragged = [dim for dim, held in enumerate(self.box) if len(held) > 1]
         dims = range(ragged[0], ragged[-1] + 1)
         lists = [_spelled_out(self.box[dim]) if dim in ragged else np.arange(self.shape[dim]) for dim in dims]
-        return (*[slice(None)] * ragged[0], *map(torch.from_numpy, np.ix_(*lists)))
+        return (*[slice(None)] * ragged[0], *[torch.from_numpy(index).to(device) for index in np.ix_(*lists)])
 
 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}  # index_put lacks these
