@@ -36,6 +36,7 @@ class Module:
 
     Stream, Event = streams.Stream, streams.Event
     default_generators = (kernels.generator,)
+    _initialized = True  # or activation checkpointing would not restore the generator
     current_stream, default_stream = staticmethod(streams.current), staticmethod(lambda device=None: streams.DEFAULT)
     stream, synchronize = staticmethod(lambda stream: stream), staticmethod(streams.synchronize)
     memory_allocated = staticmethod(lambda device=None: memory.usage.live)

@@ -21,13 +21,11 @@ from shardwise.rules.tools.stages import layout_of, relayout
 
 
 def attention(call: Call) -> Rule | Function:
-    """Registered by `tensor/ops/attention.py`, which adds a leaner way for keys that are sharded by position."""
+    """Registered by `tensor/ops/attention.py`, which adds dropout, and a leaner way for keys sharded by position."""
     query, key, value, mask = call.query, call.key, call.value, call.attn_mask
     grouped = call.enable_gqa and any(x.shape[x.dim(-3)] != query.shape[query.dim(-3)] for x in (key, value))
     if grouped and any(not x.shape[-3] or query.shape[-3] % x.shape[-3] for x in (key, value)):
         raise Misfit
-    if call.dropout_p and not (call.is_causal and mask):
-        return by_name(call, _with_dropout)
     shares_heads = grouped and not _groups_stay_together(query, key, value)
     # The queries stay where they are: moving them may be cheaper here, but the next operator would move them back.
     gathered = [dim for dim in ([-3, -2] if shares_heads else [-2]) if query.is_sharded(dim)]
@@ -101,7 +99,7 @@ def _heads_for(x: Tensor, wanted: list[int]) -> Tensor:
     return x.index_select(-3, constant(wanted, torch.int64, x))
 
 
-def _with_dropout(
+def spelled_out(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -111,7 +109,7 @@ def _with_dropout(
     scale: float | None,
     enable_gqa: bool,
 ) -> Tensor:
-    """Attention spelled out, since only dropout on the distributed weights draws the mask that one process draws."""
+    """As products and a dropout of the distributed weights, which can draw the mask that one process draws."""
     dtype = product_dtype(query)
     with torch.autocast(query.device.type, enabled=False) if is_autocast(query) else contextlib.nullcontext():
         query, key, value = (x.to(dtype).to(wide(dtype)) for x in (query, key, value))

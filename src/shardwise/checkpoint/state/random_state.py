@@ -11,6 +11,7 @@ import torch
 
 from shardwise.checkpoint.format.values import Elsewhere
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.ops.random import seeds
 
 
 def devices_of(tensors: Iterable[torch.Tensor]) -> set[torch.device]:
@@ -30,6 +31,7 @@ def capture(devices: Iterable[torch.device]) -> dict[str, Any]:
 
 def restore(states: dict[str, Any], devices: Iterable[torch.device]) -> None:
     """A generator that differed by rank is left alone on a rank that the saving job did not have."""
+    seeds.forget()  # such a rank too must ask the others at its next draw
     mine = {name: state for name, state in states.items() if not isinstance(state, Elsewhere)}
     if "python" in mine:
         version, words, gauss = mine["python"]

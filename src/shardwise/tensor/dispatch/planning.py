@@ -68,7 +68,7 @@ def _plan(op: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Operato
     try:
         found = asked.function(call) if asked else None
         if isinstance(found, Rule):
-            return _ruled_plan(call, mesh, found)
+            return ruled_plan(call, mesh, found)
     except Misfit:
         _raise_as_pytorch_would(op, args, kwargs, tensors)
         return _gathering_plan(call, mesh, any_floats=False)
@@ -117,7 +117,7 @@ def _raise_as_pytorch_would(op: Any, args: Args, kwargs: Kwargs, tensors: list[T
         op(*args, **kwargs)
 
 
-def _ruled_plan(call: Call, mesh: DeviceMesh, rule: Rule) -> OperatorPlan:
+def ruled_plan(call: Call, mesh: DeviceMesh, rule: Rule) -> OperatorPlan:
     if rule.then is None:
         return _local_plan(call, mesh, rule)
     first, then = _local_plan(call, mesh, rule), rule.then

@@ -14,22 +14,68 @@ import torch
 from torch import Tensor
 
 from shardwise.base import torch_private
+from shardwise.base.arguments import invoke, leaves
+from shardwise.base.dispatch_state import without_modes
 from shardwise.base.lowering import phase
 from shardwise.comm.job.caller import remember_site
+from shardwise.comm.mesh.device_mesh import MeshKey
+from shardwise.comm.redistribute import graph_ops
 from shardwise.comm.redistribute.moves import Move, between
 from shardwise.layout import sharding as shardings
+from shardwise.layout.mesh import Axes
 from shardwise.layout.sharding import WHOLE
 from shardwise.rules import attention
-from shardwise.rules.form import Call, Function, Rule
+from shardwise.rules.form import Call, Function, Misfit, Rule
 from shardwise.rules.registry import rule
 from shardwise.rules.tools.arguments import by_name
 from shardwise.tensor.core import reading
+from shardwise.tensor.core.meshes import common_mesh
 from shardwise.tensor.core.saving import SavedByPlace
+from shardwise.tensor.dispatch import planning
 from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.ops.random.stream import mesh_stream, mode_on
 
 
 @rule("scaled_dot_product_attention", always=True)
-def attention_over_sharded_keys(call: Call) -> Rule | Function:
+def attention_with_dropout(call: Call) -> Rule | Function:
+    """A fused kernel can draw for its own shard only. A compiler could part it from the seeding that it needs."""
+    fused = _over_sharded_keys(call)
+    if not call.dropout_p:
+        return fused
+    device, spelled_out = call.query.device, by_name(call, attention.spelled_out)
+    run = _seeded(call, fused) if isinstance(fused, Rule) else fused  # the latter gathers, and comes back here
+
+    def choose(*args: Any, **kwargs: Any) -> Tensor:
+        fuses = mode_on(device) == "shard" and not graph_ops.is_being_traced(leaves((args, kwargs), DTensor)[0]._local)
+        # Only PyTorch knows whether its kernel takes both kinds of mask.
+        return (run if fuses or (call.is_causal and call.attn_mask) else spelled_out)(*args, **kwargs)
+
+    return choose
+
+
+def _seeded(call: Call, fused: Rule) -> Function:
+    """Runs the rule's kernel with a seed for this rank's shard of the result."""
+
+    @functools.cache
+    def planned(key: MeshKey) -> tuple[Any, Axes]:
+        plan: Any = without_modes(planning.ruled_plan, call, key.mesh, fused)
+        chosen = getattr(plan, "plan", plan).solution.choice  # a rank outside the mesh has the first rank's inside
+        return plan, tuple(axis for sharding in chosen.values() for axis in shardings.axes_of(sharding))
+
+    def run(*args: Any, **kwargs: Any) -> Tensor:
+        operands = leaves((args, kwargs))
+        mesh = common_mesh([x._spec for x in operands if isinstance(x, DTensor)], call.op)
+        try:
+            plan, axes = planned(mesh.key)
+        except Misfit:  # of shapes, which the products then report
+            return by_name(call, attention.spelled_out)(*args, **kwargs)
+        with mesh_stream(mesh, call.query.device, None, axes):
+            return plan.run(plan.function, invoke, operands, args, kwargs)
+
+    return run
+
+
+def _over_sharded_keys(call: Call) -> Rule | Function:
     """The family's own rule serves every other case, and this one too once the keys are whole."""
     plain = attention.attention(call)
     if isinstance(plain, Rule) or not all(x.is_sharded(-2) for x in (call.query, call.key, call.value)):

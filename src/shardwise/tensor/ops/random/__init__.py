@@ -1,3 +1,3 @@
-"""Random numbers that are the same however a tensor is laid out."""
+"""Random numbers for distributed tensors: equal on replicas, and independent across shards."""
 
 from shardwise.tensor.ops.random import operators  # noqa: F401  it registers them

@@ -80,8 +80,8 @@ def _count_discarded(spec: Spec) -> None:
     if before < _HINT_AFTER <= _discarded and spec.mesh.rank == spec.mesh.root.grid.ranks[0]:
         warnings.warn(
             f"To match one process bit for bit, this rank has drawn {_discarded:,} random numbers that belong to other "
-            "ranks. With shardwise.set_random_mode('counter') each rank computes only its own; the values are then "
-            "the same on any mesh, but not those of plain PyTorch.",
+            "ranks. With shardwise.set_random_mode('counter') or 'shard' each rank computes only its own, and the "
+            "values are not those of plain PyTorch. Those of 'counter' are the same on any mesh.",
             RandomCostWarning,
             stacklevel=1,
         )

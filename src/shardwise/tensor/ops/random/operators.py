@@ -20,14 +20,16 @@ from shardwise.comm.redistribute import graph_ops
 from shardwise.rules.form import Call, Function, Operand
 from shardwise.rules.pointwise import unchanged
 from shardwise.rules.registry import rule
-from shardwise.tensor.core.spec import Spec
+from shardwise.tensor.core import reading
+from shardwise.tensor.core.spec import Spec, dense_strides, memory_order
 from shardwise.tensor.dispatch import planning
 from shardwise.tensor.dtensor import DTensor, held_by, wrap
 from shardwise.tensor.ops.random import counter, exact
-from shardwise.tensor.ops.random.stream import first_rank_stream, is_counter_based
+from shardwise.tensor.ops.random.stream import mesh_stream, mode_on
 
 Generator = torch.Generator | None
 _CONTIGUOUS = torch.contiguous_format
+_VECTOR_BYTES = 32  # the most that a GPU's kernel loads at once
 
 
 @rule(torch.Tag.nondeterministic_seeded, always=True)
@@ -43,7 +45,7 @@ def on_whole_operands(call: Call) -> Function | None:
                 f"{op} draws its random numbers on the gathered operands, which torch.compile cannot follow. "
                 "Call it from a function decorated with torch.compiler.disable."
             )
-        with first_rank_stream(first.device_mesh, first.device, generator):
+        with mesh_stream(first.device_mesh, first.device, generator):
             return planning.run_whole(op, args, kwargs)
 
     op, generator = call.op, call.arguments.get("generator")
@@ -60,22 +62,45 @@ def filling(call: Call) -> Function:
             return op(plain, *args, **kwargs)
 
         def shard(spec: Spec) -> Tensor:
-            if transform and is_counter_based():
+            if transform and mode_on(spec.device) == "counter":
                 draw(torch.empty(1, dtype=spec.dtype, device=spec.device))  # PyTorch checks the arguments
                 return counter.shard(spec, transform, given["generator"])
-            return exact.shard(spec, draw, name in exact.SEQUENTIAL)
+            return _by_kernel(spec, draw, name in exact.SEQUENTIAL)
 
         return x if x.is_meta else x.copy_(_drawn(shard, x, x.dtype, given["generator"]))
 
     return fill
 
 
+def _by_kernel(spec: Spec, draw: exact.Draw, sequential: bool = False) -> Tensor:
+    """The local tensor of what PyTorch's kernel draws: on this rank's shard alone, if the mode allows."""
+    if mode_on(spec.device) != "shard":
+        return exact.shard(spec, draw, sequential)
+    blank = torch.empty_permuted(spec.local_shape, _order_of(spec), dtype=spec.dtype, device=spec.device)
+    return draw(blank)
+
+
+def _order_of(spec: Spec) -> list[int]:
+    """The local tensor's dims as the single-device tensor has them in memory, outermost first."""
+    order = spec.mesh.coordinate is not None and memory_order(spec.shape, spec.strides)
+    return order or list(range(len(spec.local_shape)))
+
+
+def _as_on_replicas(x: DTensor) -> Tensor:
+    """The local tensor, dense and aligned. A kernel deals out numbers by address, and replicas must get the same."""
+    local, order = reading.local_of(x), _order_of(x._spec)
+    is_aligned = not local.storage_offset() * local.itemsize % _VECTOR_BYTES
+    if is_aligned and (local if order == sorted(order) else local.permute(order)).is_contiguous():
+        return local
+    return torch.empty_permuted(local.shape, order, dtype=local.dtype, device=local.device).copy_(local)
+
+
 def _drawn(shard: Callable[[Spec], Tensor], like: DTensor, dtype: torch.dtype, generator: Generator) -> DTensor:
-    """What `shard` takes from the first rank's stream. In a compiled graph that is one operator, run at each call."""
+    """What `shard` takes from the mesh's stream. In a compiled graph that is one operator, run at each call."""
     spec = like._spec.replace(layout=like._layout.without_pending())
 
     def draw(*_: Tensor) -> Tensor:
-        with first_rank_stream(spec.mesh, spec.device, generator):
+        with mesh_stream(spec.mesh, spec.device, generator, spec.layout.sharded_axes):
             return shard(spec)
 
     if graph_ops.is_being_traced(like._local):
@@ -117,7 +142,8 @@ def weighted_coin_flips(call: Call) -> Function | None:
     gathered: Any = on_whole_operands(call)
 
     def run(x: Tensor, p: Tensor, *, generator: Generator = None) -> Tensor:
-        if not (isinstance(x, DTensor) and p.is_floating_point() and (x.is_cpu or x.is_meta or is_counter_based())):
+        by_uniform = x.is_cpu or x.is_meta or mode_on(x.device) != "exact"
+        if not (isinstance(x, DTensor) and p.is_floating_point() and by_uniform):
             return gathered(x, p, generator=generator)
         chances = p.detach().expand(x.shape)
         _require((chances >= 0) & (chances <= 1), "bernoulli takes probabilities between 0 and 1.")
@@ -148,9 +174,13 @@ def scaled_normal(call: Call) -> Function | None:
 
 
 def _require(condition: Tensor, message: str) -> None:
-    """Checks this rank's shard alone, as a kernel would."""
+    """Checks this rank's shard alone, as a kernel would: an accelerator does so without making the host wait."""
     local = held_by(condition)
-    if not (local.is_meta or graph_ops.is_being_traced(local) or local.all()):
+    if local.is_meta or graph_ops.is_being_traced(local):
+        return
+    if not local.is_cpu:
+        torch_private.assert_async(local.all(), message)
+    elif not local.all():
         raise ShardwiseRuntimeError(message)
 
 
@@ -183,16 +213,24 @@ def fused_dropout(call: Call) -> Function:
     def run(x: DTensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
         if train is False:
             return x.clone(), torch.ones_like(x, dtype=torch.bool)
-        if is_counter_based() or x.is_meta:
+        if mode_on(x.device) == "shard" and not graph_ops.is_being_traced(x._local):
+            return _fused_on_shard(reading.relayout(x, x._layout.without_pending()), p)
+        if mode_on(x.device) == "counter" or x.is_meta:
             kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
         else:
-            mask = functools.partial(
-                exact.shard, draw=lambda plain: torch.native_dropout(plain, p, True)[1], sequential=False
-            )
+            mask = functools.partial(_by_kernel, draw=lambda plain: torch.native_dropout(plain, p, True)[1])
             kept = torch.empty_like(x, dtype=torch.bool).copy_(_drawn(mask, x, torch.bool, None))
         return x * kept * (1 / (1 - p) if p < 1 else 0.0), kept
 
     return run
+
+
+def _fused_on_shard(x: DTensor, p: float) -> tuple[Tensor, Tensor]:
+    spec = x._spec
+    with mesh_stream(spec.mesh, spec.device, None, spec.layout.sharded_axes):
+        output, kept = torch.native_dropout(_as_on_replicas(x), p, True)
+    spec = spec.replace(strides=dense_strides(spec.shape, memory_order(spec.shape, spec.strides)), is_shifted=False)
+    return wrap(output, spec.holding(output)), wrap(kept, spec.holding(kept))
 
 
 @rule("rrelu", "rrelu_with_noise", always=True)

@@ -4,67 +4,133 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import typing
 from collections.abc import Callable, Iterator
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseValueError
+from shardwise.base.errors import ShardwiseError, ShardwiseRuntimeError, ShardwiseValueError
 from shardwise.comm.mesh.device_mesh import DeviceMesh
+from shardwise.layout.mesh import Axes
+from shardwise.tensor.ops.random import seeds
 
-Mode = Literal["exact", "counter"]
-_mode: Mode = "exact"
+Mode = Literal["auto", "shard", "exact", "counter"]
+_MODES: dict[bytes, Mode] = {mode[0].encode(): mode for mode in typing.get_args(Mode)}
+_mode: Mode = "auto"
 
 
 def set_random_mode(mode: Mode) -> Mode:
     """Chooses how distributed tensors get random values, and returns the previous choice. Call it on all ranks.
 
-    "exact", the default, gives the bits that one process gets from the same seed. Each rank draws as many numbers as
-    that process would. "counter" computes each element from its position, so a rank pays only for its own shard. Its
-    values are the same on any mesh and layout, but are not those of plain PyTorch.
+    "exact" gives the bits that one process gets from the same seed. Each rank draws as many numbers as that process
+    would. "shard" runs PyTorch's own kernels, fused ones too, on each rank's shard with a seed for that shard. Its
+    values depend on the layout. "counter" computes each element from its position. Its values are the same on any mesh
+    and layout, but are not those of plain PyTorch. "auto", the default, is "exact" on CPUs and "shard" on accelerators.
 
     Do not switch between a forward pass and its backward: activation checkpointing draws again.
     """
     global _mode
-    if mode not in ("exact", "counter"):
-        raise ShardwiseValueError(f"The random mode is 'exact' or 'counter', not {mode!r}.")
+    if mode not in _MODES.values():
+        raise ShardwiseValueError(f"The random mode is 'auto', 'shard', 'exact' or 'counter', not {mode!r}.")
     previous, _mode = _mode, mode
+    if mode != previous:
+        seeds.forget()  # so that the next draw compares the ranks' modes
     return previous
 
 
-def is_counter_based() -> bool:
-    return _mode == "counter"
+def mode_on(device: torch.device) -> Mode:
+    """Never "auto". Seeding a shard takes the device's generator, which not every kind of device exposes."""
+    if _mode in ("exact", "counter"):
+        return _mode
+    if device.type == "cpu":
+        return "exact" if _mode == "auto" else "shard"
+    return "shard" if device.type == "meta" or hasattr(_module_of(device.type), "default_generators") else "exact"
+
+
+_module_of = functools.cache(torch.get_device_module)
+
+
+def _default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    module = _module_of(device.type)
+    if not module.default_generators:
+        module.init()
+    return module.default_generators[module.current_device() if device.index is None else device.index]
+
+
+def mesh_stream(
+    mesh: DeviceMesh, device: torch.device, generator: torch.Generator | None, sharded_axes: Axes = ()
+) -> contextlib.AbstractContextManager[None]:
+    """For one operator. Ranks draw the same within it, except along `sharded_axes` in the "shard" mode."""
+    if mode_on(device) != "shard" or mesh.size() == 1 or device.type == "meta":
+        return first_rank_stream(mesh, device, generator)
+    return _shard_stream(mesh, device, generator or _default_generator(device), sharded_axes)
+
+
+@contextlib.contextmanager
+def _shard_stream(mesh: DeviceMesh, device: torch.device, generator: torch.Generator, axes: Axes) -> Iterator[None]:
+    own, coordinate = generator.initial_seed(), mesh.coordinate
+    first, is_agreed = seeds.followed(own, mesh)
+    if not is_agreed and coordinate is not None:
+        try:
+            first = int.from_bytes(_exchange(mesh, device, first.to_bytes(8))[0])
+        except ShardwiseError as error:
+            error.add_note(
+                "This rank's generator was seeded or restored since its last draw on a DTensor, or this is the first. "
+                "Seed or restore it on all ranks of the mesh, with any seeds, or on none."
+            )
+            raise
+    key, after = seeds.take(own, first, mesh)
+    generator.manual_seed(seeds.mixed("shard", key, coordinate and [coordinate[axis] for axis in sorted(axes)]))
+    try:
+        yield
+    finally:
+        generator.manual_seed(after)
 
 
 @contextlib.contextmanager
 def first_rank_stream(mesh: DeviceMesh, device: torch.device, generator: torch.Generator | None) -> Iterator[None]:
-    """Within the block, every rank of `mesh` draws what its first rank draws.
+    """Within the block, every rank of `mesh` draws what its first rank draws. That takes one message.
 
-    A rank that was in step with the first one stays so. Any other gets its own stream back, untouched.
+    A rank that was in step with the first one stays so. Any other gets its own stream back, untouched. Draws in the
+    "shard" mode need no further message within the block, and leave every rank with a new seed after it.
     """
     if mesh.coordinate is None or mesh.size() == 1 or device.type == "meta":
         yield
         return
     get_state, set_state = _state_of(device, generator)
-    own, group, mode = get_state(), mesh.everyone, _mode[0].encode()
+    own = get_state()
+    seeded = (generator or _default_generator(device)) if mode_on(device) == "shard" else None
+    seed = seeded.initial_seed() if seeded else 0
     mine = bytes(own.numpy())
-    messages = group.exchange(mode + (b"" if group.index else mine))
-    if len({message[:1] for message in messages}) > 1:
-        counting = [rank for rank, message in zip(group.ranks, messages) if message[:1] == b"c"]
-        raise ShardwiseRuntimeError(
-            f"Of {mesh}, only ranks {counting} are in the counter-based random mode. "
-            "Call shardwise.set_random_mode alike on every rank."
-        )
-    first = messages[0][1:]
-    if first == mine:
-        yield
-        return
-    set_state(torch.frombuffer(bytearray(first), dtype=torch.uint8))
+    messages = _exchange(mesh, device, bytes([seeds.is_next(seed)]) + (b"" if mesh.everyone.index else mine))
+    first, are_ours, after = messages[0][1:], all(message[0] for message in messages), list[int]()
+    if first != mine:
+        set_state(torch.frombuffer(bytearray(first), dtype=torch.uint8))
     try:
-        yield
+        with seeds.as_one(mesh, seeded, seed, are_ours) if seeded else contextlib.nullcontext(after) as after:
+            yield
     finally:
-        set_state(own)
+        if seeded and after:
+            seeded.manual_seed(*after)
+        elif first != mine:
+            set_state(own)
+
+
+def _exchange(mesh: DeviceMesh, device: torch.device, message: bytes) -> list[bytes]:
+    """Every rank's message, once their modes are known to be the same."""
+    group = mesh.everyone
+    messages = group.exchange(mode_on(device)[0].encode() + message)
+    modes = [bytes(each[:1]) for each in messages]
+    if other := next((mode for mode in modes if mode != modes[0]), None):
+        raise ShardwiseRuntimeError(
+            f"Of {mesh}, only ranks {[rank for rank, mode in zip(group.ranks, modes) if mode == other]} are in the "
+            f"random mode {_MODES[other]!r}. Call shardwise.set_random_mode alike on every rank."
+        )
+    return [each[1:] for each in messages]
 
 
 def _state_of(

@@ -1,0 +1,127 @@
+"""Seeds that the ranks of a mesh agree on without a message for each draw.
+
+A draw seeds the generator for this rank's shard, runs PyTorch's own kernel, and leaves the generator with a new seed: a
+hash of the one that it found. Plain tensors advance a generator but keep its seed. So the seed counts the draws, and
+whatever restores a generator, as activation checkpointing and resuming do, restores that count too.
+
+Ranks that once heard the first rank's seed can compute all its later ones. They note those under their own seed. If a
+draw finds a seed without a note, the user has set it, and the ranks must tell each other again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+import torch
+from xxhash import xxh3_64_intdigest
+
+from shardwise.base import torch_private
+from shardwise.comm.mesh.device_mesh import DeviceMesh, MeshKey
+
+Ranks = frozenset[int]
+
+_KEPT = 1 << 15  # notes: far more than the draws between a forward pass and its backward
+
+
+@dataclasses.dataclass(slots=True)
+class _Note:
+    firsts: dict[Ranks, int]  # for the ranks of a mesh, the seed that they follow
+    as_one: Ranks = frozenset()  # these share a generator's state, so the meshes among them need not ask
+    is_used: bool = False  # by a draw. Only a recomputation comes back to it on all ranks for certain.
+
+
+_notes: dict[int, _Note] = {}  # oldest first
+
+
+def mixed(*parts: object) -> int:
+    return xxh3_64_intdigest(repr(parts).encode()) >> 1
+
+
+def forget() -> None:
+    _notes.clear()
+
+
+def is_next(seed: int) -> bool:
+    """Whether a draw left this seed, and nothing has set it since."""
+    return seed in _notes and (not _notes[seed].is_used or _in_backward())
+
+
+@functools.lru_cache(256)
+def _identity(key: MeshKey) -> tuple[Ranks, int]:
+    """A mesh's ranks, and a number that tells it from other meshes through this rank, but not from parallel rows."""
+    mesh = key.mesh
+    ranks = mesh.grid.ranks
+    place = [rank - ranks[0] for rank in ranks] if mesh.root is mesh else (mesh.root.shape, mesh.root_axes)
+    return frozenset(ranks), mixed(place)
+
+
+@functools.lru_cache(1024)
+def _is_within(some: Ranks, ranks: Ranks) -> bool:
+    return some <= ranks
+
+
+def _in_backward() -> bool:
+    return torch_private.backward_id() != -1
+
+
+def followed(own: int, mesh: DeviceMesh) -> tuple[int, bool]:
+    """The seed that `mesh` follows as far as this rank knows, and whether all its ranks are sure to know the same."""
+    note, (ranks, _) = _notes.get(own), _identity(mesh.key)
+    if note is None or not (ranks in note.firsts or _is_within(ranks, note.as_one)):
+        return own, False
+    return note.firsts[ranks if ranks in note.firsts else note.as_one], is_next(own)
+
+
+def take(own: int, first: int, mesh: DeviceMesh) -> tuple[int, int]:
+    """The key of one draw by `mesh`, the same on all its ranks, and this rank's seed afterwards."""
+    note, (ranks, identity) = _notes.get(own) or _Note({}), _identity(mesh.key)
+    key = mixed("draw", identity, first)
+    # Other meshes may have had ranks that did not come back to a used note, so those must ask again.
+    kept = note if is_next(own) else _Note({})
+    note.is_used = True
+    return key, _advance(own, _Note({**kept.firsts, ranks: first}, kept.as_one), ranks, key)
+
+
+def _advance(own: int, note: _Note, ranks: Ranks, key: int) -> int:
+    """Each of `ranks` mixes `key` into its seed, so the meshes among them know what their first rank gets."""
+    firsts = {some: mixed(seed, key) if _is_within(some, ranks) else seed for some, seed in note.firsts.items()}
+    after = mixed(own, key)
+    if not (_in_backward() and after in _notes):  # a recomputation changes nothing
+        _put(after, _Note(firsts, note.as_one))
+    return after
+
+
+def _put(seed: int, note: _Note | None) -> None:
+    _notes.pop(seed, None)
+    if note is not None:
+        _notes[seed] = note
+    if len(_notes) > _KEPT:
+        for old in list(_notes)[: _KEPT // 4]:
+            del _notes[old]
+
+
+@contextlib.contextmanager
+def as_one(mesh: DeviceMesh, generator: torch.Generator, own: int, are_ours: bool) -> Iterator[list[int]]:
+    """For a block in which all ranks of `mesh` have set `generator` to the first rank's state, so that no draw asks.
+
+    `own` is this rank's seed outside it. If there were draws, the list gets its next one. `are_ours` says that all
+    seeds came from draws. One that the user set keeps no note, since some ranks may set it again and others not.
+    """
+    (ranks, identity), first = _identity(mesh.key), generator.initial_seed()
+    outside, hidden, after = _notes[own] if are_ours else _Note({}), _notes.get(first), list[int]()
+    wider = {some: seed for some, seed in outside.firsts.items() if not _is_within(some, ranks)}
+    inside = _Note({**wider, ranks: first}, ranks)
+    _put(first, inside)
+    try:
+        yield after
+    finally:
+        last = generator.initial_seed()
+        if not (inside.is_used and are_ours):
+            _put(first, hidden)
+        if last != first and last not in _notes:  # the block set a seed, which only ranks in the first's state keep
+            _put(own, inside if own == first and inside.is_used and are_ours else None)
+        elif last != first or inside.is_used:
+            after.append(_advance(own, outside, ranks, mixed("block", identity, first)))
