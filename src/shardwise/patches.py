@@ -61,6 +61,11 @@ TORCH = [
         "shardwise.tensor.core.rebinding:keep_in_conversions",
         "Module.to would swap a sharded parameter for a new one, and lose its hooks and attributes.",
     ),
+    Patch(
+        "torch.autograd:_engine_run_backward",
+        "shardwise.tensor.autograd.one_thread:run_backward",
+        "With a mesh on an accelerator, backward would make its collectives on two threads, in no fixed order.",
+    ),
     Patch("torch:to_dlpack", *_TO_DLPACK),
     Patch("torch.utils.dlpack:to_dlpack", *_TO_DLPACK),
     Patch(

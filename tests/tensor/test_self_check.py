@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import shardwise
 from shardwise.base import torch_private
@@ -9,7 +10,8 @@ from shardwise.tensor import self_check
 from shardwise.tensor.core.reading import native_apply
 
 
-def test_it_passes_on_this_torch():
+def test_it_passes_on_this_torch_and_leaves_the_engine_alone(monkeypatch):
+    monkeypatch.setattr(torch.autograd.Variable, "_execution_engine", None)  # its threads would break later forks
     self_check.run()
 
 

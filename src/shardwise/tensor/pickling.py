@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.comm.mesh import rank_device
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout.layout import Layout
 from shardwise.layout.sharding import Factor
@@ -39,7 +40,11 @@ def reduce(tensor: DTensor, protocol: int) -> tuple[Any, ...]:
 
 def rebuild(local: Tensor, fields: dict[str, Any], attributes: dict[str, Any]) -> DTensor:
     device_type, shape, ranks, names = fields["root"]
-    root = DeviceMesh(device_type, torch.tensor(ranks, device="cpu").view(shape), mesh_dim_names=names)
+    is_with_mesh = local.device.type == device_type  # and not offloaded
+    device = rank_device.resolve_saved(local.device if is_with_mesh else torch.device(device_type))
+    if is_with_mesh and local.device != device:  # pickled by a rank on another device
+        local = local.detach().to(device).requires_grad_(local.requires_grad)
+    root = DeviceMesh(device, torch.tensor(ranks, device="cpu").view(shape), mesh_dim_names=names)
     mesh = root._derive(*fields["mesh"])
     shardings = tuple(tuple(Factor(*factor) for factor in sharding) for sharding in fields["cuts"])
     layout = Layout(mesh.grid, fields["shape"], shardings, fields["partial"], fields["marked"])

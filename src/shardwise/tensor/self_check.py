@@ -11,6 +11,7 @@ from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.comm.mesh.device_mesh import init_device_mesh
 from shardwise.layout.placements import Shard
 from shardwise.tensor.api.factories import ones
+from shardwise.tensor.core.reading import local_of
 
 NEWEST_TESTED = (2, 16)
 
@@ -25,13 +26,23 @@ class _Identity(torch.autograd.Function):
         return gradient
 
 
+def _leads_to(node: Any, leaf: torch.Tensor) -> bool:
+    return node is not None and (
+        getattr(node, "variable", None) is leaf or any(_leads_to(earlier, leaf) for earlier, _ in node.next_functions)
+    )
+
+
 def run_if_untested() -> None:
     if tuple(map(int, torch.__version__.split(".")[:2])) > NEWEST_TESTED:
         run()
 
 
 def run() -> None:
-    """A gradient must reach a sharded weight through each hook. A mesh on the meta device needs no processes."""
+    """A gradient must reach a sharded weight through each hook. A mesh on the meta device needs no processes.
+
+    It reads the graph and runs no backward: on a host with a GPU that would start the engine's threads, after which
+    no fork of this process, such as a rank, could run one.
+    """
     try:
         with torch.inference_mode(False), torch.enable_grad():
             mesh = init_device_mesh("meta", (2,))
@@ -39,9 +50,8 @@ def run() -> None:
             out = _Identity.apply(F.linear(torch.ones(1, 3, device="meta"), weight))
             if out.placements != (Shard(1),):
                 raise RuntimeError(f"linear came out as {out.placements}")
-            torch.autograd.backward(out, torch.ones(1, 4, device="meta"))
-            if weight.grad is None:
-                raise RuntimeError("a gradient was lost")
+            if not _leads_to(local_of(out).grad_fn, local_of(weight)):
+                raise RuntimeError("a gradient would be lost")
     except Exception as error:
         raise ShardwiseRuntimeError(
             f"Shardwise does not work on torch {torch.__version__}, in which a private hook that it uses has changed "

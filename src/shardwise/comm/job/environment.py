@@ -30,11 +30,12 @@ def as_duration(seconds: float) -> datetime.timedelta:
     return datetime.timedelta(seconds=min(seconds, LONGEST_TIMEOUT.total_seconds()))
 
 
-def allows_shared_memory() -> bool:
+def asks_for_gloo() -> bool:
+    """In place of shared memory, and of an accelerator's backend."""
     text = os.environ.get("SHARDWISE_TRANSPORT", "").strip().lower()
     if text not in ("", "shm", "gloo"):
         raise ShardwiseValueError(f"SHARDWISE_TRANSPORT must be 'shm' (the default) or 'gloo'. Got {text!r}.")
-    return text != "gloo"
+    return text == "gloo"
 
 
 def rank_and_size() -> tuple[int, int]:

@@ -89,7 +89,7 @@ class Peers:
             with contextlib.suppress(OSError):
                 self._socket = peer_socket.PeerSocket(self._answer)
         address = self._socket.address if self._socket else None
-        self.cards[rank] = card = Card(address, _host(), environment.allows_shared_memory(), _cores())
+        self.cards[rank] = card = Card(address, _host(), not environment.asks_for_gloo(), _cores())
         self.use_store(lambda store: store.set(f"card/{rank}", json.dumps(card)))
 
     def use_store(self, fn: Callable[[dist.Store], T]) -> T | None:

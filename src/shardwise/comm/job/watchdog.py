@@ -91,12 +91,14 @@ class Watchdog:
         finally:
             self._peers.waits.remove(self._wait)
 
-    def poll(self, is_done: Callable[[], object]) -> None:
-        """`until`, for a condition in the store, which cannot wake us."""
+    def poll(self, look: Callable[[], T | None]) -> T:
+        """`until`, for the store, which cannot wake us. Returns the first true result of `look`."""
+        found = None
 
         def sleep_and_test(seconds: float) -> bool:
+            nonlocal found
             deadline = time.monotonic() + seconds
-            while not is_done():
+            while not (found := look()):
                 if self._peers.store is None:
                     raise self.explain("the job's store, which rank 0 or the launcher hosts, is gone")
                 if time.monotonic() > deadline:
@@ -105,6 +107,8 @@ class Watchdog:
             return True
 
         self.until(sleep_and_test)
+        assert found is not None
+        return found
 
     def call(self, fn: Callable[[], T]) -> T:
         """Runs a blocking call of torch.distributed."""

@@ -31,6 +31,7 @@ class World:
         self.store = dist.HashStore() if store is None else store
         self.peers = Peers(rank, size, store if size > 1 else None)
         self.default_group: weakref.ref[Any] | None = None
+        self.made_default_group = False  # else it is the user's
         self._default_timeout = default_timeout
 
     @property
@@ -65,7 +66,7 @@ def join(device: torch.device) -> World:
         return _world
     with _joining:
         if _world is None or not _is_current(_world):
-            environment.timeout(0), environment.allows_shared_memory()  # wrong settings raise before anything is made
+            environment.timeout(0), environment.asks_for_gloo()  # wrong settings raise before anything is made
             if _world is not None:
                 _world.peers.close()
             for stale in _caches:
@@ -88,12 +89,13 @@ def failure() -> str | None:
 
 def backend_for(device: torch.device) -> str | None:
     """The torch.distributed backend for an accelerator, or None if the device's tensors go through the host."""
-    backends = dict(dist.Backend.default_device_backend_map)
-    if dist.is_initialized():
-        chosen = [entry.partition(":") for entry in dist.get_backend_config().split(",")]
-        backends |= {kind: backend for kind, _, backend in chosen if backend != "gloo"}
-    backend = backends.get(device.type)
-    return None if device.type in ("cpu", "meta") or backend == "gloo" else backend
+    if device.type in ("cpu", "meta"):
+        return None
+    backend = dist.Backend.default_device_backend_map.get(device.type)
+    if dist.is_initialized() and not (_world is not None and _is_current(_world) and _world.made_default_group):
+        chosen = dict(entry.split(":") for entry in dist.get_backend_config().split(","))
+        backend = "gloo" if dist.get_backend() == "gloo" else chosen.get(device.type, backend)
+    return None if backend == "gloo" or (backend != "fake" and environment.asks_for_gloo()) else backend
 
 
 def _is_current(world: World) -> bool:
@@ -122,6 +124,7 @@ def _create(device: torch.device) -> World:
     seconds = max(environment.timeout(environment.DEFAULT_TIMEOUT_SECONDS), _SHORTEST_START_SECONDS)
     store = environment.this_attempt(environment.open_store(rank, size, seconds), rank, size)
     world = World(rank, size, store, environment.DEFAULT_TIMEOUT_SECONDS)
+    world.made_default_group = True
     peers, accelerated = world.peers, backend_for(device)
     initialize = functools.partial(
         dist.init_process_group,

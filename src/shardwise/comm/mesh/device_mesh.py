@@ -20,7 +20,7 @@ from shardwise.base.errors import (
 from shardwise.comm.collectives.group import Group, group_of
 from shardwise.comm.job import world
 from shardwise.comm.job.process_groups import process_group
-from shardwise.comm.mesh import mesh_arguments
+from shardwise.comm.mesh import mesh_arguments, rank_device
 from shardwise.layout.mesh import Axes, Coordinate, Mesh, translated
 
 Names = tuple[str, ...] | None
@@ -55,6 +55,9 @@ def init_device_mesh(
     """A mesh of the ranks 0, 1, ... in row-major order.
 
     Sets up the default process group from the launcher's variables if there is none. No launcher means one rank.
+
+    "cuda" means the device that the user has chosen, or else that of `LOCAL_RANK`, which it makes current. With an
+    index, as in "cuda:1", the current device is neither read nor set.
     """
     shape = mesh_arguments.parse_shape(mesh_shape)
     device = mesh_arguments.parse_device(device_type)
@@ -108,7 +111,7 @@ class DeviceMesh:
         names = mesh_arguments.parse_names(mesh_dim_names, grid.shape)
         mesh_arguments.check_backend_override(backend_override, grid.ndim, names)
         mesh_arguments.check_ranks_exist(grid, world.join(device).size)
-        return _interned(device, grid, names, None, tuple((axis,) for axis in range(grid.ndim)))
+        return _interned(rank_device.resolve(device), grid, names, None, tuple((axis,) for axis in range(grid.ndim)))
 
     def _fill(self, device: torch.device, grid: Mesh, names: Names, root: DeviceMesh, axes: tuple[Axes, ...]) -> None:
         self.device, self.device_type = device, device.type
@@ -305,7 +308,7 @@ class DeviceMesh:
     def __eq__(self, other: object) -> bool:
         return self is other or (
             isinstance(other, DeviceMesh)
-            and (self.grid, self.device_type) == (other.grid, other.device_type)
+            and (self.grid, self.device) == (other.grid, other.device)
             and self.mesh_dim_names == other.mesh_dim_names
         )
 
@@ -314,7 +317,7 @@ class DeviceMesh:
 
     def __reduce__(self) -> tuple[Any, ...]:
         root = None if self.root is self else self.root
-        return _interned, (self.device, self.grid, self.mesh_dim_names, root, self.root_axes)
+        return _unpickled, (self.device, self.grid, self.mesh_dim_names, root, self.root_axes)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> DeviceMesh:
         return self
@@ -322,6 +325,10 @@ class DeviceMesh:
     def __repr__(self) -> str:
         names = "" if self.mesh_dim_names is None else f", mesh_dim_names={self.mesh_dim_names}"
         return f"DeviceMesh({self.device_type!r}, {mesh_arguments.show_ranks(self.grid)}{names})"
+
+
+def _unpickled(device: torch.device, *fields: Any) -> DeviceMesh:
+    return _interned(rank_device.resolve_saved(device), *fields)
 
 
 def _interned(

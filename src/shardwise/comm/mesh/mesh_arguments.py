@@ -3,7 +3,6 @@
 import collections
 import math
 import operator
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ class MeshError(ShardwiseError, RuntimeError, ValueError):
 
 
 def parse_device(device_type: str | torch.device) -> torch.device:
-    """This rank's device. An accelerator given without an index gets that of `LOCAL_RANK`."""
+    """A device that exists. It may lack an index: see `rank_device.resolve`."""
     try:
         device = torch.device(device_type)
     except (RuntimeError, TypeError) as error:
@@ -29,16 +28,17 @@ def parse_device(device_type: str | torch.device) -> torch.device:
     if device.type in ("cpu", "meta"):
         return torch.device(device.type)
     module = getattr(torch, device.type, None)
-    count = module.device_count() if module is not None and hasattr(module, "device_count") else 1
+    count = module.device_count() if module is not None and hasattr(module, "device_count") else math.inf
     if count == 0:
         raise MeshError(
             f"This process sees no {device.type} device. Use 'cpu', or check the drivers and torch's build."
         )
-    if device.index is not None:
-        return device
-    default_rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else os.environ.get("RANK", 0)
-    # The remainder serves launchers that show each rank only its own device.
-    return torch.device(device.type, int(os.environ.get("LOCAL_RANK", default_rank)) % count)
+    if (device.index or 0) >= count:
+        raise MeshError(
+            f"There is no {device}: this process sees {count} {device.type} devices. Pass {device.type!r} for this "
+            "rank's own."
+        )
+    return device
 
 
 def parse_shape(mesh_shape: Sequence[int]) -> tuple[int, ...]:

@@ -156,7 +156,7 @@ class OneProgram:
                     f"The mesh {dict(sizes)} does not fit a job of {self.world_size}. Its sizes must multiply to the "
                     "number of ranks, which is devices * num_nodes, or what the launcher started."
                 )
-            self._mesh = init_device_mesh(self.root_device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+            self._mesh = init_device_mesh(self.root_device, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         return self._mesh
 
     def _adopt(self, model: nn.Module, layout: BatchLayout) -> None:
