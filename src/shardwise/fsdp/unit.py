@@ -70,7 +70,7 @@ class Unit:
         self.__setstate__({})
 
     _outer: weakref.ref[Unit] | None = None  # set by that unit, so that a copy of a block does not take it along
-    whole_batch_holds = 0  # see `on_whole_batches`
+    whole_batch_holds = 0  # see `hold_whole_batches`
     users: int  # unit calls that have the copy swapped in
     successor: Unit | None  # what ran next in the last forward
     holder: Holder | None

@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-
 from shardwise.fsdp.unit import Unit
 from shardwise.fsdp.unsharded import end_unshard
 
 
-@contextlib.contextmanager
-def on_whole_batches(unit: Unit) -> Iterator[None]:
-    """These blocks may overlap. The ranks feed their own batches again once the last one has ended."""
-    try:
-        _hold(unit, +1)
-        yield
-    finally:
-        _hold(unit, -1)
+def hold_whole_batches(unit: Unit, change: int) -> None:
+    """Adds or ends a hold. The ranks feed their own batches again once the last one has ended.
 
-
-def _hold(unit: Unit, change: int) -> None:
+    Not a generator's context: that would end when it is collected, and `whole_batches(m).__enter__()` is meant to last.
+    """
     unit.whole_batch_holds += change
     own_batches = unit.whole_batch_holds == 0
     if own_batches != unit.scheme.own_batches:

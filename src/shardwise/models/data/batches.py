@@ -12,7 +12,7 @@ from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.fsdp.module import FSDPModule
 from shardwise.fsdp.sharding import joined
 from shardwise.fsdp.unit import Unit
-from shardwise.fsdp.whole_batches import on_whole_batches
+from shardwise.fsdp.whole_batches import hold_whole_batches
 from shardwise.layout import sharding as shardings
 from shardwise.layout.mesh import Axes
 from shardwise.models.blocks import usual_batch_dim
@@ -88,7 +88,8 @@ class whole_batches:
             _check_styles(model)
         with contextlib.ExitStack() as stack:
             for unit in units:
-                stack.enter_context(on_whole_batches(unit))
+                stack.callback(hold_whole_batches, unit, -1)
+                hold_whole_batches(unit, +1)
             if layout is not None and (units or not any(entry.is_permanent for entry in _entries(model))):
                 axes = tuple(axis for axis in layout.axes if layout.mesh.size(axis) > 1)
                 Entry(layout.mesh, axes, layout.dim, ()).install(model)
