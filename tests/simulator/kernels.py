@@ -138,6 +138,7 @@ def install():
     own = {"empty.memory_format": _empty, "empty_strided": _empty_strided, "resize_": _resize, "copy_": _copy}
     own |= {name: functools.partial(_without_data, getattr(aten, name).default) for name in _VIEWS}
     own["trace"] = lambda x: x.diagonal().sum()  # as CUDA's does, so autocast applies to the sum
+    own["histc"] = lambda x, *args: _compute(aten.histc.default, x.double(), *args).to(x.dtype)  # of integers too
     # A GPU has one kernel for each of these. Here PyTorch would loop over the list, or decompose them.
     fused = [name for name in vars(torch) if name.startswith(("_foreach_", "_fused_adam", "_fused_sgd"))]
     for name in [*fused, "_chunk_cat", "split_with_sizes_copy"]:

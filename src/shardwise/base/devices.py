@@ -19,3 +19,10 @@ def new_stream(device: torch.device) -> Stream:
 
 def on_stream(stream: Stream, device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.get_device_module(device).stream(stream)
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A small tensor of the host's on `device`. From pageable memory, the copy would wait for the stream."""
+    if device.type in ("cpu", "meta"):
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)

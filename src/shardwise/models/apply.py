@@ -21,6 +21,7 @@ from shardwise.models.tp import tensor_parallel
 from shardwise.parallel import buckets
 from shardwise.parallel.styles import ParallelStyle
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.inner import take_over
 
 
 def apply_plan(model: nn.Module, mesh: DeviceMesh, plan: ParallelPlan, styles: Mapping[str, ParallelStyle]) -> None:
@@ -96,5 +97,5 @@ def _sum_gradients_over_tp(model: nn.Module, mesh: DeviceMesh, summed: Collectio
 
 def _move_plain_tensors(model: nn.Module, device: torch.device) -> None:
     for tensor in (*model.parameters(), *model.buffers()):
-        if not (tensor.is_meta or isinstance(tensor, DTensor)) and tensor.device.type != device.type:
-            tensor.data = tensor.data.to(device)
+        if not (tensor.is_meta or isinstance(tensor, DTensor)) and tensor.device != device:
+            take_over(tensor, tensor.detach().to(device))

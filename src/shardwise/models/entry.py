@@ -103,6 +103,10 @@ class Entry:
         self._hooks: list[Any] = []
         self._wrapped: list[tuple[nn.Module, str, Any, Any]] = []  # with the wrapper, and the attribute that it hides
 
+    @property
+    def _is_on_accelerator(self) -> bool:
+        return self.mesh.device_type not in ("cpu", "meta")
+
     def install(self, model: nn.Module) -> None:
         is_first = not any(map(entry_of, model.modules()))
         for module, owner in _ways_in(model):
@@ -148,7 +152,7 @@ class Entry:
 
     def _call(self, method: Any, names: Sequence[str], args: Args, kwargs: Kwargs) -> Any:
         """This depends on the arguments alone, so a checkpoint's recomputation does as its forward did."""
-        if not (self.data_axes or self.input_steps):
+        if not (self.data_axes or self.input_steps or self._is_on_accelerator):
             return method(*args, **kwargs)
         named = _named(names, args, kwargs)
         lead = inputs.leading(inputs.tensors_in(named))
@@ -168,12 +172,17 @@ class Entry:
         if _generating.get():
             return method(*args, **kwargs)
         args, kwargs = _whole((args, kwargs))
+        if self._is_on_accelerator:
+            lead = inputs.leading(inputs.tensors_in(_named((), args, kwargs)))
+            values = inputs.Substitution(lambda _, x: self._on_device(lead, x)).of(_named((), args, kwargs))
+            args, kwargs = tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :]))
         with _Entered(self, _named((), args, kwargs)), _set(_generating, True):
             return _whole(method(*args, **kwargs))
 
     @scoped(lambda self, _: Scope(mesh=self.mesh))
     def compare(self, tensors: Sequence[Tensor]) -> None:
-        is_fed_by_others = self.holds > self.is_permanent  # by a trainer or a loader, in `whole_batches`
+        # A trainer or a loader, in `whole_batches`. On an accelerator, reading every batch would make the host wait.
+        is_fed_by_others = self.holds > self.is_permanent and not self._is_on_accelerator
         if self.compared >= COMPARED_CALLS and not (state.checked or is_fed_by_others):
             return
         mesh, plain = self.mesh, [x for x in tensors if not isinstance(x, DTensor)]
@@ -206,9 +215,15 @@ class Entry:
             rows = lead.shape[self._dim(lead)]
             if x is lead or (rows > 1 and x.shape[self._dim(x)] == rows):
                 x = inputs.shard_rows(x, lead, self.mesh, self.batch_dim, self.data_axes)
+        x = self._on_device(lead, x)
         for step in self.input_steps:
             x = step(name, x)
         return x
+
+    def _on_device(self, lead: Tensor | None, x: Tensor) -> Tensor:
+        """A caller who has moved the main input has placed the others too: `lengths` may have to stay on the host."""
+        stays = not self._is_on_accelerator or isinstance(x, DTensor) or x.is_meta
+        return x if stays or (lead is not None and lead.device == self.mesh.device) else x.to(self.mesh.device)
 
     def _check_split(self, block: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if is_dynamo_compiling() or self._has_warned:

@@ -59,7 +59,7 @@ class Substitution:
     def __init__(self, change: Change, skipped: Sequence[str] = CACHES) -> None:
         self._change, self._skipped = change, skipped
         self._done: dict[int, Any] = {}  # also since attention tells self-attention by `query is key`
-        self._tensors: list[tuple[Tensor, DTensor, int]] = []
+        self._tensors: list[tuple[Tensor, Tensor, int]] = []
         self._containers: list[tuple[Any, Any, dict[Any, Any]]] = []
 
     def of(self, named: Named) -> list[Any]:
@@ -71,7 +71,7 @@ class Substitution:
         if isinstance(value, Tensor):
             if id(value) not in self._done:
                 new = self._done[id(value)] = self._change(name, value)
-                if new is not value and isinstance(new, DTensor) and not is_dynamo_compiling():
+                if new is not value and not is_dynamo_compiling():
                     self._tensors.append((value, new, writes_to(new)))
             return self._done[id(value)]
         if isinstance(value, tuple):
@@ -92,7 +92,9 @@ class Substitution:
         """The caller sees what the model wrote to a tensor or put into a container, as on one device."""
         for original, new, writes in self._tensors:
             if writes_to(new) != writes:
-                original.copy_(new if isinstance(original, DTensor) else new.full_tensor())
+                original.copy_(
+                    new.full_tensor() if isinstance(new, DTensor) and not isinstance(original, DTensor) else new
+                )
         for original, twin, before in self._containers:
             now = _entries(twin)
             if len(now) != len(before) or any(key not in before or before[key] is not x for key, x in now.items()):

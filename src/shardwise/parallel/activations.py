@@ -47,7 +47,7 @@ def distributed(x: Tensor, axis_mesh: DeviceMesh, placement: Placement = REPLICA
     if isinstance(x, DTensor):
         return x
     if placement == REPLICATE:
-        return as_replicated(x, _scalar_on(axis_mesh.key))
+        return as_replicated(x if x.is_meta else x.to(axis_mesh.device), _scalar_on(axis_mesh.key))
     return DTensor.from_local(x, axis_mesh, [placement])
 
 

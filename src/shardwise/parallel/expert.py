@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.base import devices
 from shardwise.base.errors import ShardwiseIndexError
 from shardwise.comm.collectives.group import Group
 from shardwise.comm.job.caller import remember_site
@@ -39,7 +40,7 @@ def routed(
     received = list(map(sum, arriving))
 
     rows = _AllToAll.apply(tokens.index_select(0, order // choices.shape[1]), group, sent, received)
-    repeats = choices.new_tensor(arriving).flatten()
+    repeats = devices.upload(torch.tensor(arriving, dtype=choices.dtype, device="cpu"), choices.device).flatten()
     numbers = torch.arange(len(mine), dtype=choices.dtype, device=choices.device).repeat(group.size)
     numbers = numbers.repeat_interleave(repeats, output_size=len(rows))
     rows = experts(rows, numbers[:, None], weights.new_ones(len(rows), 1)).to(tokens.dtype)

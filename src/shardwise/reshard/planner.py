@@ -14,20 +14,20 @@ from shardwise.layout import sharding as shardings
 from shardwise.layout.layout import Layout, Pending
 from shardwise.layout.mesh import Axes
 from shardwise.reshard.boxes import aligned, lacking, nests
-from shardwise.reshard.steps import Kind, Plan, Step
+from shardwise.reshard.steps import Kind, Redistribution, Step
 
 
 @functools.lru_cache(4096)
-def plan(source: Layout, target: Layout, changes_device: bool = False) -> Plan:
+def plan(source: Layout, target: Layout, changes_device: bool = False) -> Redistribution:
     """How to lay out as `target` a tensor that is laid out as `source`.
 
     Reductions run before a change of device. So they then scatter where they can, and only a shard crosses the bus.
     """
     source, target = aligned(source, target)
     if 0 in source.shape:
-        return Plan(source, target, (Step("slice", source, target),))
+        return Redistribution(source, target, (Step("slice", source, target),))
     if not (source.partial or target.partial):
-        return Plan(source, target, tuple(_exchange(source, target)))
+        return Redistribution(source, target, tuple(_exchange(source, target)))
     if not source.shape and (changes_device or source.mesh != target.mesh):  # a scalar has no dim to scatter
         source, target = (side._replace(shape=(1,), shardings=(shardings.WHOLE,)) for side in (source, target))
     goal = _before_padding(source, target)
@@ -35,7 +35,7 @@ def plan(source: Layout, target: Layout, changes_device: bool = False) -> Plan:
     steps += _exchange(steps[-1].target if steps else source, goal)
     if goal.partial != target.partial:
         steps.append(Step("pad", goal, target, tuple(sorted({*target.partial_axes} - {*goal.partial_axes}))))
-    return Plan(source, target, tuple(steps))
+    return Redistribution(source, target, tuple(steps))
 
 
 def _before_padding(source: Layout, target: Layout) -> Layout:

@@ -68,7 +68,7 @@ class Step(NamedTuple):
         return count - 1 if self.kind == "reduce_scatter" else 2 * (count - 1) / count
 
 
-class Plan(NamedTuple):
+class Redistribution(NamedTuple):
     """The steps from one layout to another. Both are viewed as `boxes.aligned` views them."""
 
     source: Layout

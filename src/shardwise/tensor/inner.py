@@ -130,9 +130,9 @@ def stamp_of(tensor: Tensor) -> tuple[Any, ...]:
     return aliasing.stamp_of(tensor) if isinstance(tensor, DTensor) else (version_of(tensor),)
 
 
-def writes_to(tensor: DTensor) -> int:
+def writes_to(tensor: Tensor) -> int:
     """Counts the operators that have written to it. All ranks agree on this, so it may decide on a collective."""
-    return aliasing.cell_of(tensor).writes
+    return aliasing.cell_of(tensor).writes if isinstance(tensor, DTensor) else version_of(tensor)
 
 
 def set_batch_axes(tensor: DTensor, axes: Axes) -> None:

@@ -20,7 +20,7 @@ from shardwise.comm.redistribute import graph_ops
 from shardwise.comm.redistribute.execute import Action, actions, local_shape
 from shardwise.layout.layout import Layout
 from shardwise.reshard.planner import plan
-from shardwise.reshard.steps import Plan
+from shardwise.reshard.steps import Redistribution
 
 
 class Move:
@@ -34,7 +34,7 @@ class Move:
         self._actions: list[Action] | None = None
 
     @functools.cached_property
-    def redistribution(self) -> Plan:
+    def redistribution(self) -> Redistribution:
         """The steps, which are the same on every rank."""
         return plan(self.source, self.target, self.source_device.type != self.target_device.type)
 

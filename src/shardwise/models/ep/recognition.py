@@ -25,7 +25,6 @@ _ACTIVATIONS = (
     *(nn.Identity, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish),
     *(nn.Sigmoid, nn.Tanh, nn.Softplus, F.relu, F.gelu, F.silu),
 )
-_NOT_IN_FORWARD = {*dir(nn.Module), "reset_parameters"} - {"forward"}
 
 
 def register_expert_stack(cls: T) -> T:
@@ -94,7 +93,7 @@ def _doubt_unless_stock(module: nn.Module) -> str | None:
         if not _is_stock(inspect.getattr_static(stock, name)):
             return f"{stock.__name__}.{name} has been patched"
     # Such as an `act_fn` that has been given dropout.
-    functions = [value for name, value in vars(module).items() if callable(value) and name not in _NOT_IN_FORWARD]
+    functions = [value for name, value in vars(module).items() if callable(value) and _may_compute(name)]
     for part in (*list(module.modules())[1:], *functions):
         code = type(part) if isinstance(part, nn.Module) else part
         if not (_is_stock(code) or code in _ACTIVATIONS) or "forward" in getattr(part, "__dict__", ()):
@@ -109,8 +108,13 @@ def _is_stock(code: Any) -> bool:
     return home.startswith("transformers.")
 
 
+def _may_compute(name: str) -> bool:
+    """`nn.Module` is asked each time, since a device's backend adds methods such as `npu` to it."""
+    return name == "forward" or not (hasattr(nn.Module, name) or name == "reset_parameters")
+
+
 def _methods(cls: type) -> list[str]:
-    found = {name: inspect.getattr_static(cls, name) for name in dir(cls) if name not in _NOT_IN_FORWARD}
+    found = {name: inspect.getattr_static(cls, name) for name in dir(cls) if _may_compute(name)}
     return [name for name, value in found.items() if callable(value) or isinstance(value, property | classmethod)]
 
 

@@ -70,7 +70,7 @@ def from_local(
         )
     if stride is not None and len(stride) != len(layout.shape):
         raise ShardwiseValueError(f"stride={tuple(stride)} does not fit a tensor of shape {layout.shape}.")
-    if local.device.type not in ("meta", mesh.device.type):
+    if local.device != mesh.device and not local.is_meta:
         local = local.to(mesh.device)
     # An object of its own, so that `requires_grad_` and `.grad` of the result leave the caller's tensor alone.
     local = local.view_as(local) if local.requires_grad and torch.is_grad_enabled() else local.detach()
