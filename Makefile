@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 unexport PYTHONDONTWRITEBYTECODE  # the tests start many interpreters
 
-.PHONY: test test-quick lint demo bench docs check-install test-torch-versions
+.PHONY: test test-quick test-gpu bench-gpu lint demo bench docs check-install test-torch-versions
 
 test: lint
 	$(BIN)/pytest
@@ -15,6 +15,18 @@ QUICK := base layout debug parallel fsdp tensor/core/test_aliasing.py tensor/aut
 
 test-quick: $(READY)
 	$(BIN)/pytest -m "not slow" $(addprefix tests/,$(QUICK))
+
+# These two use the torch that $(PYTHON) has, and install nothing.
+ON_GPUS := export PYTHONPATH=src:. && SHARDWISE_TRANSPORT=$${SHARDWISE_TRANSPORT-$$($(PYTHON) -m benchmarks.devices)} \
+	&& export SHARDWISE_TRANSPORT &&
+DEVICE ?= cuda
+
+test-gpu:
+	$(ON_GPUS) SHARDWISE_TEST_DEVICE=$(DEVICE) $(PYTHON) -m pytest -m accelerator \
+		$$(grep -rlE --include='test_*.py' 'on_accelerator|mark.accelerator' tests)
+
+bench-gpu:
+	$(ON_GPUS) $(PYTHON) -m benchmarks.accelerator --device $(DEVICE)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ import torch.distributed.tensor as peer
 import torch.nn.functional as F
 
 import shardwise
-from benchmarks.timing import on_two_ranks, print_table, race
+from benchmarks.timing import HOST, on_two_ranks, print_table, race
 
 SINGLE_OPS = {
     "add": lambda x, w: x + x,
@@ -25,11 +25,11 @@ SINGLE_OPS = {
 ON_NEW_SHAPES = {"add": lambda x: x + x, "cat": lambda x: torch.cat([x, x], dim=1)}
 
 
-def placers():
-    """For each contender, a function that cuts a tensor along a dim, or replicates it."""
+def placers(device=HOST):
+    """For each contender, a function that shards a tensor along a dim, or replicates it."""
 
     def of(api):
-        mesh = api.init_device_mesh("cpu", (2,))
+        mesh = api.init_device_mesh(device.type, (2,))
         return lambda x, dim=None: api.distribute_tensor(x, mesh, [api.Replicate() if dim is None else api.Shard(dim)])
 
     ours = of(shardwise)
@@ -37,7 +37,7 @@ def placers():
 
 
 def tiny_layers(place):
-    """Ten layers on a batch of matrices that is cut, so that nothing communicates."""
+    """Ten layers on a batch of matrices that is sharded, so that nothing communicates."""
     x = place(torch.randn(4, 8, 16), 0)
     weights = [place(torch.randn(4, 16, 16) / 4, 0).requires_grad_() for _ in range(10)]
     seed = place(torch.ones(4, 8, 16), 0)
@@ -57,25 +57,36 @@ def new_shapes(place, op, rows, count):
     return lambda: op(next(operands))
 
 
+@torch.no_grad()
+def single_operators(device):
+    operands = {k: (place(torch.randn(8, 16), 0), place(torch.randn(16, 16))) for k, place in placers(device).items()}
+    return {
+        name: race({k: functools.partial(op, *given) for k, given in operands.items()}, 1000, device=device)
+        for name, op in SINGLE_OPS.items()
+    }
+
+
 def measure():
     places = placers()
     times = {"10 tiny layers, forward and backward": race({k: tiny_layers(p) for k, p in places.items()}, 50)}
+    times |= single_operators(HOST)
     with torch.no_grad():
-        operands = {k: (place(torch.randn(8, 16), 0), place(torch.randn(16, 16))) for k, place in places.items()}
-        for name, op in SINGLE_OPS.items():
-            times[name] = race({k: functools.partial(op, *given) for k, given in operands.items()}, 1000)
         for rows, (name, op) in zip(itertools.count(4, 2), ON_NEW_SHAPES.items()):
             steps = {k: new_shapes(place, op, rows, 10 * 41) for k, place in places.items()}
             times[f"{name}, on a shape seen for the first time"] = race(steps, 40)
     return times
 
 
-def main():
+def print_added(times):
     rows = []
-    for name, t in on_two_ranks(measure).items():
+    for name, t in times.items():
         ours, theirs = t["ours"] - t["plain"], t["peer"] - t["plain"]
         rows.append([name, *(f"{x * 1e6:,.1f}" for x in (t["plain"], ours, theirs)), f"{theirs / ours:.1f}x"])
     print_table("Dispatch, in µs", ["Work", "Plain", "Shardwise adds", "PyTorch adds", "Ratio"], rows)
+
+
+def main():
+    print_added(on_two_ranks(measure))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """How every benchmark measures and prints."""
 
+import functools
 import statistics
 import time
 
@@ -7,6 +8,8 @@ import torch
 import torch.distributed as dist
 
 import shardwise
+
+HOST = torch.device("cpu")
 
 
 def on_two_ranks(function, *args):
@@ -20,16 +23,19 @@ def _with_one_thread(function, args):
     return function(*args)
 
 
-def race(contenders, repeats, rounds=9):
+def race(contenders, repeats, rounds=9, device=HOST):
     """Seconds per call of each named function: the median over rounds in which they take turns, after a warm-up."""
+    finish = functools.partial(torch.get_device_module(device).synchronize, device)
     seconds = {name: [] for name in contenders}
     for _ in range(1 + rounds):
         for name, function in contenders.items():
             dist.barrier()
             function()  # the ranks leave the barrier at different times, and the caches are the previous contender's
+            finish()
             start = time.perf_counter()
             for _ in range(repeats):
                 function()
+            finish()
             seconds[name].append((time.perf_counter() - start) / repeats)
     return {name: statistics.median(values[1:]) for name, values in seconds.items()}
 

@@ -30,6 +30,7 @@ import torch
 from _pytest.assertion.rewrite import rewrite_asserts
 
 import shardwise
+from benchmarks import devices
 from shardwise.comm.job import world
 from shardwise.launch import pickling
 from shardwise.launch.job import Job, RankError
@@ -154,6 +155,7 @@ def _set_up_rank(log, device):
     faulthandler.register(signal.SIGUSR1)
     if device == simulator.NAME:
         simulator.install()
+    devices.share_if_too_few(device)
     shardwise.init_device_mesh(device, (int(os.environ["WORLD_SIZE"]),))
 
 

@@ -31,6 +31,7 @@ def test_every_operator_gives_the_plain_result(mesh, part):
 @pytest.mark.slow
 @on_accelerator(operator_page.RANKS, timeout=600)
 def test_every_operator_on_an_accelerator_under_autocast(mesh):
+    pytest.importorskip("expecttest")  # which PyTorch's database imports
     before = shardwise.set_random_mode("exact")
     try:
         failures = sweep(mesh, SEED, trials=[(under_autocast, torch.bfloat16)]).failures

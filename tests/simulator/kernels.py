@@ -83,7 +83,9 @@ def _exact(value):
     return {float: torch.float64, complex: torch.complex128}.get(type(value))
 
 
-def _waits_for_values(name, op, args):
+def _waits_for_values(name, op, args, kwargs):
+    if kwargs.get("output_size") is not None:
+        return False
     if name in _INDEXING:
         return any(index.dtype is torch.bool for index in _tensors(args[1]))
     return any(tag in op.tags for tag in _READ_BY_THE_HOST)
@@ -128,7 +130,7 @@ def _compute(op, *args, **kwargs):
     memory.launch(name, tensors, written + made)
     if name != "_local_scalar_dense":
         counters.note("kernels", name)
-    if _waits_for_values(name, op, args):
+    if _waits_for_values(name, op, args, kwargs):
         streams.host_waits(streams.current().clock, name)
     return result
 
