@@ -51,7 +51,7 @@ def rebuild(local: Tensor, fields: dict[str, Any], attributes: dict[str, Any]) -
     spec = make_spec(mesh, layout, fields["strides"], local.dtype, local.device, fields["batch_axes"])
     if (fields["rank"] != mesh.rank and not layout.is_replicated) or local.shape != spec.local_shape:
         raise ShardwiseRuntimeError(
-            f"This DTensor was pickled on rank {fields['rank']} and holds that rank's piece, so rank {mesh.rank} "
+            f"This DTensor was pickled on rank {fields['rank']} and holds that rank's shard, so rank {mesh.rank} "
             "cannot use it. Pickle its full_tensor(), or save it with shardwise.save."
         )
     tensor = wrap(local, spec)
