@@ -4,8 +4,8 @@ A rule names the dims of the operands and the results, as an einsum does:
 
     Rule({x: ("m", "k"), w: ("k", "n")}, [("m", "n")], summed={"k"})
 
-A label that stands in a result passes through: it may be sharded, alike wherever it stands. A label in
-`summed` may be sharded too, which leaves the result a partial sum. Every other dim must be whole. A
+A label that stands in every result passes through: it may be sharded, alike wherever it stands. A label in
+`summed` may be sharded too, which leaves every result a partial sum. Every other dim must be whole. A
 rule states facts about the operator alone; the solver chooses the layouts.
 """
 
@@ -120,7 +120,7 @@ class Rule:
         summed: The labels that are summed away.
         sizes: The sizes of the labels that stand in products.
         linear: The operands in which the operator is linear, jointly. A pending sum stays pending if
-            all of them have it; any other is reduced first.
+            all of them have it; any other is summed first.
         rearranges: The operator only moves elements, so any kind of pending reduction may stay.
         addends: Operands that are added after the sum over `summed`, as a bias is, and so count once.
         unread: Operands that only lend their metadata. They are never moved.

@@ -20,7 +20,7 @@ _interned: dict[tuple[Any, ...], Spec] = {}
 
 
 class Spec:
-    """Compared by identity. Get one from `spec_of`.
+    """Compared by identity. Get one from `make_spec`.
 
     The strides are those of the single-device tensor. They decide, alike on every rank, whether an
     operator returns a view or a copy; the local tensor has strides of its own.
@@ -66,7 +66,7 @@ class Spec:
         return self.with_layout(self.layout.dual())
 
     def replace(self, **changes: Any) -> Spec:
-        """The changes are arguments of `spec_of`."""
+        """The changes are arguments of `make_spec`."""
         return make_spec(**{name: vars(self)[name] for name in _FIELDS} | changes)
 
     def with_layout(self, layout: Layout) -> Spec:
