@@ -1,4 +1,4 @@
-"""Accelerators without a GPU: a device type written in Python, and streams that only record."""
+"""Accelerators without a GPU: results, races, overlap and costs on the simulated one."""
 
 import contextlib
 import copy
@@ -8,16 +8,15 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import shardwise
-from shardwise import CPUOffloadPolicy, FullyShardedDataParallel
-from shardwise.base import devices
-from shardwise.comm.collectives import background
-from shardwise.comm.collectives.group import Group
+from shardwise import CPUOffloadPolicy, FullyShardedDataParallel, MixedPrecisionPolicy, Shard
+from shardwise.fsdp import packing
 from tests import simulator
-from tests.fsdp.common import energy, mlp, shard_layers
+from tests.fsdp.common import Net, energy, mlp, shard_layers, twins
 from tests.oracle import same
-from tests.ranks import on_ranks
+from tests.ranks import on_accelerator, on_simulator
 
 RANKS = 2
 
@@ -49,7 +48,7 @@ def train_on(device_type):
     torch.manual_seed(0)
     rank = shardwise.init_device_mesh("cpu", (RANKS,)).get_rank()
     device = torch.device(device_type, 0 if device_type == simulator.NAME else rank)
-    mesh, offload = shardwise.init_device_mesh(device, (RANKS,)), CPUOffloadPolicy(pin_memory=device_type == "cuda")
+    mesh, offload = shardwise.init_device_mesh(device, (RANKS,)), CPUOffloadPolicy()
     reference, batches = mlp(), torch.randn(RANKS, 3, 5)
     reference.register_buffer("scale", torch.ones(2))
     ways = [
@@ -86,66 +85,127 @@ def test_cuda():
     shardwise.spawn(train_on, RANKS, "cuda")
 
 
-class Streams:
-    """Stands for both streams, and logs what each is told to do."""
-
-    def __init__(self, names):
-        self.names, self.log, self.is_on_side = names, [], False
-
-    def wait_stream(self, other):
-        self.log.append("side waits")
-
-    def __enter__(self):
-        assert self.log.pop() == "side waits"  # or it could read shards and gradients that are not written yet
-        self.is_on_side = True
-
-    def __exit__(self, *_):
-        self.is_on_side = False
-
-    def record_event(self):
-        return self.log[-1]
-
-    def wait_event(self, event):
-        self.log.append(f"wait for {event}")
-
-    def logging(self, verb, method):
-        def logged(group, *args, tag):
-            assert self.is_on_side
-            self.log.append(f"{verb} {self.names[tag]}")
-            return method(group, *args, tag=tag)
-
-        return logged
+def checkpointed(net, x):
+    for layer in net.children():
+        x = checkpoint(layer, x, use_reentrant=False, preserve_rng_state=False).tanh()
+    return x
 
 
-@on_ranks(RANKS, transport="gloo")
-def test_the_order_of_work_on_streams(mesh):
-    model = shard_layers(nn.Sequential(*(nn.Linear(5, 5) for _ in range(3))), mesh)
-    energy(model, torch.randn(3, 5)).backward()  # the first forward learns the order
-    streams = Streams({layer._unit.reduction.tag: name for layer, name in zip(model, "abc")})
+def odd_parts():
+    """A scalar, an empty and an integer parameter, one that no rank uses, and one that only some do."""
 
-    def log_computation(name):
-        def hook(layer, inputs, output):
-            streams.log.append(f"forward {name}")
-            output.register_hook(lambda _: streams.log.append(f"backward {name}"))
+    def forward(net, x):
+        y = net.layer(x) * net.scale * net.steps + net.empty.sum()
+        return y + net.rare if x[0, 0] > 0 else y
 
-        return hook
+    values = {"scale": torch.tensor(0.5), "empty": torch.ones(0, 3), "unused": torch.ones(3), "rare": torch.ones(7)}
+    parts = {name: nn.Parameter(value) for name, value in values.items()}
+    return Net(
+        forward, layer=nn.Linear(5, 7), steps=nn.Parameter(torch.arange(7).short(), requires_grad=False), **parts
+    )
 
-    for layer, name in zip(model, "abc"):
-        layer.register_forward_hook(log_computation(name))
-    with (
-        mock.patch.object(background, "start", background._OnStream),
-        mock.patch.object(background, "_side_stream", lambda device: streams),
-        mock.patch.object(devices, "current_stream", lambda device: streams),
-        mock.patch.object(devices, "on_stream", lambda stream, device: stream),
-        mock.patch.object(Group, "all_gather_many", streams.logging("gather", Group.all_gather_many)),
-        mock.patch.object(Group, "reduce_scatter_many", streams.logging("reduce", Group.reduce_scatter_many)),
-    ):
-        energy(model, torch.randn(3, 5)).backward()
-    assert streams.log == [
-        *("gather a", "wait for gather a", "gather b", "forward a"),
-        *("wait for gather b", "gather c", "forward b"),
-        *("wait for gather c", "forward c"),
-        *("gather c", "wait for gather c", "gather b", "backward c", "reduce c"),
-        *("wait for gather b", "gather a", "backward b", "reduce b", "wait for reduce c"),
-        *("wait for gather a", "backward a", "reduce a", "wait for reduce b", "wait for reduce a"),
-    ]
+
+HALF = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+CASES = {
+    "plain": (mlp, {}),
+    "checkpointed": (lambda: Net(checkpointed, a=nn.Linear(5, 7), b=nn.Linear(7, 2)), {}),
+    "last dim": (mlp, {"shard_placement_fn": lambda parameter: Shard(parameter.ndim - 1)}),
+    "odd parts": (odd_parts, {}),
+    "offload": (mlp, {"offload_policy": CPUOffloadPolicy()}),
+    "mixed": (mlp, {"mp_policy": HALF}),
+    "mixed offload": (mlp, {"mp_policy": MixedPrecisionPolicy(torch.bfloat16), "offload_policy": CPUOffloadPolicy()}),
+}
+
+
+def check_steps(mesh, case, defer="set_requires_gradient_sync"):
+    """Two steps of two microbatches, beside one process on the host."""
+    build, options = CASES[case]
+    model, reference = twins(build())
+    shard_layers(model, mesh, **options)
+    tolerance = {"atol": 2e-2, "rtol": 2e-2} if "mp_policy" in options else {"atol": 1e-5, "rtol": 1e-4}
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, reference)]
+    for _ in range(2):
+        for is_last, batches in enumerate(torch.randn(2, mesh.size(), 3, 5)):
+            batches[:, 0, 0] = torch.arange(mesh.size()) - 0.5
+            getattr(model, defer)(bool(is_last))
+            energy(model, batches[mesh.rank].to(mesh.device)).backward()
+            (sum(energy(reference, batch) for batch in batches) / len(batches)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        for parameter, expected in zip(model.parameters(), reference.parameters()):
+            assert (parameter.grad is None) == (expected.grad is None)
+            if expected.grad is not None:
+                same(parameter.grad.full_tensor().cpu(), expected.grad, **tolerance)
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("case", CASES)
+@on_accelerator(2)
+def test_training(mesh, case):
+    check_steps(mesh, case)
+
+
+@pytest.mark.parametrize("case", ["odd parts", "mixed offload"])
+@on_accelerator(2, 2)
+def test_training_with_replicas(mesh, case):
+    check_steps(mesh, case, "set_requires_all_reduce")
+
+
+@pytest.mark.parametrize("axes", [(0, 1), (1, 0)])
+@on_accelerator(2, 2)
+def test_nested_chunks_and_ranks_in_another_order(mesh, axes):
+    group, whole = mesh.group(axes), torch.arange(15.0).view(3, 5)
+    sizes = (2, 1, 1, 1)
+    columns, mine = packing.columns_of((3, 5), 1, sizes, group.index), whole.split(sizes, 1)[group.index]
+    plan = packing.packing_of((columns,), (whole.dtype,))
+    (gathered,) = plan.unpack(group.all_gather_rows(plan.pack([mine.to(mesh.device)], mesh.device, False)))
+    rows = packing.pack_terms([columns], [gathered], [True], 4, whole.dtype)
+    total, counts = packing.unpack_sums([columns], group.reduce_scatter_rows(rows))
+    same([gathered.cpu(), total.cpu(), counts.cpu()], [whole, 4 * mine, torch.tensor([4.0])])
+
+
+def steady_step(mesh, **options):
+    with torch.device("meta"):
+        model = shard_layers(nn.Sequential(*(nn.Linear(5, 5) for _ in range(3))), mesh, **options)
+    model.to_empty(device="cpu" if "offload_policy" in options else mesh.device)
+    batch = torch.randn(3, 5).to(mesh.device)
+    energy(model, batch).backward()  # the first forward learns the order
+    model.zero_grad()
+    with simulator.counting() as counts:
+        energy(model, batch).backward()
+    return counts
+
+
+@on_simulator(2, 2)
+def test_gathers_reductions_and_sums_over_replicas_do_not_wait_for_each_other(mesh):
+    counts = steady_step(mesh, mp_policy=HALF)
+    assert not counts.syncs and not counts.copies and not counts.communicators
+    assert all(each.aligned for each in counts.collectives)
+    kinds = ("all_gather", "reduce_scatter", "all_reduce")
+    gathers, scatters, sums = ([each for each in counts.collectives if each.kind == kind] for kind in kinds)
+    assert (len(gathers), len(scatters), len(sums)) == (6, 3, 3)
+    assert len({each.communicator for each in counts.collectives}) == 3
+    # Backward gathers the first layer while it reduces the last.
+    assert counts.collectives.index(scatters[0]) < counts.collectives.index(gathers[-1])
+    assert not gathers[-1].waited_for(scatters[0]) and not gathers[-1].waited_for(sums[0])
+    assert not scatters[0].waited_for(gathers[-2])
+    assert not scatters[1].waited_for(sums[0]) and not scatters[2].waited_for(sums[1])
+
+
+@on_simulator(2)
+def test_offload_crosses_the_bus_once_for_each_collective_without_blocking(mesh):
+    counts = steady_step(mesh, offload_policy=CPUOffloadPolicy())
+    assert (
+        sorted((copy.direction, copy.blocking) for copy in counts.copies) == [("in", False)] * 6 + [("out", False)] * 3
+    )
+    assert counts.syncs == ["Event.synchronize"] * 3  # autograd adds each unit's gradients up on the host
+
+
+@on_accelerator(2, names=("dp_replicate",))
+def test_replicated_weights_are_used_where_they_lie(mesh):
+    model, seen = nn.Sequential(nn.Linear(5, 5)), []
+    shardwise.parallelize(model, mesh)
+    model[0].register_forward_hook(lambda layer, *_: seen.append(layer.weight.to_local().data_ptr()))
+    model(torch.randn(4, 5).to(mesh.device)).sum().backward()
+    assert seen == [model[0].weight.to_local().data_ptr()]

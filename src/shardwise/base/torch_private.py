@@ -47,6 +47,8 @@ _PATHS = {
     "flash_attention": "torch:ops.aten._scaled_dot_product_flash_attention.default",
     "efficient_attention": "torch:ops.aten._efficient_attention_forward.default",
     "assert_async": "torch:_assert_async",
+    "chunk_cat": "torch:_chunk_cat",
+    "copy_each": "torch:_foreach_copy_",
     # Optimizers
     "optimizer_foreach_types": "torch.optim.optimizer:_foreach_supported_types",
     "utility_foreach_types": "torch.utils._foreach_utils:_foreach_supported_types",

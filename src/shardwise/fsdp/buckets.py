@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise.base.buckets import bucketed, sum_as_one
+from shardwise.base.memory import is_dense
 from shardwise.base.scope import Scope, scoped
 from shardwise.comm.collectives.group import Group
+from shardwise.fsdp import packing
 from shardwise.fsdp.sharding import Sharding
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import spec_of
@@ -30,6 +33,7 @@ class Member(NamedTuple):
     sharding: Sharding
     dtype: torch.dtype  # once gathered
     reduce_dtype: torch.dtype
+    pins: bool = False  # what crosses the bus for it goes through pinned memory
 
 
 def _scope(members: Sequence[Member], *_: Any, gathers: bool = False, **__: Any) -> Scope:
@@ -39,12 +43,42 @@ def _scope(members: Sequence[Member], *_: Any, gathers: bool = False, **__: Any)
 @scoped(functools.partial(_scope, gathers=True))
 def gather(members: Sequence[Member], shards: Sequence[Tensor], tag: int) -> list[Tensor]:
     """The tensors of which `shards` are the local shards, each with memory of its own, on the mesh's device."""
-    mine = [shard.to(member.sharding.mesh.device, member.dtype) for member, shard in zip(members, shards)]
-    gathered = [shard.new_empty(member.sharding.shape) for member, shard in zip(members, mine)]
+    gathered = list(shards)
     for group, indices in bucketed(member.sharding.scatter_group for member in members).items():
-        outs = [members[index].sharding.shards(gathered[index]) for index in indices]
-        group.all_gather_many([mine[index] for index in indices], outs, tag=tag)
+        bucket, mine = [members[index] for index in indices], [shards[index] for index in indices]
+        for index, whole in zip(indices, (_gather_rows if group.is_accelerated else _gather)(group, bucket, mine, tag)):
+            gathered[index] = whole
     return gathered
+
+
+def for_use(members: Sequence[Member], shards: Sequence[Tensor], tag: int) -> list[Tensor]:
+    """Like `gather`, except that a shard which is all that the module needs is not copied."""
+    copied = [not _serves_as_it_is(member, shard) for member, shard in zip(members, shards)]
+    copies = iter(gather([*compress(members, copied)], [*compress(shards, copied)], tag))
+    return [next(copies) if is_copied else shard.data for shard, is_copied in zip(shards, copied)]
+
+
+def _serves_as_it_is(member: Member, shard: Tensor) -> bool:
+    """Only in the global program. Under `fully_shard` ranks may write different values, which takes the old ones."""
+    sharding = member.sharding
+    if sharding.own_axes or sharding.scatter_group.size > 1:
+        return False
+    has_own_memory = is_dense(shard) and shard.untyped_storage().nbytes() == shard.nbytes
+    return has_own_memory and shard.dtype is member.dtype and shard.device == sharding.mesh.device
+
+
+def _gather(group: Group, bucket: list[Member], shards: list[Tensor], tag: int) -> list[Tensor]:
+    """Hosts copy each shard straight to its place, and need no buffer for all."""
+    mine = [shard.to(group.device, member.dtype) for member, shard in zip(bucket, shards)]
+    gathered = [shard.new_empty(member.sharding.shape) for member, shard in zip(bucket, mine)]
+    group.all_gather_many(mine, [member.sharding.shards(whole) for member, whole in zip(bucket, gathered)], tag=tag)
+    return gathered
+
+
+@torch.no_grad()
+def _gather_rows(group: Group, bucket: list[Member], shards: list[Tensor], tag: int) -> list[Tensor]:
+    plan = packing.packing_of(*zip(*[(member.sharding.columns, member.dtype) for member in bucket]))
+    return plan.unpack(group.all_gather_rows(plan.pack(shards, group.device, bucket[0].pins), tag=tag))
 
 
 @scoped(lambda *_, **__: Scope(gathers_parameters=True))
@@ -59,7 +93,12 @@ def gather_flat(group: Group, parts: Sequence[Tensor], shapes: Sequence[Sequence
 def scatter_sum(members: Sequence[Member], gradients: Gradients, tag: int) -> Gradients:
     """This rank's shard of each gathered tensor's sum over its scatter group."""
 
-    def reduce(group: Group, bucket: list[Member], terms: list[Tensor], counts: Tensor) -> list[Tensor]:
+    def reduce(group: Group, bucket: list[Member], terms: list[Tensor], present: list[bool]) -> list[Tensor]:
+        if group.is_accelerated:
+            columns = [member.sharding.columns for member in bucket]
+            rows = packing.pack_terms(columns, terms, present, group.size, bucket[0].reduce_dtype)
+            return packing.unpack_sums(columns, group.reduce_scatter_rows(rows, tag=tag))
+        *terms, counts = _with_counts(terms, present, bucket[0].reduce_dtype)
         shards = [member.sharding.shards(term) for member, term in zip(bucket, terms)]
         return group.reduce_scatter_many([*shards, (counts,) * group.size], tag=tag)
 
@@ -71,8 +110,9 @@ def scatter_sum(members: Sequence[Member], gradients: Gradients, tag: int) -> Gr
 def replica_sum(members: Sequence[Member], gradients: Gradients, tag: int) -> Gradients:
     """Each shard's sum over its replicas."""
 
-    def reduce(group: Group, bucket: list[Member], terms: list[Tensor], counts: Tensor) -> list[Tensor]:
-        return sum_as_one([*terms, counts], functools.partial(group.all_reduce, tag=tag))
+    def reduce(group: Group, bucket: list[Member], terms: list[Tensor], present: list[bool]) -> list[Tensor]:
+        terms = _with_counts(terms, present, bucket[0].reduce_dtype)
+        return sum_as_one(terms, functools.partial(group.all_reduce, tag=tag))
 
     groups, shapes = zip(
         *[(member.sharding.replica_group, spec_of(member.parameter).local_shape) for member in members]
@@ -80,26 +120,31 @@ def replica_sum(members: Sequence[Member], gradients: Gradients, tag: int) -> Gr
     return _summed(members, gradients, groups, shapes, reduce)
 
 
+def _with_counts(terms: list[Tensor], present: list[bool], dtype: torch.dtype) -> list[Tensor]:
+    counts = torch.ones(len(terms), dtype=dtype, device=terms[0].device)
+    for position in [position for position, is_present in enumerate(present) if not is_present]:
+        counts[position].zero_()
+    return [*(term.to(dtype) for term in terms), counts]
+
+
 def _summed(
     members: Sequence[Member],
     gradients: Gradients,
     groups: Sequence[Group],
     shapes: Sequence[Sequence[int]],
-    reduce: Callable[[Group, list[Member], list[Tensor], Tensor], list[Tensor]],
+    reduce: Callable[[Group, list[Member], list[Tensor], list[bool]], list[Tensor]],
 ) -> Gradients:
     sums = list(gradients)
     for (group, dtype), indices in bucketed(zip(groups, [member.reduce_dtype for member in members])).items():
         if group.size == 1:
             continue
-        counts, terms = torch.ones(len(indices), dtype=dtype, device=group.device), []
-        for position, index in enumerate(indices):
+        present, terms = [gradients[index] is not None for index in indices], []
+        for index in indices:
             if (term := gradients[index]) is None:
-                counts[position] = 0
-                term = counts.new_zeros(()).expand(shapes[index])
-            terms.append(term.to(dtype))
-        *totals, counts = reduce(group, [members[index] for index in indices], terms, counts)
+                term = torch.zeros((), dtype=dtype, device=group.device).expand(shapes[index])
+            terms.append(term)
+        *totals, counts = reduce(group, [members[index] for index in indices], terms, present)
         # Reading the counts waits for the device, which a rank that has every gradient need not do.
-        present: list[Any] = [gradients[index] is not None for index in indices]
         if not (all(present) or counts.is_meta):
             present = counts.tolist()
         for index, total, is_present in zip(indices, totals, present):

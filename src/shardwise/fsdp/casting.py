@@ -20,7 +20,7 @@ def cast(value: Any, dtype: torch.dtype) -> Any:
 
 @contextlib.contextmanager
 def cast_meanwhile(value: Any, dtype: torch.dtype | None, device: torch.device | None) -> Iterator[Any]:
-    """`value` with its floating-point tensors as `dtype`, and its plain tensors moved from the host to `device`.
+    """`value` with its floating-point tensors as `dtype`, and its plain tensors moved to `device`.
 
     Afterwards it has its own tensors back, with what was written to their copies.
     """
@@ -30,7 +30,7 @@ def cast_meanwhile(value: Any, dtype: torch.dtype | None, device: torch.device |
 
     def convert(tensor: Tensor) -> Tensor:
         new_dtype = dtype if tensor.is_floating_point() and tensor.dtype is not dtype else None
-        new_device = device if tensor.is_cpu and not isinstance(tensor, DTensor) else None
+        new_device = None if isinstance(tensor, DTensor) or tensor.is_meta or tensor.device == device else device
         if new_dtype is None and new_device is None:
             return tensor
         if id(tensor) not in copies:  # attention tells self-attention by `query is key`

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from shardwise.base import torch_private
+from shardwise.comm.collectives import background
 from shardwise.fsdp import buckets
 from shardwise.fsdp.buckets import Gradients, Member
 from shardwise.tensor.inner import held_by
@@ -80,39 +83,93 @@ class Reduction:
         accumulated: Sequence[Accumulated],
         stages_on: Sequence[bool],
     ) -> Gradients:
-        gradients = [None if g is None else self._prepared(member, g) for member, g in zip(members, gradients)]
-        for stage, totals, is_on in zip((buckets.scatter_sum, buckets.replica_sum), accumulated, stages_on):
+        def stage(index: int, sum_up: Callable[..., Gradients], gradients: Gradients) -> Gradients:
+            totals, is_on = accumulated[index], stages_on[index]
             if totals or not is_on:
                 gradients = [_accumulate(totals, member, g) for member, g in zip(members, gradients)]
             if not is_on:
                 return [None] * len(members)
             for member in members if totals else ():
                 del totals[id(member.parameter)]
-            gradients = stage(members, gradients, self.tag)
-        return [None if g is None else self._finished(member, g) for member, g in zip(members, gradients)]
+            return sum_up(members, gradients, self.tag)
+
+        gradients = [None if g is None else self._prepared(member, g) for member, g in zip(members, gradients)]
+        gradients = stage(0, buckets.scatter_sum, gradients)
+        if not stages_on[0]:
+            return gradients
+        with _replica_lane(members, gradients):
+            gradients = stage(1, buckets.replica_sum, gradients)
+            return self._finished(members, gradients)
 
     def _rescale(self, member: Member) -> None:
         """Microbatches inside `whole_batches` are summed and those outside it averaged, and one step may mix them."""
         key, divisor = id(member.parameter), member.sharding.batches / _early_divisor(member)
         before, self._divisors[key] = self._divisors.get(key, divisor), divisor
-        for totals in self._accumulated if before != divisor else ():
+        for index, totals in enumerate(self._accumulated) if before != divisor else ():
             if (total := totals.get(key)) is not None:
-                total.mul_(divisor / before)
+                with _replica_lane([member], None) if index else contextlib.nullcontext():
+                    total.mul_(divisor / before)
 
     def _prepared(self, member: Member, gradient: Tensor) -> Tensor:
         gradient = gradient.to_dense() if gradient.is_sparse else gradient
         early = _early_divisor(member)
         return gradient if early == 1 else gradient.to(member.reduce_dtype) / early
 
-    def _finished(self, member: Member, total: Tensor) -> Tensor:
+    def _finished(self, members: Sequence[Member], totals: Gradients) -> Gradients:
+        """Sums that are views of one buffer are finished as one."""
+        finished = list(totals)
+        buffers: dict[int, list[tuple[int, Tensor, _Finish]]] = {}
+        for index, (member, total) in enumerate(zip(members, totals)):
+            if total is not None:
+                base, finish = torch_private.base_of(total), self._finish(member)
+                if base is total or not finish.owns_total:
+                    finished[index] = finish(total)
+                else:
+                    buffers.setdefault(id(base), []).append((index, total, finish))
+        for entries in buffers.values():
+            indices, views, finishes = zip(*entries)
+            for index, result in zip(indices, _finished_together(views, finishes)):
+                finished[index] = result
+        return finished
+
+    def _finish(self, member: Member) -> _Finish:
         shard, sharding = held_by(member.parameter), member.sharding
         in_whole_batches = sharding.own_axes and not sharding.own_batches  # there the user's divisor does not apply
         divisor = (1 if in_whole_batches else self.divisor or sharding.batches) / _early_divisor(member)
-        is_new_tensor = sharding.scatter_group.size > 1 or sharding.replica_group.size > 1
-        total = total.to(shard.dtype)
-        if divisor != 1:
-            total = total.div_(divisor) if is_new_tensor else total / divisor
-        return total.to(shard.device)
+        owns_total = sharding.scatter_group.size > 1 or sharding.replica_group.size > 1
+        return _Finish(shard.dtype, divisor, shard.device, owns_total, member.pins)
+
+
+class _Finish(NamedTuple):
+    """From a sum to a shard's gradient."""
+
+    dtype: torch.dtype
+    divisor: float
+    device: torch.device
+    owns_total: bool  # else it is autograd's own gradient, which others may share
+    pins: bool
+
+    def __call__(self, total: Tensor) -> Tensor:
+        total = total.to(self.dtype)
+        if self.divisor != 1:
+            total = total.div_(self.divisor) if self.owns_total else total / self.divisor
+        if self.device.type == "cpu" and not total.is_cpu:
+            return background.to_host(total, self.pins)
+        return total.to(self.device)
+
+
+def _finished_together(views: Sequence[Tensor], finishes: Sequence[_Finish]) -> Sequence[Tensor]:
+    if len(set(finishes)) > 1:
+        return [finish(view) for finish, view in zip(finishes, views)]
+    base = torch_private.base_of(views[0])
+    flat, start = finishes[0](base), base.storage_offset()
+    return views if flat is base else [flat.as_strided(x.shape, x.stride(), x.storage_offset() - start) for x in views]
+
+
+def _replica_lane(members: Sequence[Member], inputs: object) -> contextlib.AbstractContextManager[None]:
+    """Replicas are often on other hosts. The next unit's reduce-scatter need not wait for that slower sum."""
+    has_replicas = any(member.sharding.replica_group.size > 1 for member in members)
+    return background.branch("replicas", inputs) if has_replicas else contextlib.nullcontext()
 
 
 def _early_divisor(member: Member) -> int:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.comm.collectives.group import Group
 from shardwise.comm.mesh.device_mesh import DeviceMesh
+from shardwise.fsdp.packing import Columns, columns_of
 from shardwise.fsdp.policies import CPUOffloadPolicy, OffloadPolicy
 from shardwise.layout import runs
 from shardwise.layout import sharding as shardings
@@ -44,6 +45,9 @@ class Sharding:
     own_batches: bool  # false under `parallelize`, and within `whole_batches`
     is_offloaded: bool
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "columns"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state if "gathered" in state else _from_first_release(**state))
 
@@ -69,6 +73,13 @@ class Sharding:
     def batches(self) -> int:
         """How many batches the gradient is averaged over."""
         return self.mesh.root.grid.size(self.batch_axes)
+
+    @functools.cached_property
+    def columns(self) -> Columns:
+        """Its room in the rows of a collective over the scatter group."""
+        shape = tuple(self.shape)
+        sizes = self.sizes if self.scattered else shape[:1] or (1,)
+        return columns_of(shape, self.dim if self.scattered else 0, sizes, self.scatter_group.index)
 
     def shards(self, gathered: Tensor) -> tuple[Tensor, ...]:
         """A view for each member of the scatter group."""

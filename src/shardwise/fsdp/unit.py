@@ -199,20 +199,23 @@ class Unit:
                 f"{type(slot.owner).__name__}.{slot.name} is still on the meta device. Call "
                 "model.to_empty(device=...), and then initialize the weights or load them."
             )
+        pins = getattr(self.scheme.offload, "pin_memory", False)
         if not parameter.dtype.is_floating_point:
-            return Member(parameter, slot.sharding, parameter.dtype, parameter.dtype)
+            return Member(parameter, slot.sharding, parameter.dtype, parameter.dtype, pins)
         dtype = self.precision.param_dtype or parameter.dtype
-        return Member(parameter, slot.sharding, dtype, self.precision.reduce_dtype or dtype)
+        return Member(parameter, slot.sharding, dtype, self.precision.reduce_dtype or dtype, pins)
 
     @functools.cached_property
     def overlaps(self) -> bool:
         """Whether collectives can run beside computation. In shared memory they are computation."""
         shardings = [slot.sharding for slot in self.slots]
+        if any(s.is_offloaded and s.scatter_group.is_accelerated for s in shardings):
+            return True  # the copies over the bus can
         groups = dict.fromkeys(group for s in shardings for group in (s.scatter_group, s.replica_group))
         return any(group.transport not in ("none", SharedMemoryTransport.name) for group in groups)
 
-    def start(self, job: Callable[[], Any]) -> Callable[[], Any]:
-        return background.start(job, self.scheme.mesh.device).wait if self.overlaps else graph.at_once(job)
+    def start(self, job: Callable[[], Any], lane: str = "reductions") -> Callable[[], Any]:
+        return background.start(job, self.scheme.mesh.device, lane).wait if self.overlaps else graph.at_once(job)
 
     def request(self, members: Sequence[Member]) -> Callable[[], list[Tensor]]:
         """Starts gathering, unless an up-to-date copy is here or under way. Returns the function that waits for it."""
@@ -220,10 +223,11 @@ class Unit:
         if self._copy is None or self._copy.stamps != stamps:
             remnant, self._copy, self._remnant = self._remnant, None, None
             shards = [held_by(member.parameter) for member in members]
-            job: Callable[[], list[Tensor]] = functools.partial(buckets.gather, members, shards, self.reduction.tag)
+            job: Callable[[], list[Tensor]] = functools.partial(buckets.for_use, members, shards, self.reduction.tag)
             # Tensors made in inference mode would have no version counter, and could not be used in training.
             with torch.inference_mode(False), torch.no_grad():
-                self._copy = _Copy(stamps, self.start(remnant.get if remnant and remnant.stamps == stamps else job))
+                job = remnant.get if remnant and remnant.stamps == stamps else job
+                self._copy = _Copy(stamps, self.start(job, background.MAIN_LANE))
         return self._copy.get
 
     def release(self) -> None:
@@ -262,7 +266,7 @@ class Unit:
 
 def move_buffers(owner: nn.Module, device: torch.device) -> None:
     for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False):
-        if not (buffer.is_meta or isinstance(buffer, DTensor)) and buffer.device.type != device.type:
+        if not (buffer.is_meta or isinstance(buffer, DTensor)) and buffer.device != device:
             setattr(owner, name, buffer.to(device))
 
 

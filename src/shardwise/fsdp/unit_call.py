@@ -121,17 +121,17 @@ class UnitCall:
 
     def _attach(self) -> None:
         """Makes the substitutes. Backward needs them too: a checkpoint inside the module reads the weights again."""
-        unit, tensors = self.unit, [tensor.detach() for tensor in self.gathered]
-        if trained := self._trained_now():
+        unit, trained, aliases = self.unit, self._trained_now(), {}
+        if trained:
             members = [self.members[index] for index in trained]
             link = graph.Link(members, unit.reduction, unit.start, None if self._was_attached else self._reducing)
             shards = [held_by(member.parameter) for member in members]
-            self._token, *tracked = graph.attach(link, shards, [tensors[index] for index in trained])
-            for index, tensor in zip(trained, tracked):
-                tensors[index] = tensor
+            self._token, *tracked = graph.attach(link, shards, [self.gathered[index] for index in trained])
+            aliases = dict(zip(trained, tracked))
             if unit.overlaps and not in_backward():
                 schedule.postpone(self._token.grad_fn.next_functions[0][0])  # type: ignore[union-attr]
         self._was_attached = True
+        tensors = [aliases[i] if i in aliases else tensor.detach() for i, tensor in enumerate(self.gathered)]
         self._substitutes = list(map(substitutes.make, self.members, tensors))
 
     # Forward

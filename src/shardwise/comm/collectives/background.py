@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import queue
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -21,23 +22,58 @@ from shardwise.comm.job.caller import caller, current_site, user_line
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
+MAIN_LANE = ""  # shares its communicators with the collectives that are not started in the background
+
 
 class Handle(Protocol[T_co]):
     def wait(self) -> T_co:
         """The function's result, now safe to use, or its exception. May be called again."""
 
 
-def start(fn: Callable[[], T], device: torch.device) -> Handle[T]:
+def start(fn: Callable[[], T], device: torch.device, lane: str = MAIN_LANE) -> Handle[T]:
     """Runs `fn`, which makes collectives on `device`, beside the caller's computation.
 
-    Later collectives of this process keep their program order behind it. Leave the tensors that `fn` reads or writes
-    alone until `wait()`.
+    On an accelerator each lane has a stream and communicators of its own, so lanes do not wait for each other.
+    Otherwise later collectives of this process keep their program order behind it. Leave the tensors that `fn` reads
+    or writes alone until `wait()`.
     """
     if device.type == "meta" or caller.is_worker:
         return _Finished(fn())
-    if device.type != "cpu" and world.backend_for(device) is not None:
-        return _OnStream(fn, device)
+    if has_streams(device):
+        return _OnStream(fn, device, lane)
     return worker.submit(fn)
+
+
+def has_streams(device: torch.device) -> bool:
+    return device.type != "cpu" and world.backend_for(device) is not None
+
+
+def current_lane() -> str:
+    return _queuing.lane
+
+
+def branch(lane: str, inputs: object) -> contextlib.AbstractContextManager[None]:
+    """For a started function: the block runs on another lane, after what came before it, and reads `inputs`."""
+    return contextlib.nullcontext() if _queuing.work is None else _queuing.work.on(lane, inputs)
+
+
+def to_host(tensor: torch.Tensor, pinned: bool) -> torch.Tensor:
+    """A copy on the host. In a started function a pinned one does not block, and may be read after `wait()`."""
+    if _queuing.work is None or not pinned:
+        return tensor.cpu()
+    _queuing.work.reaches_host = True
+    arrival = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return arrival.copy_(tensor, non_blocking=True)
+
+
+class _Queuing(threading.local):
+    """The work that this thread is putting on a side stream."""
+
+    work: _OnStream[Any] | None = None
+    lane = MAIN_LANE
+
+
+_queuing = _Queuing()
 
 
 class _Finished(Generic[T]):
@@ -55,27 +91,47 @@ class _OnStream(Generic[T]):
     stream waits for the caller's before it can reuse the memory of an earlier result.
     """
 
-    def __init__(self, fn: Callable[[], T], device: torch.device) -> None:
+    def __init__(self, fn: Callable[[], T], device: torch.device, lane: str) -> None:
         self._device = device
-        self._inputs: object = fn
-        stream = _side_stream(device)
-        stream.wait_stream(devices.current_stream(device))
-        with devices.on_stream(stream, device):
+        self._inputs: list[object] = []
+        self._events: list[Any] = []
+        self.reaches_host = False
+        with self.on(lane, fn):
             self._result = fn()
-        self._done = stream.record_event()
+
+    @contextlib.contextmanager
+    def on(self, lane: str, inputs: object) -> Iterator[None]:
+        self._inputs.append(inputs)
+        stream, before = _side_stream(self._device, lane), (_queuing.work, _queuing.lane)
+        stream.wait_stream(devices.current_stream(self._device))
+        _queuing.work, _queuing.lane = self, lane
+        try:
+            with devices.on_stream(stream, self._device):
+                yield
+        finally:
+            _queuing.work, _queuing.lane = before
+            self._events.append(stream.record_event())
 
     def wait(self) -> T:
-        devices.current_stream(self._device).wait_event(self._done)
-        self._inputs = None
+        self._join()
+        for event in self._events if self.reaches_host else ():
+            event.synchronize()
+        self.reaches_host = False
         return self._result
 
+    def _join(self) -> None:
+        stream = devices.current_stream(self._device)
+        for event in self._events:
+            stream.wait_event(event)
+        self._inputs.clear()
+
     def __del__(self) -> None:
-        if self._inputs is not None and hasattr(self, "_done"):
-            self.wait()
+        if self._inputs:
+            self._join()
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> devices.Stream:
+def _side_stream(device: torch.device, lane: str) -> devices.Stream:
     return devices.new_stream(device)
 
 

@@ -15,6 +15,7 @@ from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseValueError
 from shardwise.base.memory import HOST, fresh_copy
 from shardwise.base.text import name_ranks
 from shardwise.base.trace import Collective
+from shardwise.comm.collectives import background
 from shardwise.comm.collectives.background import worker
 from shardwise.comm.collectives.signature import Bundle, Signature
 from shardwise.comm.collectives.transport.choice import transport_for
@@ -154,6 +155,39 @@ class Group:
         transport, lists = self._data or self._connect(), list(map(self._sorted, shards))
         signature = self._signature_of_many("reduce_scatter", shards, tag)
         return self._run(transport, signature, transport.reduce_scatter_many, lists)
+
+    def all_gather_rows(self, mine: Tensor, *, tag: int = 0) -> Tensor:
+        """The members' dense rows of one length, stacked. It takes no work for each member. May be a view of `mine`."""
+        if self.size == 1:
+            return mine.unsqueeze(0)
+        if worker.busy or caller.traces:
+            self._announce("all_gather", (self.size - 1) * mine.nbytes, mine)
+        transport = self._data or self._connect()
+        signature = ("all_gather", mine.dtype, mine.shape, None, tag, self.ranks, caller.thread)
+        rows = self._run(transport, signature, transport.all_gather_rows, mine)
+        return rows if self._positions is None else rows.index_select(0, self._row_orders[1])
+
+    def reduce_scatter_rows(self, rows: Tensor, *, tag: int = 0) -> Tensor:
+        """The sum of the members' `rows[index]`, as a new tensor. `rows` is a dense matrix."""
+        if self.size == 1:
+            return fresh_copy(rows[0])
+        if worker.busy or caller.traces:
+            self._announce("reduce_scatter", (self.size - 1) * rows.nbytes // self.size, rows)
+        transport = self._data or self._connect()
+        signature = ("reduce_scatter", rows.dtype, rows.shape, "sum", tag, self.ranks, caller.thread)
+        rows = rows if self._positions is None else rows.index_select(0, self._row_orders[0])
+        return self._run(transport, signature, transport.reduce_scatter_rows, rows)
+
+    @functools.cached_property
+    def _row_orders(self) -> tuple[Tensor, Tensor]:
+        """The indices that put rows in the transport's order, and back. Their copies block, so any stream may read."""
+        positions = torch.tensor(self._positions, device=HOST)
+        return positions.to(self.device), positions.argsort().to(self.device)
+
+    @functools.cached_property
+    def is_accelerated(self) -> bool:
+        """Whether its collectives are kernels on a device's streams."""
+        return background.has_streams(self.device)
 
     def all_to_all(self, sends: Sequence[Tensor], receives: Sequence[Tensor], *, tag: int = 0) -> None:
         """Fills `receives[i]` with what member i sends to this one. A member need know only its own sizes."""

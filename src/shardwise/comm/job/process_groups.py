@@ -14,27 +14,30 @@ from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.comm.job import environment, world
 
-_groups: dict[tuple[tuple[int, ...], str], dist.ProcessGroup] = world.cache()
+_groups: dict[tuple[tuple[int, ...], str, str], dist.ProcessGroup] = world.cache()
 
 
-def process_group(ranks: tuple[int, ...], device: torch.device) -> dist.ProcessGroup:
-    """A registered group of `ranks`, in that order, for tensors on `device`. Making it waits for nobody."""
+def process_group(ranks: tuple[int, ...], device: torch.device, lane: str = "") -> dist.ProcessGroup:
+    """A registered group of `ranks`, in that order, for tensors on `device`. Making it waits for nobody.
+
+    Each `lane` has a group of its own.
+    """
     if device.type == "meta":
         raise ShardwiseRuntimeError("A mesh on the meta device has no processes, and so no process groups.")
     here = world.join(device)
     accelerated = world.backend_for(device)
     default = dist.group.WORLD
     served = f"{device.type}:{accelerated}" if accelerated else "cpu:"
-    if default is not None and ranks == tuple(range(here.size)) and served in dist.get_backend_config():
+    if not lane and default is not None and ranks == tuple(range(here.size)) and served in dist.get_backend_config():
         return default
     backend = f"cpu:gloo,{served}" if accelerated else "gloo"
-    if (ranks, backend) not in _groups:
-        _groups[ranks, backend] = _create(here, ranks, backend)
-    return _groups[ranks, backend]
+    if (ranks, backend, lane) not in _groups:
+        _groups[ranks, backend, lane] = _create(here, ranks, backend, lane)
+    return _groups[ranks, backend, lane]
 
 
-def _create(here: world.World, ranks: tuple[int, ...], backend: str) -> dist.ProcessGroup:
-    name = "shardwise-" + hashlib.sha256(repr((ranks, backend)).encode()).hexdigest()[:16]
+def _create(here: world.World, ranks: tuple[int, ...], backend: str, lane: str) -> dist.ProcessGroup:
+    name = "shardwise-" + hashlib.sha256(repr((ranks, backend, lane)).encode()).hexdigest()[:16]
     timeout = environment.as_duration(here.timeout)
     with _without_other_ranks(), environment.gloo_interface(here.size):
         group, _ = torch_private.new_process_group(

@@ -7,11 +7,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardwise.comm.collectives import background
 from shardwise.comm.collectives.signature import Signature
 from shardwise.comm.collectives.transport.backend import BackendTransport
 from shardwise.comm.collectives.transport.elements import as_bytes, as_rows, assign
 from shardwise.comm.collectives.transport.interface import Transport
+from shardwise.comm.collectives.transport.spans import aligned_length
+from shardwise.comm.job import process_groups
 from shardwise.comm.job.world import World
+
+# Renamed in torch 2.13.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 class AcceleratorTransport(BackendTransport):
@@ -30,9 +37,13 @@ class AcceleratorTransport(BackendTransport):
     ) -> None:
         super().__init__(world, channel, ranks, group, device)
         self._connect_host = connect_host
+        self._groups = {background.MAIN_LANE: group}  # a communicator runs its collectives one after another
 
     def begin(self, signature: Signature, checked: bool) -> None:
         super().begin(signature, checked)
+        if (lane := background.current_lane()) not in self._groups:
+            self._groups[lane] = process_groups.process_group(self.ranks, self.device, lane)
+        self.group = self._groups[lane]
         if checked:  # the hosts meet first, which also finds dead and stuck ranks
             host = self._connect_host()
             with host.lock:
@@ -54,8 +65,22 @@ class AcceleratorTransport(BackendTransport):
             self.gather_rows(as_bytes(rows).view(self.size, -1))
 
     def gather_rows(self, rows: Tensor) -> None:
-        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
-        gather(rows.view(-1), rows[self.index], group=self.group)
+        _all_gather(rows.view(-1), rows[self.index], group=self.group)
+
+    def all_gather_rows(self, mine: Tensor) -> Tensor:
+        rows = mine.new_empty(self.size * len(mine))
+        if self.sums_natively(mine):
+            _all_gather(rows, mine, group=self.group)
+        else:
+            _all_gather(rows.view(torch.uint8), mine.view(torch.uint8), group=self.group)
+        return rows.view(self.size, -1)
+
+    def reduce_scatter_rows(self, rows: Tensor) -> Tensor:
+        if not self.sums_natively(rows):
+            return super().reduce_scatter(rows.unbind(), "sum")
+        result = rows.new_empty(rows.shape[1])
+        _reduce_scatter(result, rows.view(-1), group=self.group)
+        return result
 
     def reduce_scatter(self, shards: Sequence[Tensor], op: str) -> Tensor:
         mine, longest = shards[self.index], max(shard.numel() for shard in shards)
@@ -64,10 +89,7 @@ class AcceleratorTransport(BackendTransport):
             return super().reduce_scatter(shards, op)
         rows = as_rows(shards)
         if rows is None:
-            rows = mine.new_empty((self.size, longest))
+            rows = mine.new_empty((self.size, aligned_length(longest, mine.dtype)))
             for row, shard in zip(rows, shards):
                 assign(row[: shard.numel()], shard)
-        result = mine.new_empty(longest)
-        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        scatter(result, rows.view(-1), group=self.group)
-        return result.resize_(mine.shape)
+        return self.reduce_scatter_rows(rows).resize_(mine.shape)

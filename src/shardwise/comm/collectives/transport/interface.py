@@ -54,6 +54,14 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def reduce_scatter_many(self, shards: Sequence[Sequence[Tensor]]) -> list[Tensor]: ...
 
+    def all_gather_rows(self, mine: Tensor) -> Tensor:
+        rows = mine.new_empty((self.size, len(mine)))
+        self.all_gather(mine, rows.unbind())
+        return rows
+
+    def reduce_scatter_rows(self, rows: Tensor) -> Tensor:
+        return self.reduce_scatter(rows.unbind(), "sum")
+
     @abc.abstractmethod
     def all_to_all(self, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> None: ...
 

@@ -3,9 +3,16 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 ALIGNMENT = 64  # a cache line, and a multiple of every element's size
+
+
+def aligned_length(length: int, dtype: torch.dtype) -> int:
+    """`length` elements, rounded up so that rows of them stay aligned. NCCL's fast path needs 16 bytes."""
+    step = ALIGNMENT // dtype.itemsize
+    return -(-length // step) * step
 
 
 class Span(NamedTuple):
