@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 from unittest import mock
 
 import pytest
@@ -12,11 +13,11 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import CPUOffloadPolicy, FullyShardedDataParallel, MixedPrecisionPolicy, Shard
-from shardwise.fsdp import packing
-from tests import simulator
-from tests.fsdp.common import Net, energy, mlp, shard_layers, twins
+from shardwise.fsdp import casting, packing, unit
+from tests import fake_cuda, simulator
+from tests.fsdp.common import Net, energy, gradients, mlp, shard_layers, twins, weights
 from tests.oracle import same
-from tests.ranks import on_accelerator, on_simulator
+from tests.ranks import on_accelerator, on_ranks, on_simulator
 
 RANKS = 2
 
@@ -165,6 +166,51 @@ def test_nested_chunks_and_ranks_in_another_order(mesh, axes):
     same([gathered.cpu(), total.cpu(), counts.cpu()], [whole, 4 * mine, torch.tensor([4.0])])
 
 
+@on_accelerator(2, 2)
+def test_neighbours_keep_the_weights_between_them(mesh):
+    flat = shardwise.init_device_mesh(mesh.device, (4,))
+    model, reference = twins(mlp())
+    shard_layers(model, flat, reshard_after_forward=2)
+    batches = torch.randn(4, 3, 5)
+    energy(model, batches[flat.rank].to(flat.device)).backward()
+    energy(reference, batches).backward()
+    for parameter, expected in zip(model.parameters(), reference.parameters()):
+        same(parameter.grad.full_tensor().cpu(), expected.grad, atol=1e-5, rtol=1e-4)
+
+
+@on_accelerator(2)
+def test_a_penalty_on_gradients_between_microbatches_without_sync(mesh):
+    model, reference = twins(mlp())
+    shard_layers(model, mesh)
+    batches = torch.randn(2, 3, 5)
+    warnings.filterwarnings("ignore", "Using backward.. with create_graph")
+    for each, batch in ((model, batches[mesh.rank].to(mesh.device)), (reference, batches)):
+        for is_last in (False, True):
+            model.set_requires_gradient_sync(is_last)
+            (gradient,) = torch.autograd.grad(energy(each, batch), each[2].weight, create_graph=True)
+            (energy(each, batch) + gradient.square().sum()).backward(create_graph=not is_last)
+    for parameter, expected in zip(model.parameters(), reference.parameters()):
+        same(parameter.grad.full_tensor().cpu(), expected.grad, atol=1e-5, rtol=1e-4)
+
+
+@on_accelerator(2)
+def test_writes_in_forward_reach_the_shards(mesh):
+    model, reference = twins(nn.Embedding(5, 3, max_norm=0.5))
+    shardwise.fully_shard(model, mesh=mesh)
+    model(torch.tensor([mesh.rank + 2])), reference(torch.tensor([2, 3]))
+    same(model.weight.full_tensor().cpu(), reference.weight, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
+def test_buffers_and_inputs_leave_another_gpu():
+    with fake_cuda.devices(), fake_cuda.tensors():
+        first, second, module = torch.device("cuda:0"), torch.device("cuda:1"), nn.Module()
+        module.register_buffer("scale", torch.empty(2, device=first))
+        unit.move_buffers(module, second)
+        with casting.cast_meanwhile([torch.empty(2, device=first)], None, second) as (moved,):
+            assert module.scale.device == moved.device == second
+
+
 def steady_step(mesh, **options):
     with torch.device("meta"):
         model = shard_layers(nn.Sequential(*(nn.Linear(5, 5) for _ in range(3))), mesh, **options)
@@ -209,3 +255,30 @@ def test_replicated_weights_are_used_where_they_lie(mesh):
     model[0].register_forward_hook(lambda layer, *_: seen.append(layer.weight.to_local().data_ptr()))
     model(torch.randn(4, 5).to(mesh.device)).sum().backward()
     assert seen == [model[0].weight.to_local().data_ptr()]
+
+
+@pytest.mark.parametrize("reshard", [True, False])
+@on_ranks(2, names=("dp_replicate",))
+def test_a_write_to_a_replicated_weight_before_backward_raises(mesh, reshard):
+    model = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5))
+    shardwise.parallelize(model, mesh)
+    model.set_reshard_after_forward(reshard)
+    loss = model(torch.randn(4, 5)).sum()
+    with torch.no_grad():
+        model[1].weight.mul_(2)
+    with pytest.raises(RuntimeError, match=r"in.?place"):
+        loss.backward()
+
+
+@on_ranks(2, names=("dp_replicate",))
+def test_a_write_in_forward_reaches_a_replicated_weight(mesh):
+    def halving(net, x):
+        with torch.no_grad():
+            net.layer.weight.mul_(0.5)
+        return net.layer(x)
+
+    (model, reference), x = twins(Net(halving, layer=nn.Linear(5, 5))), torch.randn(4, 5).requires_grad_()
+    shardwise.parallelize(model, mesh)
+    for each in (model, reference) * 2:
+        each(x).square().sum().backward()
+    same([weights(model), gradients(model)], [weights(reference), gradients(reference)])

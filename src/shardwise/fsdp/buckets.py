@@ -7,6 +7,7 @@ gradient that no rank has stays None.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -52,16 +53,19 @@ def gather(members: Sequence[Member], shards: Sequence[Tensor], tag: int) -> lis
 
 
 def for_use(members: Sequence[Member], shards: Sequence[Tensor], tag: int) -> list[Tensor]:
-    """Like `gather`, except that a shard which is all that the module needs is not copied."""
+    """Like `gather`, except that a shard which is all that the module needs is not copied.
+
+    Its alias shares the version counter, so that autograd notices a write between forward and backward.
+    """
     copied = [not _serves_as_it_is(member, shard) for member, shard in zip(members, shards)]
     copies = iter(gather([*compress(members, copied)], [*compress(shards, copied)], tag))
-    return [next(copies) if is_copied else shard.data for shard, is_copied in zip(shards, copied)]
+    return [next(copies) if is_copied else shard.detach() for shard, is_copied in zip(shards, copied)]
 
 
 def _serves_as_it_is(member: Member, shard: Tensor) -> bool:
     """Only in the global program. Under `fully_shard` ranks may write different values, which takes the old ones."""
     sharding = member.sharding
-    if sharding.own_axes or sharding.scatter_group.size > 1:
+    if sharding.own_axes or sharding.scatter_group.size > 1 or shard.is_inference():
         return False
     has_own_memory = is_dense(shard) and shard.untyped_storage().nbytes() == shard.nbytes
     return has_own_memory and shard.dtype is member.dtype and shard.device == sharding.mesh.device
@@ -81,11 +85,23 @@ def _gather_rows(group: Group, bucket: list[Member], shards: list[Tensor], tag: 
     return plan.unpack(group.all_gather_rows(plan.pack(shards, group.device, bucket[0].pins), tag=tag))
 
 
+def flat_part(group: Group, whole: Tensor) -> Tensor:
+    """A copy of this rank's `torch.chunk` of the elements."""
+    longest = -(-whole.numel() // group.size)
+    return whole.view(-1)[group.index * longest : (group.index + 1) * longest].clone()
+
+
 @scoped(lambda *_, **__: Scope(gathers_parameters=True))
 def gather_flat(group: Group, parts: Sequence[Tensor], shapes: Sequence[Sequence[int]], tag: int) -> list[Tensor]:
-    """Tensors of `shapes`, of which each member of `group` holds its `tensor_split` of the elements."""
+    """Tensors of `shapes`, of which each member of `group` holds its `flat_part`."""
+    if group.is_accelerated:
+        columns = tuple([packing.flat_columns(math.prod(shape), group.size, group.index) for shape in shapes])
+        plan = packing.packing_of(columns, tuple([part.dtype for part in parts]))
+        flats = plan.unpack(group.all_gather_rows(plan.pack(parts, group.device, False), tag=tag))
+        return [flat.resize_(tuple(shape)) for flat, shape in zip(flats, shapes)]
     gathered = [part.new_empty(shape) for part, shape in zip(parts, shapes)]
-    group.all_gather_many(parts, [tensor.view(-1).tensor_split(group.size) for tensor in gathered], tag=tag)
+    outs = [whole.view(-1).split_with_sizes(packing.chunk_sizes(whole.numel(), group.size)) for whole in gathered]
+    group.all_gather_many(parts, outs, tag=tag)
     return gathered
 
 

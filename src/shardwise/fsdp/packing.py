@@ -18,6 +18,12 @@ from shardwise.base.buckets import bucketed
 from shardwise.comm.collectives.transport.spans import aligned_length
 
 
+def chunk_sizes(total: int, count: int) -> tuple[int, ...]:
+    """Those of `torch.chunk`, and then zeros."""
+    longest = -(-total // count)
+    return tuple([max(0, min(longest, total - index * longest)) for index in range(count)])
+
+
 class Columns:
     """The room of one tensor, whose shards have `sizes` along `dim`. Get one from `columns_of`."""
 
@@ -28,9 +34,7 @@ class Columns:
         self._shard_shape = (*shape[:dim], sizes[index], *shape[dim + 1 :]) if shape else ()
         strides = [math.prod(self._rest[later:]) for later in range(1, len(self._rest) + 1)]
         self._shard_strides = (*strides[:dim], math.prod(self._rest), *strides[dim:]) if shape else ()
-        total = sum(sizes)
-        longest = -(-total // len(sizes))
-        self._is_chunked = all(size == max(0, min(longest, total - i * longest)) for i, size in enumerate(sizes))
+        self._is_chunked = sizes == chunk_sizes(sum(sizes), len(sizes))
         self._positions: dict[torch.device, Tensor] = {}
 
     def shard_in(self, row: Tensor, offset: int) -> Tensor:
@@ -63,6 +67,11 @@ class Columns:
 
 
 columns_of = functools.cache(Columns)
+
+
+@functools.cache
+def flat_columns(total: int, count: int, index: int) -> Columns:
+    return Columns((total,), 0, chunk_sizes(total, count), index)
 
 
 class Packing:

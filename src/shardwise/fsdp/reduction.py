@@ -89,8 +89,8 @@ class Reduction:
                 gradients = [_accumulate(totals, member, g) for member, g in zip(members, gradients)]
             if not is_on:
                 return [None] * len(members)
-            for member in members if totals else ():
-                del totals[id(member.parameter)]
+            if totals:
+                background.hold([totals.pop(id(member.parameter)) for member in members])
             return sum_up(members, gradients, self.tag)
 
         gradients = [None if g is None else self._prepared(member, g) for member, g in zip(members, gradients)]

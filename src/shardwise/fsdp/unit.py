@@ -259,7 +259,7 @@ class Unit:
         holders = self.scheme.mesh.group(self.scheme.shard_axes)
         first = holders.index // count * count
         group, tag = group_of(holders.ranks[first : first + count], holders.device), self.reduction.tag
-        parts = [tensor.view(-1).tensor_split(count)[group.index].clone() for tensor in copy.get()]
+        parts = [buckets.flat_part(group, tensor) for tensor in copy.get()]
         shapes = [member.sharding.shape for member in members]
         self._remnant = _Copy(copy.stamps, functools.partial(buckets.gather_flat, group, parts, shapes, tag))
 

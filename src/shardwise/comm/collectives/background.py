@@ -57,6 +57,12 @@ def branch(lane: str, inputs: object) -> contextlib.AbstractContextManager[None]
     return contextlib.nullcontext() if _queuing.work is None else _queuing.work.on(lane, inputs)
 
 
+def hold(inputs: object) -> None:
+    """For a started function that lets go of tensors which another stream may have made: they live until `wait()`."""
+    if _queuing.work is not None:
+        _queuing.work.inputs.append(inputs)
+
+
 def to_host(tensor: torch.Tensor, pinned: bool) -> torch.Tensor:
     """A copy on the host. In a started function a pinned one does not block, and may be read after `wait()`."""
     if _queuing.work is None or not pinned:
@@ -93,7 +99,7 @@ class _OnStream(Generic[T]):
 
     def __init__(self, fn: Callable[[], T], device: torch.device, lane: str) -> None:
         self._device = device
-        self._inputs: list[object] = []
+        self.inputs: list[object] = []
         self._events: list[Any] = []
         self.reaches_host = False
         with self.on(lane, fn):
@@ -101,7 +107,7 @@ class _OnStream(Generic[T]):
 
     @contextlib.contextmanager
     def on(self, lane: str, inputs: object) -> Iterator[None]:
-        self._inputs.append(inputs)
+        self.inputs.append(inputs)
         stream, before = _side_stream(self._device, lane), (_queuing.work, _queuing.lane)
         stream.wait_stream(devices.current_stream(self._device))
         _queuing.work, _queuing.lane = self, lane
@@ -123,10 +129,10 @@ class _OnStream(Generic[T]):
         stream = devices.current_stream(self._device)
         for event in self._events:
             stream.wait_event(event)
-        self._inputs.clear()
+        self.inputs.clear()
 
     def __del__(self) -> None:
-        if self._inputs:
+        if self.inputs:
             self._join()
 
 
