@@ -82,12 +82,6 @@ def defaults(**variables: str) -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def gloo_interface(size: int) -> contextlib.AbstractContextManager[None]:
-    """Has the Gloo groups made inside the block listen on loopback only, if the job is on one host."""
-    is_local = is_one_host(size) or _is_loopback(os.environ.get("MASTER_ADDR", ""))
-    return defaults(GLOO_SOCKET_IFNAME=LOOPBACK_INTERFACE) if is_local else contextlib.nullcontext()
-
-
 def open_store(rank: int, size: int, seconds: float) -> dist.Store:
     """The key-value store in which the ranks meet."""
     if size == 1:
@@ -101,7 +95,7 @@ def open_store(rank: int, size: int, seconds: float) -> dist.Store:
             f"{port!r}. `shardwise run` and torchrun set them."
         )
     listener = None
-    if rank == 0 and _is_loopback(host):  # left to itself, the store listens on every interface
+    if rank == 0 and is_loopback(host):  # left to itself, the store listens on every interface
         with contextlib.suppress(OSError):  # the store will share the port with one in this process, or say why not
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             listener = socket.create_server((host, int(port)), family=family, backlog=socket.SOMAXCONN).detach()
@@ -123,7 +117,7 @@ def this_attempt(store: dist.Store, rank: int, size: int) -> dist.Store:
     return dist.PrefixStore(f"shardwise/{restarts}/{joins}", store)
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     with contextlib.suppress(ValueError):
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     return False

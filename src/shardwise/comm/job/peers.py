@@ -26,7 +26,7 @@ _STORE_SECONDS = 1.0
 
 
 class Card(NamedTuple):
-    """What a rank publishes about itself in the store, when it joins the job."""
+    """What a rank publishes about itself in the store, when it joins the job. Only ranks of its host read it."""
 
     address: str | None  # of its peer socket
     host: str  # only a hint: it tells a dead rank from a distant one. Shared memory needs a real connection.
@@ -74,7 +74,7 @@ class Peers:
     def __init__(self, rank: int, size: int, store: dist.Store | None) -> None:
         self.rank, self.size = rank, size
         self.store = store
-        self.cards: dict[int, Card] = {}
+        self.cards: dict[int, Card] = {}  # of the ranks of this host
         self.neighbours: set[int] = set()  # the other ranks of this host, as far as their cards have been read
         self.calls: dict[str, int] = {}
         self.waits: list[Wait] = []
@@ -90,7 +90,8 @@ class Peers:
                 self._socket = peer_socket.PeerSocket(self._answer)
         address = self._socket.address if self._socket else None
         self.cards[rank] = card = Card(address, _host(), not environment.asks_for_gloo(), _cores())
-        self.use_store(lambda store: store.set(f"card/{rank}", json.dumps(card)))
+        self._roster, line = f"cards/{card.host}", json.dumps([rank, *card]) + "\n"
+        self.use_store(lambda store: store.append(self._roster, line))  # type: ignore[attr-defined]
 
     def use_store(self, fn: Callable[[dist.Store], T]) -> T | None:
         """The result, or None if the store is gone or does not answer: its host may be dead, stopped or cut off."""
@@ -110,16 +111,19 @@ class Peers:
     def has_distant_ranks(self) -> bool:
         return len(self.neighbours) + 1 < self.size
 
-    def read_cards(self, ranks: Iterable[int]) -> bool:
-        """Reads the cards of `ranks`, if all are there."""
-        wanted = [rank for rank in ranks if rank not in self.cards]
-        keys = [f"card/{rank}" for rank in wanted]
-        found = self.use_store(lambda store: store.multi_get(keys) if store.check(keys) else None) if keys else []
-        for rank, data in zip(wanted, found or ()):
-            self.cards[rank] = card = Card(*json.loads(data))
-            if card.address and self._socket and card.host == self.cards[self.rank].host:
-                self.neighbours.add(rank)
-        return found is not None
+    def read_cards(self) -> bool:
+        """Reads the cards of this host's ranks that have joined so far. Returns whether the store answered."""
+        roster = self._read(self._roster)
+        for rank, *fields in map(json.loads, (roster or b"").splitlines()):
+            if rank not in self.cards:
+                self.cards[rank] = card = Card(*fields)
+                if card.address and self._socket:
+                    self.neighbours.add(rank)
+        return roster is not None
+
+    def are_on_this_host(self, ranks: Iterable[int]) -> bool:
+        """As far as the cards have been read."""
+        return all(rank in self.cards for rank in ranks)
 
     def can_reach(self, rank: int) -> bool:
         address = self.cards[rank].address

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
-from shardwise.comm.job import environment, world
+from shardwise.comm.job import environment, gloo_setup, world
 
 _groups: dict[tuple[tuple[int, ...], str, str], dist.ProcessGroup] = world.cache()
 
@@ -30,16 +30,17 @@ def process_group(ranks: tuple[int, ...], device: torch.device, lane: str = "") 
     served = f"{device.type}:{accelerated}" if accelerated else "cpu:"
     if not lane and default is not None and ranks == tuple(range(here.size)) and served in dist.get_backend_config():
         return default
-    backend = f"cpu:gloo,{served}" if accelerated else "gloo"
+    backend = world.backends_of_group(device, here.size)
     if (ranks, backend, lane) not in _groups:
         _groups[ranks, backend, lane] = _create(here, ranks, backend, lane)
     return _groups[ranks, backend, lane]
 
 
 def _create(here: world.World, ranks: tuple[int, ...], backend: str, lane: str) -> dist.ProcessGroup:
-    name = "shardwise-" + hashlib.sha256(repr((ranks, backend, lane)).encode()).hexdigest()[:16]
+    shared = backend.removeprefix("cpu:gloo,")  # some ranks may lack Gloo
+    name = "shardwise-" + hashlib.sha256(repr((ranks, shared, lane)).encode()).hexdigest()[:16]
     timeout = environment.as_duration(here.timeout)
-    with _without_other_ranks(), environment.gloo_interface(here.size):
+    with _without_other_ranks(), gloo_setup.making_groups(here.size, lazy=True):
         group, _ = torch_private.new_process_group(
             len(ranks), ranks.index(here.rank), list(ranks), dist.Backend(backend), here.store, name, timeout=timeout
         )
@@ -49,12 +50,11 @@ def _create(here: world.World, ranks: tuple[int, ...], backend: str, lane: str) 
 
 @contextlib.contextmanager
 def _without_other_ranks() -> Iterator[None]:
-    """Has Gloo connect on first use, and keeps NCCL from splitting the default group, which takes every rank."""
+    """Keeps NCCL from splitting the default group, which takes every rank."""
     default = dist.group.WORLD
     assert default is not None
     bound, default.bound_device_id = default.bound_device_id, None
     try:
-        with environment.defaults(TORCH_GLOO_LAZY_INIT="1"):
-            yield
+        yield
     finally:
         default.bound_device_id = bound

@@ -11,7 +11,6 @@ from typing import NamedTuple, TypeVar
 import torch.distributed as dist
 
 from shardwise.base.text import name_ranks
-from shardwise.comm.job import environment
 from shardwise.comm.job.caller import caller
 from shardwise.comm.job.faults import CollectiveTimeoutError, CommunicationError, DisagreementError, PeerError
 from shardwise.comm.job.peers import Peers, Status, Wait, in_thread
@@ -74,6 +73,10 @@ class Watchdog:
         self._start = time.monotonic()
         self._next_search = 1.0  # for a deadlock; it asks many ranks, so the intervals double
         self._published = False
+
+    def seek_no_deadlock(self) -> None:
+        """For a wait that cannot be part of one. The search asks the store about many ranks."""
+        self._next_search = float("inf")
 
     def until(self, is_done: Callable[[float], bool], missing: Callable[[], list[int]] | None = None) -> None:
         """Returns once `is_done(seconds)`, which may sleep that long. Raises if it never will be.
@@ -157,9 +160,9 @@ class Watchdog:
     def _find_lost_rank(self, suspects: list[int], certain: bool) -> CommunicationError | None:
         """A rank that has ended or failed. `certain` says that none of the suspects has done its part."""
         peers, ended, failures = self._peers, [], []
+        if not peers.are_on_this_host(suspects):  # some may turn out to be
+            peers.read_cards()
         for rank in suspects:
-            if abs(rank - peers.rank) < environment.local_size(peers.size):  # it may turn out to be a neighbour
-                peers.read_cards([rank])
             fate = _Fate.of(rank, peers)
             if fate.failure is not None:
                 failures.append((rank, fate.failure))

@@ -14,8 +14,9 @@ import torch.distributed as dist
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseError
-from shardwise.comm.job import environment
+from shardwise.comm.job import environment, gloo_setup
 from shardwise.comm.job.caller import user_line
+from shardwise.comm.job.meeting import Meeting
 from shardwise.comm.job.peers import Peers
 from shardwise.comm.job.watchdog import Watchdog
 
@@ -98,6 +99,14 @@ def backend_for(device: torch.device) -> str | None:
     return None if backend == "gloo" or (backend != "fake" and environment.asks_for_gloo()) else backend
 
 
+def backends_of_group(device: torch.device, job_size: int) -> str:
+    """For a process group that we make. Beside an accelerator's backend, Gloo serves CPU tensors if it can."""
+    accelerated = backend_for(device)
+    if accelerated is None:
+        return "gloo"
+    return f"{'cpu:gloo,' if gloo_setup.can_listen(job_size) else ''}{device.type}:{accelerated}"
+
+
 def _is_current(world: World) -> bool:
     return dist.is_initialized() and world.default_group is not None and world.default_group() is dist.group.WORLD
 
@@ -125,10 +134,10 @@ def _create(device: torch.device) -> World:
     store = environment.this_attempt(environment.open_store(rank, size, seconds), rank, size)
     world = World(rank, size, store, environment.DEFAULT_TIMEOUT_SECONDS)
     world.made_default_group = True
-    peers, accelerated = world.peers, backend_for(device)
+    peers, lazy = world.peers, gloo_setup.is_large(size) or backend_for(device) is not None
     initialize = functools.partial(
         dist.init_process_group,
-        f"cpu:gloo,{device.type}:{accelerated}" if accelerated else "gloo",
+        backends_of_group(device, size),
         store=dist.PrefixStore("default", store),
         rank=rank,
         world_size=size,
@@ -136,13 +145,19 @@ def _create(device: torch.device) -> World:
     )
     peers.calls["start"] = 0
     watchdog = Watchdog(peers, "start", range(size), f"the start of the job, at {user_line()}", seconds)
+    watchdog.seek_no_deadlock()
     try:
-        watchdog.poll(lambda: peers.read_cards(range(size)))
+        if size > 1:
+            watchdog.poll(Meeting(peers, "start", size).attend)
+            watchdog.poll(peers.read_cards)
         # Clones of one virtual machine look like one host, but cannot reach each other.
         if not environment.is_one_host(size):
             peers.neighbours = set(filter(peers.can_reach, peers.neighbours))
-        with environment.gloo_interface(size):
+        with gloo_setup.making_groups(size, lazy):
             watchdog.call(initialize)
+        if lazy and size > 1:  # rank 0 may host the store, so it must not end while others still start
+            started = Meeting(peers, "started", size)
+            watchdog.poll(started.arrive if rank else started.attend)
     except BaseException as error:
         world.fail(error)
         peers.close()
