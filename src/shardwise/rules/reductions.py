@@ -8,6 +8,7 @@ import torch
 
 from shardwise.rules.form import Call, Dim, Function, Misfit, Rule, Site
 from shardwise.rules.registry import rule
+from shardwise.rules.tools.constants import constant
 from shardwise.rules.tools.dtypes import result_dtype, sums_exactly, wide
 from shardwise.rules.tools.stages import summaries, whole_along
 
@@ -189,7 +190,13 @@ def trace(call: Call) -> Rule:
         host = torch.device("cpu")
         columns, here = site.locate(1, site.indices(0, host))
         rows, columns = here.nonzero()[:, 0], columns[here]
-        return lambda x: x[rows, columns].to(result_dtype(call.op, x)).sum()
+        lists = rows.tolist(), columns.tolist()
+
+        def run(x: torch.Tensor) -> torch.Tensor:
+            index = (rows, columns) if x.is_cpu else tuple([constant(each, torch.int64, x) for each in lists])
+            return x[index].to(result_dtype(call.op, x)).sum()
+
+        return run
 
     return Rule({x: [0, 1]}, [()], summed=[0, 1], kernel=kernel, takes_empty=True)
 

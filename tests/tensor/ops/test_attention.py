@@ -139,3 +139,15 @@ def test_a_steady_causal_step_is_a_fused_kernel_for_each_run_and_waits_for_nothi
         f"{kernel}_attention_backward",
     ]
     assert not counts.syncs
+
+
+@on_simulator(2)
+def test_rules_copy_their_index_tensors_to_the_device_once(mesh):
+    plain = torch.randn(1, 1, 8, 8)
+    x = by_rows(plain.to(mesh.device), mesh)
+    for _ in range(2):
+        with counting() as counts:
+            results = [x[0, 0].trace(), F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)]
+    assert not counts.syncs
+    want = [plain[0, 0].trace(), F.avg_pool2d(plain, 3, 1, 1, count_include_pad=False)]
+    same([result.full_tensor().cpu() for result in results], want)
