@@ -16,6 +16,7 @@ nav:
       - checkpoints.md
       - compile.md
       - launching.md
+      - gpus.md
       - debugging.md
       - troubleshooting.md
       - migrating.md

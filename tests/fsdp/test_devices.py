@@ -81,6 +81,7 @@ def test_the_simulator():
     shardwise.spawn(train_on, RANKS, simulator.NAME)
 
 
+@pytest.mark.accelerator
 @pytest.mark.skipif(torch.cuda.device_count() < RANKS, reason="needs a GPU for each rank")
 def test_cuda():
     shardwise.spawn(train_on, RANKS, "cuda")

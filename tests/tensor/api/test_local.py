@@ -3,9 +3,11 @@ import itertools
 import pytest
 import torch
 
+import shardwise
 from shardwise import DTensor, Partial, Replicate, Shard, ShardwiseError
+from tests import fake_cuda
 from tests.oracle import place, same
-from tests.ranks import on_ranks
+from tests.ranks import on_new_ranks, on_ranks
 
 
 def in_order(x, order):
@@ -78,3 +80,14 @@ def test_compiled_code_sees_the_same_memory_order(mesh):
     want, got = function(piece), torch.compile(function, backend="aot_eager", fullgraph=True)(piece)
     same(got, want)
     assert [x.stride() for x in got] == [x.stride() for x in want]
+
+
+def device_of_a_shard_from_another_gpu():
+    with fake_cuda.job(2), fake_cuda.devices():
+        mesh = shardwise.init_device_mesh("cuda:1", (2,))
+        with fake_cuda.tensors():
+            return DTensor.from_local(torch.empty(2, device="cuda:0"), mesh, [Shard(0)], shape=(4,)).to_local().device
+
+
+def test_from_local_compares_whole_devices():
+    assert on_new_ranks(device_of_a_shard_from_another_gpu, 1) == [torch.device("cuda:1")]

@@ -69,6 +69,7 @@ def test_the_simulator():
     shardwise.spawn(on_the_simulator, RANKS)
 
 
+@pytest.mark.accelerator
 @pytest.mark.skipif(torch.cuda.device_count() < RANKS, reason="needs a GPU for each rank")
 def test_cuda():
     shardwise.spawn(cross_every_way, RANKS, "cuda")
