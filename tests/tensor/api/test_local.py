@@ -53,7 +53,7 @@ def test_writes_to_the_local_tensor_reach_every_reader(mesh):
     weight._local_tensor = weight._local_tensor + 1
     weight.square().sum().backward()
     same([weight, weight.grad], [x * 2 + 1, x * 4 + 2])
-    with pytest.raises(ShardwiseError, match="holds a plain piece of shape"):
+    with pytest.raises(ShardwiseError, match="holds a plain shard of shape"):
         weight._local_tensor = x
 
     pending = place(x, mesh, Partial())

@@ -58,7 +58,7 @@ def test_from_local_finds_the_shape_of_ragged_pieces(mesh):
 def test_from_local_refuses_pieces_that_do_not_fit(mesh):
     with pytest.raises(ValueError, match=r"\{0: \(2, 1\), 1: \(2, 2\), 2: \(2, 3\)\}"):
         DTensor.from_local(torch.ones(2, mesh.get_rank() + 1), mesh, [Shard(0)])
-    with shardwise.trace() as trace, pytest.raises(ValueError, match=r"piece of shape \(5,\)"):
+    with shardwise.trace() as trace, pytest.raises(ValueError, match=r"shard of shape \(5,\)"):
         DTensor.from_local(torch.ones(5), mesh, [Shard(0)], shape=(4,))
     assert not trace.collectives
 
