@@ -10,7 +10,7 @@ test: lint
 
 # The core, in under two minutes. Run the tests of the folder that you are changing too.
 QUICK := base layout debug parallel fsdp tensor/core/test_aliasing.py tensor/autograd tensor/dispatch \
-	tensor/api/test_local.py tensor/test_dtensor.py tensor/test_training.py rules/test_sweep.py \
+	tensor/api/test_local.py tensor/test_dtensor.py tensor/test_training.py rules/test_reductions.py \
 	checkpoint/format/test_format.py test_architecture.py test_released_api.py
 
 test-quick: $(READY)
