@@ -1,4 +1,4 @@
-"""Leaving the dispatcher's thread state, and coming back to it."""
+"""The thread state of PyTorch's dispatcher: asking about it, leaving it, and coming back to it."""
 
 import contextlib
 import functools
@@ -19,6 +19,10 @@ _SKIPPED = functools.reduce(
         if name in _ABOVE_OPERATORS or "Autocast" in name
     ),
 )
+
+
+def in_backward() -> bool:
+    return torch_private.backward_id() != -1
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.base import scope, torch_private
+from shardwise.base.dispatch_state import in_backward
 from shardwise.base.scope import Scope
 from shardwise.base.trace import Collective, Site
 from shardwise.comm.job.caller import user_line
@@ -56,7 +57,7 @@ class StackSite(Site):
 
 
 def find() -> StackSite:
-    frames, backward = list(_frames()), torch_private.backward_id() != -1
+    frames, backward = list(_frames()), in_backward()
     # The call into Shardwise that is communicating: all up to the nearest module or code of the user's.
     call = list(itertools.takewhile(_is_plumbing, frames))
     forward = getattr(torch_private.current_node(), "site", None) if len(call) == len(frames) else None

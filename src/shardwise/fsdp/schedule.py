@@ -14,14 +14,11 @@ from typing import Any
 import torch
 
 from shardwise.base import torch_private
+from shardwise.base.dispatch_state import in_backward
 from shardwise.fsdp.unit import Unit
 from shardwise.tensor.inner import held_by
 
 Close = Callable[[], None]
-
-
-def in_backward() -> bool:
-    return torch_private.backward_id() != -1
 
 
 class Schedule:

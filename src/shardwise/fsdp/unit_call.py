@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.base import containers, swapping
+from shardwise.base.dispatch_state import in_backward
 from shardwise.fsdp import casting, graph, substitutes
-from shardwise.fsdp.schedule import in_backward, schedule
+from shardwise.fsdp.schedule import schedule
 from shardwise.fsdp.unit import Unit
 from shardwise.tensor.core.saving import SavedByPlace
 from shardwise.tensor.dtensor import DTensor

@@ -18,7 +18,7 @@ from shardwise.checkpoint.errors import CheckpointError
 from shardwise.checkpoint.state import objects
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.integrations.strategies import folders
-from shardwise.integrations.strategies.common import OneProgram, lay_out_state
+from shardwise.integrations.strategies.common import OneProgram
 from shardwise.integrations.strategies.stock import plain
 from shardwise.models.data.batches import batch_layout, whole_batches
 from shardwise.models.parallelize import parallelize
@@ -83,10 +83,7 @@ class ShardwiseStrategy(OneProgram, ParallelStrategy):
         """Returns what `state` did not ask for, but for modules and optimizers: every rank would hold them whole."""
         path = self.broadcast(path)
         if not self.reduce_boolean_decision(folders.is_ours(path), all=False):
-            rest = super().load_checkpoint(path, state, strict, weights_only)
-            for optimizer in (x for x in objects.leaves(state) if isinstance(x, Optimizer)):
-                lay_out_state(optimizer)
-            return rest
+            return super().load_checkpoint(path, state, strict, weights_only)
         if not (state and isinstance(state, Mapping)):
             raise ShardwiseValueError(
                 f"{path} holds shards, which need their model. Call fabric.load(path, {{'model': model}}), with the "

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.integrations.strategies import folders
-from shardwise.integrations.strategies.common import OneProgram, lay_out_state
+from shardwise.integrations.strategies.common import OneProgram
 from shardwise.integrations.strategies.stock import one_program, plain
 from shardwise.models.data.batches import batch_layout, whole_batches
 from shardwise.models.data.loader import with_merged_batches
@@ -115,10 +115,7 @@ class ShardwiseStrategy(OneProgram, ParallelStrategy):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         if self._resumed_from is None:
-            super().load_optimizer_state_dict(checkpoint)
-            for optimizer in self.optimizers:
-                lay_out_state(optimizer)
-            return
+            return super().load_optimizer_state_dict(checkpoint)
         # `on_load_checkpoint` may have dropped optimizers, emptied their state or changed their options.
         optimizers = self.optimizers[: len(checkpoint[_OPTIMIZERS])]
         if optimizers:

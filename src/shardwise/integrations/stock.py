@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shardwise.base import memory, torch_private
+from shardwise.base import torch_private
 from shardwise.base.containers import tensors_in
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseValueError
 from shardwise.base.memory import HOST
-from shardwise.base.text import name_ranks, show_type
+from shardwise.base.text import name_ranks
 from shardwise.checkpoint import loading, saving
 from shardwise.checkpoint.format import manifest
 from shardwise.checkpoint.huggingface import one_writer
@@ -27,6 +27,7 @@ from shardwise.comm.collectives.group import group_of
 from shardwise.integrations import free_functions
 from shardwise.integrations.classes import adapt
 from shardwise.integrations.pretrained import writes_shards
+from shardwise.models import inputs
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import is_whole, spec_of
 
@@ -71,8 +72,7 @@ def _guard_batches(model: nn.Module, ranks: Iterable[int]) -> None:
 @torch_private.breaks_the_graph
 def _compare_batches(ranks: tuple[int, ...], model: nn.Module, args: Any, kwargs: Any) -> None:
     plain = [x for x in tensors_in((args, kwargs)) if not isinstance(x, DTensor) and x.layout is torch.strided]
-    digests = sorted(show_type(x).encode() + memory.digest(x) for x in plain)
-    if differing := agreement.dissenters(b"".join(digests), group_of(ranks, HOST)):
+    if differing := agreement.dissenters(inputs.digest(plain), group_of(ranks, HOST)):
         raise ShardwiseValueError(
             f"This {type(model).__name__} computes one batch on {name_ranks(ranks)} together, but "
             f"{name_ranks(differing)} got another batch than rank {ranks[0]}, as DDP and the stock trainers deal them "

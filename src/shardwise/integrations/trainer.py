@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import pickle
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -54,7 +53,8 @@ class Adapted(Trainer):
             return
         with self._one_program(model), contextlib.ExitStack() as self._until_made:
             super().__init__(*map(_own, args), **{name: _own(value) for name, value in kwargs.items()})
-        _take_first_ranks_generators(self._layout)  # a subclass may have seeded each rank apart
+        mesh = self._layout.mesh
+        random_state.take_first_ranks(mesh.root.everyone, mesh.device)  # a subclass may have seeded each rank apart
 
     def create_accelerator_and_postprocess(self) -> None:
         """This is where a trainer has its final arguments, and has not yet used them."""
@@ -149,10 +149,3 @@ class Adapted(Trainer):
 def _own(value: Any) -> Any:
     """The arguments are changed, and the caller may use them again."""
     return copy.copy(value) if isinstance(value, TrainingArguments) else value
-
-
-def _take_first_ranks_generators(layout: BatchLayout) -> None:
-    """Subclasses shuffle and sample on plain tensors, which must agree on all ranks."""
-    group, devices = layout.mesh.root.everyone, [layout.mesh.device]
-    first, *_ = group.exchange(b"" if group.index else pickle.dumps(random_state.capture(devices)))
-    random_state.restore(pickle.loads(first), devices)

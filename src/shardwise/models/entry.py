@@ -10,20 +10,18 @@ import warnings
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from shardwise.base import memory, torch_private
+from shardwise.base import torch_private
 from shardwise.base.arguments import Args, Kwargs, leaves, map_leaves
+from shardwise.base.dispatch_state import in_backward
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.modes import state
 from shardwise.base.scope import Scope, scoped
-from shardwise.base.text import show_type
 from shardwise.comm.collectives import agreement
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.fsdp.module import FSDPModule, run_part
-from shardwise.fsdp.schedule import in_backward
 from shardwise.layout.mesh import Axes
 from shardwise.layout.placements import Placement, Replicate, Shard
 from shardwise.models import inputs
@@ -173,8 +171,9 @@ class Entry:
             return method(*args, **kwargs)
         args, kwargs = _whole((args, kwargs))
         if self._is_on_accelerator:
-            lead = inputs.leading(inputs.tensors_in(_named((), args, kwargs)))
-            values = inputs.Substitution(lambda _, x: self._on_device(lead, x)).of(_named((), args, kwargs))
+            named = _named((), args, kwargs)
+            lead = inputs.leading(inputs.tensors_in(named))
+            values = inputs.Substitution(lambda _, x: self._on_device(lead, x)).of(named)
             args, kwargs = tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :]))
         with _Entered(self, _named((), args, kwargs)), _set(_generating, True):
             return _whole(method(*args, **kwargs))
@@ -186,7 +185,7 @@ class Entry:
         if self.compared >= COMPARED_CALLS and not (state.checked or is_fed_by_others):
             return
         mesh, plain = self.mesh, [x for x in tensors if not isinstance(x, DTensor)]
-        differing = agreement.dissenters(b"".join(sorted(map(_digest, plain))), mesh.everyone)
+        differing = agreement.dissenters(inputs.digest(plain), mesh.everyone)
         if not differing:
             self.compared += 1
             return
@@ -283,11 +282,6 @@ def _set(flag: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
         yield
     finally:
         flag.reset(token)
-
-
-def _digest(x: Tensor) -> bytes:
-    has_values = x.layout is torch.strided and not (x.is_meta or x.is_nested)
-    return show_type(x).encode() + (memory.digest(x) if has_values else b"")
 
 
 def _whole(value: Any) -> Any:

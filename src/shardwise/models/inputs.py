@@ -8,10 +8,13 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from shardwise.base import memory
 from shardwise.base.arguments import rebuild
+from shardwise.base.text import show_type
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout import sharding as shardings
 from shardwise.layout.mesh import Axes
@@ -143,6 +146,16 @@ def _refill(value: Any, entries: dict[Any, Any]) -> None:
     else:
         for key, x in entries.items():
             object.__setattr__(value, key, x)  # a dataclass may be frozen
+
+
+def digest(plain: Sequence[Tensor]) -> bytes:
+    """By which ranks compare the plain tensors of a call. Their order does not count."""
+
+    def of(x: Tensor) -> bytes:
+        has_values = x.layout is torch.strided and not (x.is_meta or x.is_nested)
+        return show_type(x).encode() + (memory.digest(x) if has_values else b"")
+
+    return b"".join(sorted(map(of, plain)))
 
 
 def leading(tensors: Sequence[tuple[str, Tensor]]) -> Tensor | None:

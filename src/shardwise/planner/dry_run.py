@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.base import scope, torch_private
+from shardwise.base import scope
 from shardwise.base.arguments import leaves
+from shardwise.base.dispatch_state import in_backward
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
 from shardwise.base.text import counted, printable, show_bytes, table
 from shardwise.base.trace import Trace, trace
@@ -127,7 +128,7 @@ class _Step:
     def allocated(self, tensor: Tensor, issuer: scope.Role) -> None:
         if tensor.layout is not torch.strided:
             return
-        is_forward = torch_private.backward_id() == -1 or torch.is_grad_enabled()  # the latter is a recomputation
+        is_forward = not in_backward() or torch.is_grad_enabled()  # the latter is a recomputation
         if any(each.gathers_parameters for each in scope.entered.scopes) and not issuer.communicates:
             self.ledger.add(tensor, memory.GATHERED)
         else:

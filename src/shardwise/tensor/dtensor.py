@@ -365,8 +365,8 @@ class DTensor(Tensor):
             local = local.detach().clone().requires_grad_(local.requires_grad)
         else:
             local = copy.deepcopy(local, memo)
-        twin = memo[id(self)] = wrap(local, self._spec)
-        aliasing.cell_of(twin).exposed = True  # its views were copied too, and do not share this cell
+        # Exposed, since its views were copied too, and do not share its cell.
+        twin = memo[id(self)] = aliasing.wrap_exposed(local, self._spec)
         vars(twin).update(copy.deepcopy(self._attributes(), memo))
         return twin
 

@@ -33,9 +33,10 @@ from shardwise.tensor.core.aliasing import (
     state_of,
     version_of,
     view_of,
+    wrap_exposed,
 )
 from shardwise.tensor.core.raw_memory import is_whole
-from shardwise.tensor.core.reading import conform, leaves_behind, relayout, whole
+from shardwise.tensor.core.reading import conform, relayout, whole
 from shardwise.tensor.core.rebinding import adopt, as_replicated, take_over
 from shardwise.tensor.core.spec import Spec
 from shardwise.tensor.dtensor import DTensor, held_by, wrap
@@ -52,7 +53,6 @@ __all__ = [
     "is_mirrored",
     "is_whole",
     "layout_of",
-    "leaves_behind",
     "local_of",
     "refuse_crossed_writes",
     "relayout",
@@ -111,13 +111,6 @@ def exposed(tensor: DTensor) -> Tensor:
     """`local_of`, for code that keeps the shard and may write to it at any time. The tensor stops remembering moves."""
     aliasing.cell_of(tensor).exposed = True
     return reading.local_of(tensor)
-
-
-def wrap_exposed(local: Tensor, spec: Spec) -> DTensor:
-    """`wrap`, for a shard that other code still holds."""
-    tensor = wrap(local, spec)
-    aliasing.cell_of(tensor).exposed = True
-    return tensor
 
 
 def is_exposed(tensor: DTensor) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import random
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from shardwise.checkpoint.format.values import Elsewhere
+from shardwise.comm.collectives.group import Group
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.ops.random import seeds
 
@@ -43,6 +45,12 @@ def restore(states: dict[str, Any], devices: Iterable[torch.device]) -> None:
     for device, module in _accelerators(devices):
         if device.type in mine:
             module.set_rng_state(torch.from_numpy(mine[device.type]), device)
+
+
+def take_first_ranks(group: Group, device: torch.device) -> None:
+    """For good, so that the ranks shuffle and sample alike on plain tensors."""
+    first, *_ = group.exchange(b"" if group.index else pickle.dumps(capture([device])))
+    restore(pickle.loads(first), [device])
 
 
 def _accelerators(devices: Iterable[torch.device]) -> list[tuple[torch.device, Any]]:

@@ -25,7 +25,7 @@ from shardwise.tensor.inner import local_of, spec_of, wrap
 Original = Callable[..., Any]
 
 
-def _is_whole(value: Any) -> bool:
+def _is_plain(value: Any) -> bool:
     return isinstance(value, Tensor) and not isinstance(value, DTensor)
 
 
@@ -48,7 +48,7 @@ def _like(whole: Tensor, model: DTensor, src_data_rank: int | None = None) -> DT
 
 def _fits(whole: Any, model: Any) -> bool:
     """Anything else is left to `load_state_dict`, which reports a wrong shape."""
-    return isinstance(model, DTensor) and _is_whole(whole) and whole.shape == model.shape
+    return isinstance(model, DTensor) and _is_plain(whole) and whole.shape == model.shape
 
 
 def assign_in_place(original: Original, module: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -62,7 +62,7 @@ def assign_in_place(original: Original, module: nn.Module, *args: Any, **kwargs:
         if not is_ours or new is old or new is None or old is None or new.shape != old.shape:
             continue
         if isinstance(old, DTensor):
-            new = _like(new, old) if _is_whole(new) else new
+            new = _like(new, old) if _is_plain(new) else new
         elif isinstance(new, DTensor):
             new = new.full_tensor().detach()
         old.grad, old.data, table[name] = None, new, old
@@ -75,7 +75,7 @@ def lay_out_optimizer_state(
         return original(param, value, param_id, param_groups, key)
     # Adafactor's rows have the parameter's dims too, some of them of size 1.
     follows = value.ndim == param.ndim and all(size in (1, own) for size, own in zip(value.shape, param.shape))
-    if _is_whole(value) and follows and not is_number(value.shape, param, key):
+    if _is_plain(value) and follows and not is_number(value.shape, param, key):
         value = _like(value, param)
     if param.is_meta and not value.is_meta:  # the weights are loaded later, and a cast to meta would drop the state
         param = torch.empty((), dtype=param.dtype, device=resting_device(param))
@@ -91,7 +91,7 @@ def visit_as_distributed(
     if not value.ndim and options.get("companion_obj") is None:
         value = value.clone()  # its staging would keep a scalar itself, which training goes on to change
     result = original(value, on_sharded, on_distributed, on_distributed, **options)
-    if _is_whole(result) and value.device_mesh.coordinate is None:
+    if _is_plain(result) and value.device_mesh.coordinate is None:
         raise ShardwiseRuntimeError(
             f"Rank {value.device_mesh.rank} is outside {value.device_mesh}, so PyTorch cannot gather a tensor of shape "
             f"{tuple(value.shape)} from there for it. Use shardwise.full_state_dict."

@@ -137,8 +137,7 @@ class OneProgram:
 
     def _draw_alike(self) -> None:
         """The program splits its data and draws its noise on plain tensors, which must agree on all ranks."""
-        devices = [self.root_device]
-        random_state.restore(self.broadcast(random_state.capture(devices)), devices)
+        random_state.take_first_ranks(_everyone(), self.root_device)
 
     # The model
 
@@ -251,12 +250,3 @@ class OneProgram:
 
     def _read_outline(self, path: Any, weights_only: bool | None) -> dict[str, Any]:
         return folders.read_outline(path, functools.partial(self._files.load_checkpoint, weights_only=weights_only))
-
-
-def lay_out_state(optimizer: torch.optim.Optimizer) -> None:
-    """After loading the file of one process, in which the state is whole."""
-    for parameter, state in optimizer.state.items():
-        for key, x in state.items():
-            is_whole = isinstance(x, Tensor) and not isinstance(x, DTensor)
-            if isinstance(parameter, DTensor) and is_whole and x.ndim and x.shape == parameter.shape:
-                state[key] = torch.empty_like(parameter, dtype=x.dtype).copy_(x)

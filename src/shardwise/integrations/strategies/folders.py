@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.base.arguments import rebuild
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.text import listed, show_type
 from shardwise.checkpoint import loading, saving
@@ -40,7 +41,7 @@ def mapped(function: Callable[[Tensor, Any], Any], value: Any, key: Any = None) 
         items = dict(value.items() if isinstance(value, dict) else enumerate(value))
         changed = {k: new for k, old in items.items() if (new := mapped(function, old, k)) is not old}
         if changed and isinstance(value, tuple):
-            return getattr(value, "_make", type(value))((items | changed).values())
+            return rebuild(type(value), list((items | changed).values()))
         if changed:
             value = copy.copy(value)  # a state dict has attributes too
             for k, new in changed.items():

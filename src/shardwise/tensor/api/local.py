@@ -25,7 +25,7 @@ from shardwise.tensor.compile.nodes import one_node
 from shardwise.tensor.core import aliasing, reading
 from shardwise.tensor.core.meshes import given_or_current
 from shardwise.tensor.core.spec import Spec, dense_strides, make_spec, memory_order
-from shardwise.tensor.dtensor import DTensor, implements, wrap
+from shardwise.tensor.dtensor import DTensor, implements
 
 
 @implements("_from_local", staticmethod)
@@ -85,9 +85,7 @@ def from_local(
             local = _Regrade.apply(local, spec, layout.dual(), _gradient_layout(spec, grad_placements))
         if any(op != "sum" for _, op in layout.partial):
             local = _Term.apply(local, spec)
-    tensor = wrap(local, spec)
-    aliasing.cell_of(tensor).exposed = True
-    return tensor
+    return aliasing.wrap_exposed(local, spec)
 
 
 @implements("_to_local")

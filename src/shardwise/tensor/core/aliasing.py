@@ -47,6 +47,13 @@ def view_of(base: DTensor, local: Tensor, spec: Spec, mirror: Mirror | None = No
     return view
 
 
+def wrap_exposed(local: Tensor, spec: Spec) -> DTensor:
+    """`wrap`, for a shard that other code still holds."""
+    tensor = wrap(local, spec)
+    cell_of(tensor).exposed = True
+    return tensor
+
+
 def note_write(tensor: DTensor) -> None:
     """To be called after every write to the local tensor."""
     if tensor._cell is not None:

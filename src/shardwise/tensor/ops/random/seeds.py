@@ -18,7 +18,7 @@ from collections.abc import Iterator
 import torch
 from xxhash import xxh3_64_intdigest
 
-from shardwise.base import torch_private
+from shardwise.base.dispatch_state import in_backward
 from shardwise.comm.mesh.device_mesh import DeviceMesh, MeshKey
 
 Ranks = frozenset[int]
@@ -46,7 +46,7 @@ def forget() -> None:
 
 def is_next(seed: int) -> bool:
     """Whether a draw left this seed, and nothing has set it since."""
-    return seed in _notes and (not _notes[seed].is_used or _in_backward())
+    return seed in _notes and (not _notes[seed].is_used or in_backward())
 
 
 @functools.lru_cache(256)
@@ -61,10 +61,6 @@ def _identity(key: MeshKey) -> tuple[Ranks, int]:
 @functools.lru_cache(1024)
 def _is_within(some: Ranks, ranks: Ranks) -> bool:
     return some <= ranks
-
-
-def _in_backward() -> bool:
-    return torch_private.backward_id() != -1
 
 
 def followed(own: int, mesh: DeviceMesh) -> tuple[int, bool]:
@@ -89,7 +85,7 @@ def _advance(own: int, note: _Note, ranks: Ranks, key: int) -> int:
     """Each of `ranks` mixes `key` into its seed, so the meshes among them know what their first rank gets."""
     firsts = {some: mixed(seed, key) if _is_within(some, ranks) else seed for some, seed in note.firsts.items()}
     after = mixed(own, key)
-    if not (_in_backward() and after in _notes):  # a recomputation changes nothing
+    if not (in_backward() and after in _notes):  # a recomputation changes nothing
         _put(after, _Note(firsts, note.as_one))
     return after
 
