@@ -126,14 +126,15 @@ class _Gather(torch.autograd.Function):
 class _Reduce(torch.autograd.Function):
     """The backward of `_Gather` under `create_graph`. Its own is a gather again.
 
-    Averaging needs no transpose: every gradient of a rank's own activations is that many times too large.
+    The forward divides by the number n of batches, and the backward does not. Each rank differentiates its own loss and
+    not the mean of all n, so the gradients of its activations are n times the mean's, until a reduction divides them.
     """
 
     @staticmethod
     def forward(ctx: Any, link: Link, kept: list[bool], on_every_rank: Tensor, *gradients: Tensor | None) -> Any:
         ctx.link = link
-        reduced = link.reduction.job(link.members, list(gradients), kept)()
-        return tuple([g if g is None else g.detach() for g in reduced])
+        totals = link.reduction.job(link.members, list(gradients), kept)()
+        return tuple([g if g is None else g.detach() for g in totals])
 
     @staticmethod
     def backward(ctx: Any, *shards: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -250,7 +250,10 @@ class Unit:
         self._is_for_backward = True
 
     def expire(self) -> None:
-        """A new forward does not use what was kept for a backward: stamps miss writes to `.data.to_local()`."""
+        """Drops a copy that was kept for a backward that never came.
+
+        It may be stale: `_stamps`, which tells whether a shard has changed, misses writes through `.data.to_local()`.
+        """
         if self._is_for_backward:
             self.release()
 

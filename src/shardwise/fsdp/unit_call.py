@@ -44,8 +44,9 @@ def _enter(stack: contextlib.ExitStack[Any], unit: Unit, module: nn.Module, args
     stack.callback(call.leave_forward, module)
     schedule.prefetch_forward(unit)
     if unit.reshard_after_forward is not False and torch.is_grad_enabled() and not in_backward():
-        # Not chained. A checkpoint around the unit saves nothing anyway, and its recomputation, which runs without
-        # these hooks, must hand it the same tensors. `save_on_cpu` gets the weights like any activation.
+        # Saved-tensor hooks that are in force stay in charge. A checkpoint around the unit saves nothing anyway, and
+        # its recomputation, which runs without our hooks, must hand it the same tensors. `save_on_cpu` gets the weights
+        # like any activation.
         stack.enter_context(_saved.including(call.gathered, call.on_save, chain=False))
     dtype = unit.precision.param_dtype if unit.precision.cast_forward_inputs else None
     device = unit.scheme.mesh.device if unit.is_root and unit.scheme.mesh.device_type != "cpu" else None
