@@ -65,6 +65,9 @@ def test_inputs_move_only_with_the_main_one_and_writes_come_back(mesh):
     x, lengths = torch.ones(2, 3), torch.tensor([3, 1])
     model(x, lengths)
     assert model.seen == mesh.device and x.tolist() == [[2] * 3] * 2
+    with torch.inference_mode():
+        model(x, lengths)
+    assert x.tolist() == [[4] * 3] * 2
     model(x.to(mesh.device), lengths)
     assert model.seen == lengths.device
     assert model.layer(x).device == mesh.device  # a style moves its own input

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwise.base import torch_private
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.fsdp.api import shard_modules
 from shardwise.fsdp.policies import MixedPrecisionPolicy
@@ -97,5 +98,10 @@ def _sum_gradients_over_tp(model: nn.Module, mesh: DeviceMesh, summed: Collectio
 
 def _move_plain_tensors(model: nn.Module, device: torch.device) -> None:
     for tensor in (*model.parameters(), *model.buffers()):
-        if not (tensor.is_meta or isinstance(tensor, DTensor)) and tensor.device != device:
-            take_over(tensor, tensor.detach().to(device))
+        if tensor.is_meta or isinstance(tensor, DTensor) or tensor.device == device:
+            continue
+        moved = tensor.detach().to(device)
+        if torch_private.has_compatible_shallow_copy_type(tensor, moved):
+            tensor.data = moved  # which keeps its hooks, as `Module.to` does
+        else:  # an out-of-tree backend
+            take_over(tensor, moved)

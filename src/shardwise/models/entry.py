@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
@@ -222,7 +223,12 @@ class Entry:
     def _on_device(self, lead: Tensor | None, x: Tensor) -> Tensor:
         """A caller who has moved the main input has placed the others too: `lengths` may have to stay on the host."""
         stays = not self._is_on_accelerator or isinstance(x, DTensor) or x.is_meta
-        return x if stays or (lead is not None and lead.device == self.mesh.device) else x.to(self.mesh.device)
+        if stays or (lead is not None and lead.device == self.mesh.device):
+            return x
+        if is_dynamo_compiling() or not torch.is_inference_mode_enabled():
+            return x.to(self.mesh.device)
+        with torch.inference_mode(False), torch.no_grad():  # for the version counter by which a write is carried back
+            return x.to(self.mesh.device)
 
     def _check_split(self, block: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if is_dynamo_compiling() or self._has_warned:
