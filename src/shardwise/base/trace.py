@@ -140,7 +140,13 @@ active: list[Trace] = []
 
 @contextlib.contextmanager
 def trace() -> Iterator[Trace]:
-    """Records every collective that this rank makes inside the block, backward included. Traces nest."""
+    """Records every collective that this rank makes inside the block, backward included. Traces nest.
+
+    Barriers and short control messages, such as the shapes that `from_local` exchanges, are not recorded. A collective
+    in backward names the forward's line only if the forward was traced too. When FSDP prefetches a block, `module` is
+    the one that was running at the time. In compiled code the cause is "compiled code", `asked` is false, and the mesh
+    dim is named only if all meshes of the process agree on its name.
+    """
     record = Trace()
     active.append(record)
     try:

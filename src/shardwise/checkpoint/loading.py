@@ -49,6 +49,28 @@ def load(state: Any, path: str | os.PathLike[str], *, strict: bool = True, rando
     raises. With `random_state=False`, the random generators are left alone.
 
     Raises FileNotFoundError only if nothing was saved at `path`.
+
+    How the state is filled:
+
+    - A tensor on the meta device stays the same object. It gets memory on its mesh's device, or on the host under
+      `CPUOffloadPolicy`. A plain one goes to the device that the rest of the state computes on, and one that
+      `strict=False` skips stays on the meta device.
+    - An object with `state_dict` and `load_state_dict` has the tensors of its present state dict filled in place, and
+      is then handed what was saved.
+    - Where the state has no tensor, a saved one is made on the host, with its ties, `requires_grad` and the class
+      `Parameter`. Any other subclass raises.
+    - A named tuple takes its class from the state, or else from a module that is already imported, or else gets a new
+      one. Other fields in the state are a mismatch. For a container whose constructor is in Python, or a `defaultdict`
+      with your own factory, the state must already hold such a value.
+    - On another number of ranks, a random generator that was equal on all ranks is restored on all. One that differed
+      is restored on the ranks that the old job had, and left alone on the others.
+
+    Checksums are verified before anything changes, so the data is read twice, except for new optimizer state and meta
+    tensors. No lock is taken: if another job's save replaces the files, the load starts again, up to 10 times.
+
+    A hub name is tried only if `state` is the model itself and no folder has that name. Each rank reads only its own
+    part of a Hugging Face weight, also of experts that Transformers stacks. For Transformers' other conversions it
+    reads one whole weight at a time.
     """
     checks.expect_flags(strict=strict, random_state=random_state)
     failure = wait_for_background_save()

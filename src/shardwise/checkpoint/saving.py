@@ -48,6 +48,24 @@ def save(
 
     With `background`, returns a future as soon as the state is copied. With `format="huggingface"`, `state` is a
     model, and the folder is one that `from_pretrained` opens.
+
+    Nothing is pickled. Containers may nest 64 levels deep. A plain value comes back exactly, or raises a TypeError:
+
+    - None, numbers, strings, bytes, lists, tuples, sets, dicts, `Counter`, `deque`, paths, dtypes and devices are
+      saved. Enums are refused, and so are subclasses of numbers, strings, sets and `deque`.
+    - NumPy's arrays, scalars and masked arrays are saved, but not other subclasses, records or arrays of objects.
+    - Named tuples are saved. So are `OrderedDict`, `defaultdict`, `torch.Size` and any other mapping, list or tuple `x`
+      that `type(x)(items)` gives back, attributes included.
+    - A `Partial` is saved as its total, and a sparse DTensor dense. Other sparse tensors, and `torch.qint8`, are
+      refused.
+
+    Tied weights and replicas are stored once, and so are DTensors on sub-meshes that agree. `torch.compile` and
+    `checkpoint_wrapper` do not change the keys. Both `save` and `load` undo an earlier `unshard()`.
+
+    The folder's lock is the file `shardwise.lock`, which exists only during a save. If its holder was killed on this
+    host, the next save goes ahead at once. On another host, or without `flock`, it goes ahead once the file has not
+    changed for 20 s. A job that was only frozen for that long raises when it wakes, and changes nothing. A background
+    save waits for the lock before it returns.
     """
     refuse_in_signal_handler()
     failure = wait_for_background_save()

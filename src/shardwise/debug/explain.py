@@ -78,6 +78,10 @@ def explain(
 
     With a `target`, a DTensor or placements on `mesh`, it shows the steps and bytes of redistributing to that.
     It never communicates, so one rank may call it alone. In a notebook the result draws itself, as a cell's value.
+
+    With `show=False` nothing is printed: `str()` of the result gives its text, and `.svg` its picture. A picture shows
+    two dims: the first two that are sharded, or else the last ones. Of more than eight shards along a dim, it shows the
+    first four and the last.
     """
     checks.expect_flags(show=show)
     if target is not None or mesh is not None:

@@ -44,6 +44,19 @@ def fully_shard(
     Each rank feeds its own batch, and gradients are averaged over the ranks. The weights are those of the
     mesh's first rank.
 
+    The module's class name gains the prefix `FSDP`, and `_get_name()` gives the original one. Scalars stay replicated.
+    In less usual models:
+
+    - If only some ranks use a parameter, the others' gradients count as zero, and on a GPU they wait once to learn of
+      it. If no rank uses it, its `grad` stays None.
+    - An `autograd.Function` that gets a weight outside its module gets it whole and plain, cast to the unit's
+      `param_dtype` if the activations have that dtype. Its gradient is averaged. So is that of such a weight's
+      `full_tensor()` or redistribution to `Replicate`, unless you pass `grad_placements`.
+    - A view of a weight that the model keeps or returns stays valid, and keeps that weight's memory alive.
+    - `autograd.grad` reduces at once, even with gradient sync off.
+    - Recomputation and backward share one gather. Reentrant checkpointing inside a unit costs one more reduce-scatter
+      for each checkpoint.
+
     Args:
         mesh: 1-D to shard over it, or 2-D to replicate over the first dim and shard over the second.
             By default, all ranks.

@@ -85,7 +85,19 @@ class FSDPModule:
         super().zero_grad(*args, **kwargs)  # type: ignore[misc]
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
-        """Gathers this module's own parameters, and shows them until `reshard` or the end of the next forward."""
+        """Gathers this module's own parameters, and shows them until `reshard` or the end of the next forward.
+
+        Until then the parameters are whole copies, which stand for the shards:
+
+        - A write to a copy, on any rank, reaches the shard at `reshard`, or at the next forward of a unit that has the
+          parameter.
+        - A copy's `.grad` is the sharded parameter's own, a DTensor. Gradient hooks, new optimizers, clipping and
+          freezing also act on the sharded parameter.
+        - After an optimizer's step, or another write to a shard, the module has that shard again. If the copy was
+          written to as well, or the module was cast, `reshard` raises.
+        - Units that share a weight share its copy, until the last is resharded.
+        - A copy that you keep after `reshard` is a snapshot, which no module uses.
+        """
         checks.expect_flags(async_op=async_op)
         handle = UnshardHandle(self._unit)
         if not async_op:

@@ -21,6 +21,13 @@ def spawn(fn: Callable[..., T], ranks: int, *args: Any) -> list[T]:
     The processes get the variables that torchrun sets, and an equal share of the cores. `fn`, the arguments and the
     results travel by cloudpickle. If a rank raises or dies, the others are stopped, and a `ShardwiseError` shows that
     rank's traceback. SIGTERM is passed on to the ranks, and ends the caller once they have ended.
+
+    The ranks get the caller's environment, directory, `sys.path` and standard streams, and each has its own random
+    seed. Only the first call pays for importing torch: later ones fork from a server that has it loaded.
+
+    After a rank has failed, the others get 1.5 s to notice and are then killed. Signals other than Ctrl-C are passed
+    on, unless the caller has its own handler or is not on the main thread. After SIGTERM or SIGHUP the ranks have 600 s
+    to finish.
     """
     from shardwise.launch import forkserver, signals  # only launchers pay for these imports
     from shardwise.launch.job import Job, RankError

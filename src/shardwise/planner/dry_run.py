@@ -57,6 +57,11 @@ def dry_run(model: nn.Module, optimizer: Optimizer | None = None) -> Iterator[Dr
     Build `model` under `torch.device("meta")`, and lay it out over `init_device_mesh("meta", ...)`, a mesh of any
     size on which this process acts as rank 0, or as one rank of each stage of a pipeline. A real job in the same
     process is left alone.
+
+    Meta tensors have no values. Integer and boolean tensors that depend on neither data nor weights, such as positions
+    and masks, are computed all the same: up to 2^23 elements, or that many a row if all rows are equal. Control
+    messages come back as if every rank had sent the same, so `from_local` takes all shards to be equal. The optimizer's
+    state counts from the start, as in every step but the first.
     """
     _check(model, optimizer)
     step = Recorder(model, optimizer)

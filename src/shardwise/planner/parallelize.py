@@ -47,6 +47,22 @@ def parallelize(
     The program stays the single-device one: every rank passes the whole batch, or a DTensor made of its own part, and
     gets the global loss. The weights are those of the mesh's first rank.
 
+    What `tp` does beyond attention and MLPs:
+
+    - State-space and linear-attention layers are sharded by heads or channels, with the depthwise convolution and the
+      scan. Mamba adds one small all-reduce in forward and one in backward, and Zamba's backward one for each position.
+    - With fewer Mamba-2 groups than ranks, each rank takes some heads of every group. B and C are gathered, and the
+      gated norm sums its statistics over the ranks.
+    - Two convolutions in a row, as in a U-Net's residual block, are paired by channels. The groups of a norm or a
+      convolution are not split. Convolutions on the residual path are replicated.
+    - A matrix for each head goes to the rank that has that head.
+    - A part that the input does not reach, such as a vision tower, is tried with inputs of its own. If that fails, it
+      follows its Hugging Face `tp_plan`, or else is replicated.
+
+    The pairs of layers are found by running a copy on the CPU. That uses Transformers' eager attention in place of a
+    GPU kernel, and a custom operator's fake implementation. An `autograd.Function` that cannot run there is taken to
+    return the shape of its first activation. Any other such kernel leaves its layer unsharded.
+
     Args:
         mesh: By default that of the enclosing `with mesh:`. Outside one, dry runs choose a mesh for all of the job's
             ranks, on the host's accelerator if it has one. `model.parallel_plan` then has the mesh and the reason.

@@ -223,6 +223,13 @@ class DTensor(Tensor):
 
         The data travels and arrives as `forward_dtype`, and the gradient travels as `backward_dtype`.
         With `async_op` the call returns at once, and the first use of the result waits.
+
+        By default the mesh is the tensor's own, and the gradient travels in the source's dtype. It always arrives in
+        that dtype, on the source's device. The result has its own memory, unless nothing changes: then it is a view.
+        Different reductions on several mesh dims run in the order of the dims.
+
+        While an `async_op` is under way you may write to the source, and later collectives queue behind it. Its
+        backward is not asynchronous.
         """
         return self._redistribute(device_mesh, placements, async_op, forward_dtype, backward_dtype)
 

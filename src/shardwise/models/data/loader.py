@@ -41,6 +41,10 @@ def distribute_loader(loader: DataLoader[Any], model: nn.Module) -> DataLoader[A
 
     Random transforms make every rank read all rows, to draw what one process draws, and so does an unknown collator
     in workers. Setting `shardwise_rowwise = True` on the dataset or the collator avoids that: see docs/data.md.
+
+    A batch takes one message between the hosts if a known collator gets rows of equal size, and otherwise two. Each of
+    these adds one: rows of over 1 MiB in all, a sampler of your own, and reading all rows without workers. If a batch
+    holds more than tensors, such as file names, the ranks exchange their rows.
     """
     if not isinstance(loader, DataLoader):
         raise ShardwiseTypeError(f"distribute_loader takes a DataLoader first, and got a {type(loader).__name__}.")

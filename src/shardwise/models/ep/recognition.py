@@ -34,6 +34,10 @@ def register_expert_stack(cls: T) -> T:
     This promises that `forward(tokens, choices, weights)` gives each token the weighted sum of its experts' outputs,
     and that these depend on no other token: there is no capacity, no dropout and no statistic over tokens. The promise
     does not cover a subclass or an instance that replaces one of the class's methods.
+
+    `parallelize` tries the class on 64 random tokens, and with narrower weights on 16,384. That finds some broken
+    promises, and it then leaves the class out. If you give Transformers' experts your own activation or experts
+    implementation, register their class too.
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         got = f"the class {cls.__name__}" if isinstance(cls, type) else f"a {type(cls).__name__} object"

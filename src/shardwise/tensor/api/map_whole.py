@@ -46,6 +46,10 @@ def map_whole(
     shape is, or else replicated. In-place operators on an argument reach that argument. A call without a DTensor runs
     on every rank. There is no gradient.
 
+    A rank holds the whole arguments and results of its own calls. Above 1 GiB of arguments on a rank, the calls run in
+    several rounds. If a call fails, all ranks of its mesh raise, and no argument of a distributed call has changed. A
+    rank outside the arguments' mesh calls `function` on meta tensors, to learn the shapes of the results.
+
     Args:
         arguments: One list for each parameter of `function`. Plain tensors in them count as replicated.
         cost: Takes a call's arguments as they are, and gives its relative work from their shapes, alike on all ranks.

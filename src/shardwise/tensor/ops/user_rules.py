@@ -51,6 +51,16 @@ def register_rule(
     `...` stands for batch dims that broadcast together, and `(hg)` for one dim of `h` groups of `g`. Gradients follow
     from the kernel's own backward, which also runs on the shards.
 
+    For an `autograd.Function`, the formula has a term for each tensor among the arguments of `apply`, also in a list or
+    a dataclass. A None gets no term, among the results either. A rule that is a function gets the arguments of
+    `forward`, without `ctx`. In compiled code, Dynamo traces the Function's own code where it can, and the rules of the
+    operators in it apply.
+
+    A Function's write to an input reaches the caller's tensor, also where it got a copy or a part of that. To find
+    writes to raw memory without `ctx.mark_dirty`, the first call clones such inputs and compares them afterwards, which
+    waits for a GPU. Later calls do so only for the inputs that it left alone, and raise if they write to one: on a GPU,
+    by a device-side assertion.
+
     Args:
         op: A `torch.library.custom_op`, an entry of `torch.ops`, a name such as "mylib::swiglu", or a subclass of
             `torch.autograd.Function`.

@@ -37,6 +37,15 @@ def set_random_mode(mode: Mode) -> Mode:
     and layout, but are not those of plain PyTorch. "auto", the default, is "exact" on CPUs and "shard" on accelerators.
 
     Do not switch between a forward pass and its backward: activation checkpointing draws again.
+
+    "exact" and "counter" take one message between the hosts for each draw, in which the ranks compare their generators.
+    One that was in the first rank's state advances with it, and any other is left untouched. A device type without
+    `default_generators` uses "exact" in place of "shard".
+
+    In "exact", `uniform_`, `normal_`, `random_`, `cauchy_`, `log_normal_` and `geometric_` of a contiguous CPU tensor
+    take extra memory for its shard and 262,144 elements. Any other draw holds the whole tensor during the call, and
+    `bernoulli` of a tensor of probabilities on an accelerator gathers it. "counter" draws the whole tensor only for
+    `random_` without an upper bound, or over more than 2^48 values.
     """
     global _mode
     if mode not in _MODES.values():
