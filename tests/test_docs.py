@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import shardwise
 from tests.scripts import run_spawning_script
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -40,6 +41,10 @@ def anchors_of(page):
 def leads_somewhere(link, page):
     file, _, anchor = link.partition("#")
     target = page.parent / file if file else page
+    if target.name == "api.md" and anchor:  # its headings are generated from the public names
+        package, name, *method = anchor.split(".")
+        is_public = package == "shardwise" and name in shardwise.__all__
+        return is_public and all(hasattr(getattr(shardwise, name), each) for each in method)
     return target.exists() and (not anchor or anchor in anchors_of(target))
 
 
