@@ -26,6 +26,7 @@ from shardwise.comm.collectives.transport.accelerator import AcceleratorTranspor
 from shardwise.fsdp.unit import Unit
 
 PARAMETERS = 8
+FAKE_BACKEND = "_backends/fake.py"  # in a newer torch it is Python, and loops over the ranks
 Costs = collections.namedtuple("Costs", "operations kernels calls")
 
 
@@ -89,7 +90,7 @@ def costs(step):
     calls = []
     with Operations() as operations:
         step()
-    sys.setprofile(lambda frame, event, _: calls.append(event))
+    sys.setprofile(lambda frame, event, _: frame.f_code.co_filename.endswith(FAKE_BACKEND) or calls.append(event))
     try:
         step()
     finally:

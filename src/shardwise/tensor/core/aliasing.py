@@ -237,10 +237,11 @@ def stamp_of(tensor: DTensor) -> tuple[int, int]:
 
 def state_of(tensor: Tensor) -> tuple[Any, ...]:
     """Changes with a write, and also with an assignment to `.data`. It keeps no memory alive."""
-    if isinstance(tensor, DTensor):
-        cell, local = cell_of(tensor), tensor._local
-        return transforms.innermost(local).data_ptr(), version_of(local), cell, cell.writes
-    return transforms.innermost(tensor).data_ptr(), version_of(tensor)
+    cell, local = (tensor._cell or cell_of(tensor), tensor._local) if isinstance(tensor, DTensor) else (None, tensor)
+    if transforms.is_wrapped(local):
+        local = transforms.innermost(local)
+    version = 0 if local.is_inference() else local._version  # not `version_of`: FSDP asks for each parameter
+    return (local.data_ptr(), version) if cell is None else (local.data_ptr(), version, cell, cell.writes)
 
 
 def remembered(tensor: Tensor, key: Hashable, compute: Callable[..., Any], *args: Any) -> Any:
