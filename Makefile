@@ -13,10 +13,10 @@ MODELS := $(addprefix tests/,checkpoint/huggingface integrations models)
 # These follow the rest, which ends first.
 MANUAL := $(addprefix tests/,planner test_demo.py test_docs.py test_pretrain_example.py)
 JOBS ?= 4
+PARTS := lint test-tensors test-models test-rest
 
 test: $(READY)
-	@$(MAKE) --no-print-directory --keep-going --jobs=$(JOBS) $(if $(filter output-sync,$(.FEATURES)),--output-sync) \
-		lint test-tensors test-models test-rest
+	@$(MAKE) --no-print-directory --keep-going --jobs=$(JOBS) $(if $(filter output-sync,$(.FEATURES)),--output-sync) $(PARTS)
 
 test-tensors: $(READY)
 	$(BIN)/pytest $(TENSORS)
