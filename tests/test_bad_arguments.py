@@ -16,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.jit._script import script  # which newer versions no longer export
 
 import shardwise as sw
 from shardwise import DeviceMesh, DTensor, FullyShardedDataParallel, Partial, Replicate, Shard, ShardwiseError
@@ -334,8 +335,8 @@ UNFIT = [
     (NotImplementedError, "nested.*to_padded", lambda m: sw.distribute_tensor(nested(), m)),
     (NotImplementedError, "nested.*to_padded", lambda m: DTensor.from_local(nested(), m)),
     (NotImplementedError, "'x' is a torch.sparse", lambda m: sw.full_state_dict({"x": torch.eye(2).to_sparse()})),
-    (NotImplementedError, "Sequential is a TorchScript", lambda m: sw.fully_shard(torch.jit.script(network()), mesh=m)),
-    (NotImplementedError, "TorchScript", lambda m: sw.parallelize(torch.jit.script(network()), m)),
+    (NotImplementedError, "Sequential is a TorchScript", lambda m: sw.fully_shard(script(network()), mesh=m)),
+    (NotImplementedError, "TorchScript", lambda m: sw.parallelize(script(network()), m)),
     (NotImplementedError, "rand draws no torch.int32", lambda m: sw.rand(2, dtype=torch.int, device_mesh=m)),
     (RuntimeError, "int32.*require grad", lambda m: sw.zeros(2, dtype=torch.int, requires_grad=True, device_mesh=m)),
     (RuntimeError, "int8 with 300", lambda m: sw.full((2,), 300, dtype=torch.int8, device_mesh=m)),

@@ -37,7 +37,8 @@ _kernels = torch.library.Library("aten", "IMPL")
 
 def install() -> None:
     # `Function.apply` bypasses `__torch_function__`, and would record its node on the wrapper, not the local tensor.
-    torch_private.function_apply_owner().apply = classmethod(functions.apply)
+    for owner in torch_private.function_apply_owners():
+        owner.apply = classmethod(functions.apply)
 
     # `plain.data = dtensor` would leave a tensor without memory. Plain tensors lack this dispatch key.
     check = torch_private.shallow_copy_operator

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import shardwise
-from shardwise.base import torch_private
 from shardwise.tensor import self_check
 from shardwise.tensor.core.reading import native_apply
 
@@ -16,7 +15,8 @@ def test_it_passes_on_this_torch_and_leaves_the_engine_alone(monkeypatch):
 
 
 def test_it_fails_if_function_apply_escapes(monkeypatch):
-    monkeypatch.setattr(torch_private.function_apply_owner(), "apply", native_apply)
+    for owner in torch.autograd.Function.__mro__[:2]:
+        monkeypatch.setattr(owner, "apply", native_apply)
     with pytest.raises(shardwise.ShardwiseError, match="private hook"):
         self_check.run()
 

@@ -375,18 +375,23 @@ def context_class(function: Any) -> Any:
     return function._backward_cls
 
 
-@functools.cache
-def function_apply_owner() -> Any:
-    """The class on which replacing `apply` catches the most calls, even through an `apply` bound earlier."""
+def function_apply_owners() -> list[Any]:
+    """The classes on which replacing `apply` catches the most calls.
+
+    Those of the base class include the functions that `torch.func` makes for each level. Where `Function.apply` is in
+    Python, it ends up there too, even if it was bound earlier.
+    """
     import torch
 
     function = torch.autograd.Function
-    return function.__base__ if hasattr(function.apply, "__func__") else function
+    return [function.__base__, *([function] if vars(function).get("apply") is native_apply() else [])]
 
 
 def native_apply() -> Any:
-    """`Function.apply` as it is below our wrapper, unbound. Call it before that wrapper is installed."""
-    return next(vars(cls)["apply"] for cls in function_apply_owner().__mro__ if "apply" in vars(cls))
+    """`Function.apply` as it is below our wrapper, unbound."""
+    import torch
+
+    return vars(torch._C._FunctionBase)["apply"]
 
 
 @contextlib.contextmanager

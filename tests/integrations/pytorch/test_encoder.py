@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.jit._script import script  # which newer versions no longer export
 
 import shardwise
 from shardwise import ColwiseParallel, RowwiseParallel, fully_shard
@@ -61,7 +62,7 @@ def test_padded_positions(mesh, way, options):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize(
-    "convert", [torch.jit.script, lambda m: torch.compile(m, backend="eager", fullgraph=True)], ids=["jit", "compile"]
+    "convert", [script, lambda m: torch.compile(m, backend="eager", fullgraph=True)], ids=["jit", "compile"]
 )
 def test_a_plain_encoder_still_compiles(convert):
     model, x, padding = encoder(), torch.randn(4, 4, 8), paddings()[0]

@@ -20,7 +20,7 @@ import torch
 from torch.autograd import Function
 from torch.utils.checkpoint import CheckpointFunction
 
-from shardwise.base import formats, torch_private
+from shardwise.base import formats, torch_private, transforms
 from shardwise.base.arguments import leaves, map_leaves
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.tensor.autograd.graph import note_computed, unwrap_gradient, wrap_gradient
@@ -34,6 +34,8 @@ observers: list[Callable[..., Any]] = []
 
 
 def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    if transforms.has_levels() and issubclass(cls, Function):  # each transform comes back with a function of its own
+        return native_apply.__get__(None, cls)(*args, **kwargs)
     for arg in (*args, *kwargs.values()):
         if type(arg) in formats.GO_FIRST and (result := arg.apply_function(cls, args, kwargs)) is not NotImplemented:
             return result
@@ -174,7 +176,8 @@ def _on_locals(cls: Any) -> Any:
         tangents = tuple(map(_local_tangent, leaving if isinstance(leaving, tuple) else (leaving,), outputs))
         return tangents if isinstance(leaving, tuple) else tangents[0]
 
-    twin = type(cls.__name__, (Function,), {each.__name__: staticmethod(each) for each in (forward, backward, jvp)})
+    kind: Any = Function if issubclass(cls, Function) else Function.__base__  # of a function that `torch.func` made
+    twin = type(cls.__name__, (kind,), {each.__name__: staticmethod(each) for each in (forward, backward, jvp)})
     context, base = torch_private.context_class(twin), torch_private.FunctionBase
     context.needs_input_grad = property(lambda ctx: base.needs_input_grad.__get__(ctx)[:-1])
     context.saved_tensors = property(_saved_tensors)
