@@ -111,7 +111,7 @@ def with_started_sum(x: DTensor, axis_mesh: DeviceMesh, started: StartedSum) -> 
     """`x` replicated along `axis_mesh`, if `started` is the sum that this takes. Otherwise `x` itself."""
     target, move = _resolve(spec_of(x), axis_mesh.key, REPLICATE, False)
     steps = [(step.kind, step.group(axis_mesh.rank)) for step in move.redistribution.steps] if move else []
-    if move is None or steps != [("all_reduce", started.ranks)] or not started.is_of(local_of(x)):
+    if move is None or steps != [("all_reduce", started.ranks)] or not started.is_of(x):
         return x
     return history.copied(wrap(move.given(local_of(x), started.wait()), target), x)
 

@@ -154,3 +154,30 @@ def test_a_write_to_an_argument_cannot_take_a_held_weight_along(mesh, has_graph)
     weight = torch.ones((), requires_grad=True)
     with pytest.raises(shardwise.ShardwiseError, match="wrote to an argument"):
         shardwise.local_map(lambda x: x.mul_(weight).numel(), None)(x)
+
+
+@on_ranks(2)
+def test_a_write_that_no_version_counts_reaches_a_moved_argument(mesh):
+    def double(piece, times=2):
+        return piece.data.mul_(times)
+
+    plain = torch.randn(1, 4)  # so one rank's copy is empty
+    x = place(plain.clone(), mesh, *COLUMNS)
+    for _ in range(2):
+        local_map(double, ROWS, (ROWS,), redistribute_inputs=True)(x)
+    same(x, plain * 4)
+    view = place(torch.ones(3, 4), mesh, *COLUMNS).view(2, 6)
+    with pytest.raises(shardwise.ShardwiseError, match="would be lost"):
+        local_map(double, list(view.placements))(view)
+
+
+@on_ranks(2)
+def test_writes_in_inference_mode(mesh):
+    with torch.inference_mode():
+        x = place(torch.ones(3, 4), mesh, *COLUMNS)
+        view = x.view(2, 6)
+        local_map(lambda piece: piece.mul_(2), list(view.placements))(view)
+        local_map(lambda piece: piece.add_(1), ROWS, (ROWS,), redistribute_inputs=True)(x)
+        same(view, torch.full((2, 6), 3.0))
+        local_map(lambda piece: piece.mul_(2), COLUMNS)(x)
+        same(view, torch.full((2, 6), 6.0))

@@ -112,6 +112,8 @@ def test_a_failure_on_one_rank_raises_on_all_and_changes_nothing(mesh):
         "random numbers": lambda: map_whole(torch.rand_like, placed[:1]),
         "plain dense tensors": lambda: map_whole(len, placed),
         "passed 3 times": lambda: map_whole(torch.Tensor.add_, placed[:1] * 2, placed),
+        "passed 2 times": lambda: map_whole(torch.Tensor.neg_, [placed[0][:2], placed[0].data.t()]),
+        "list or dict": lambda: map_whole(lambda x, state: state.update(step=1), placed, [{"step": 0}] * 2),
         "equally long": lambda: map_whole(torch.add, placed, placed[:1]),
         r"Pass \[tensor\]": lambda: map_whole(torch.neg, placed[0]),
         "no gradient": lambda: map_whole(torch.neg, [placed[0].clone().requires_grad_()]),
@@ -120,3 +122,17 @@ def test_a_failure_on_one_rank_raises_on_all_and_changes_nothing(mesh):
             call()
         same(placed, plain)
     assert len(set(mesh.everyone.exchange(str(torch.rand(3)).encode()))) == 1
+
+
+@on_ranks(2)
+def test_writes_through_data_and_to_interleaved_views(mesh):
+    def update(x, state):
+        x.data.mul_(2)
+        state["sum"].data = state["sum"] + x
+
+    plain = torch.randn(5, 4)
+    placed = place(plain.clone(), mesh, Shard(0))
+    states = [{"sum": place(torch.ones(5, 2), mesh, Shard(1))} for _ in range(2)]
+    map_whole(update, placed.chunk(2, 1), states)
+    same(placed, plain * 2)
+    same([state["sum"] for state in states], list((plain * 2 + 1).chunk(2, 1)))

@@ -85,3 +85,20 @@ def test_norms_of_a_view_that_only_one_rank_has_to_copy_for(mesh):
     flat = x.view(-1)
     x.mul_(2)
     same(list(torch._foreach_norm([flat, x])), [torch.tensor(48.0).sqrt()] * 2)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@on_ranks(2)
+def test_writes_to_shards_that_no_version_counts(mesh, inference):
+    with torch.inference_mode(inference):
+        plain = torch.randn(12)
+        x = place(plain.clone(), mesh, Shard(0))
+        view = x.view(3, 4)
+        x.to_local().data.mul_(2)
+        same(view, plain.view(3, 4) * 2)
+        view.to_local().data.add_(1)
+        same(x, plain * 2 + 1)
+        shard = torch.ones(6)
+        view = DTensor.from_local(shard, mesh, [Shard(0)]).view(3, 4)
+        shard.neg_()
+        same(view, -torch.ones(3, 4))

@@ -125,3 +125,17 @@ def test_to_copies_for_a_memory_format_only_where_pytorch_does(mesh):
             got, want = cut.to(memory_format=form), x.to(memory_format=form)
             assert (got is cut, got.stride()) == (want is x, want.stride())
             same(got, want)
+
+
+@on_ranks(2)
+def test_sums_and_factories_compute_in_the_dtype_of_out(mesh):
+    plain = torch.full((3, 4), 60000.0, dtype=torch.half)
+    for function in (
+        lambda x, out: torch.sum(x, 0, out=out),
+        lambda x, out: torch.prod(x, 0, out=out),
+        lambda x, out: torch.cumsum(x[0], 0, out=out),
+        lambda x, out: torch.randn(4, out=out, generator=torch.Generator().manual_seed(0)),
+    ):
+        wanted = torch.zeros(4, dtype=torch.float64)
+        out = place(wanted.clone(), mesh, Shard(0))
+        same(function(place(plain, mesh, Shard(1)), out), function(plain, wanted))

@@ -248,3 +248,19 @@ def test_a_function_that_draws_must_say_so_and_follows_the_random_mode(mesh):
     finally:
         shardwise.set_random_mode(previous)
     assert rows[0] == rows[1] != rows[2] == rows[3]
+
+
+class AddsUnmarked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.add_(1) * 2
+
+
+@on_ranks(2)
+def test_an_unmarked_write_in_inference_mode_reaches_a_view_that_needed_communication(mesh):
+    shardwise.register_rule(AddsUnmarked, "i->i")
+    with torch.inference_mode():
+        x = place(torch.zeros(12), mesh, Shard(0))
+        view = x.view(3, 4)
+        AddsUnmarked.apply(x)
+        same(view, torch.ones(3, 4))

@@ -183,3 +183,18 @@ def test_ranks_that_diverge_are_found_in_the_chunks(mesh):
     model, _ = pair(mesh)
     with at_any_size(), pytest.raises(DisagreementError):
         model(torch.full((3, 5, 6), float(mesh.rank)))
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@on_ranks(2, transport="gloo")
+def test_a_write_to_the_product_outdates_its_started_sum(mesh, inference):
+    def steer(module, args, out):
+        (out if inference else out.data).mul_(2)
+
+    reference, x = Gated(), torch.randn(3, 5, 6)
+    reference.down.register_forward_hook(steer)
+    plan = {"gate": ColwiseParallel(), "up": ColwiseParallel(), "down": RowwiseParallel()}
+    with at_any_size():
+        model = shardwise.parallelize_module(copy.deepcopy(reference), mesh, plan)
+        with torch.inference_mode(inference):
+            same(model(x), reference(x))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwise.base import torch_private
-from shardwise.tensor.api.map_whole import map_whole
+from shardwise.tensor.api.map_whole import run_calls
 from shardwise.tensor.dtensor import DTensor
 
 
@@ -82,7 +82,8 @@ def _apply(matrices: list[_Matrix]) -> None:
         direction = gradient.lerp(momentum, options.momentum) if options.nesterov else momentum
         directions.append(direction.bfloat16())  # the iteration's own first step, which halves the bytes sent
     is_state = [direction is matrix.momentum for direction, matrix in zip(directions, matrices)]
-    updates = map_whole(_orthogonalized, directions, is_state, [matrix.options for matrix in matrices], cost=_cost)
+    calls = list(zip(directions, is_state, [matrix.options for matrix in matrices]))
+    updates = run_calls(_orthogonalized, calls, _cost, may_hide_writes=False)
     for (parameter, _, _, options), orthogonal in zip(matrices, updates):
         rate = options.lr.squeeze() if isinstance(options.lr, Tensor) else options.lr
         parameter.mul_(1 - rate * options.weight_decay)

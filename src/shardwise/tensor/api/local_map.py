@@ -20,8 +20,9 @@ from shardwise.layout.layout import Layout
 from shardwise.layout.placements import Placement, Replicate, from_pytorch, to_layout
 from shardwise.tensor.api import closures
 from shardwise.tensor.api.local import differentiable_shard
-from shardwise.tensor.core import aliasing, history
+from shardwise.tensor.core import aliasing, history, reading
 from shardwise.tensor.core.meshes import given_or_current, layout_on
+from shardwise.tensor.core.watch import RawWrites, counting_writes
 from shardwise.tensor.dtensor import DTensor
 
 Placements = Sequence[Placement] | None
@@ -78,19 +79,20 @@ def local_map(
             return func(*args, **kwargs)
         given, inputs = inputs, [_laid_out(x, wanted, redistribute_inputs) for x, wanted in zip(inputs, needed)]
         mesh = device_mesh or next(x.device_mesh for x in inputs if isinstance(x, DTensor))
+        copies = _copies(func, given, inputs)
+        for copy in copies:
+            inputs[copy.position] = copy.tensor
         local = [_shard(x, g) if isinstance(x, DTensor) else x for x, g in zip(inputs, gradients)]
         sums = _Sums(mesh, inputs, declared)
         if in_grad_placements is None and torch.is_grad_enabled():
             local = list(map(sums.reduced, inputs, local, needed))
             kwargs = {name: x if isinstance(x, DTensor) else sums.reduced(x, x, None) for name, x in kwargs.items()}
-        copies = _copies(given, inputs)
         sums.note_writable([shard for x, shard in zip(inputs, local) if isinstance(x, DTensor)])
         sums.note_arguments([x for x in (*local, *kwargs.values()) if not isinstance(x, DTensor)])
         results, shape = torch_private.tree_flatten(sums.call(func, structure.unflatten(local), kwargs))
         sums.check_writes()
-        for argument, copy, version in copies:
-            if aliasing.version_of(copy._local) != version:
-                _write_back(argument, copy)
+        for copy in copies:
+            copy.write_back()
         outputs = [
             _distributed(sums.counted_once(sums.guarded(result), placements), mesh, placements)
             for result, placements in zip(results, _one_each("out_placements", declared, results))
@@ -153,18 +155,47 @@ def _laid_out(x: Any, placements: Placements, may_move: bool) -> Any:
     return x.redistribute(placements=placements)
 
 
-def _copies(given: list[Any], inputs: list[Any]) -> list[tuple[DTensor, DTensor, int]]:
+def _copies(func: Any, given: list[Any], inputs: list[Any]) -> list[_Copy]:
     """The arguments that the function gets a copy of, since they were moved or are views that needed communication."""
     if torch.compiler.is_dynamo_compiling():
         return []
-    copied = [(x, seen) for x, seen in zip(given, inputs) if isinstance(x, DTensor) and (x._mirror or seen is not x)]
-    return [(x, seen, aliasing.version_of(seen._local)) for x, seen in copied]
+    pairs = enumerate(zip(given, inputs))
+    return [
+        _Copy(func, i, x, seen) for i, (x, seen) in pairs if isinstance(x, DTensor) and (x._mirror or seen is not x)
+    ]
 
 
-def _write_back(argument: DTensor, copy: DTensor) -> None:
-    aliasing.note_write(copy)
-    if copy is not argument:
-        argument.copy_(copy)
+class _Copy:
+    """Passes the function's writes to `tensor` on to the argument."""
+
+    def __init__(self, func: Any, position: int, argument: DTensor, tensor: DTensor) -> None:
+        self.position, self._argument, self._is_moved = position, argument, tensor is not argument
+        local, mesh = reading.local_of(tensor), tensor.device_mesh
+        counting = counting_writes(local)
+        self.tensor = tensor if counting is local else aliasing.view_of(tensor, counting, tensor._spec)
+        self._version = aliasing.version_of(counting)
+        while isinstance(func, functools.partial):
+            func = func.func
+        code: Any = getattr(func, "__code__", type(func))  # which outlasts a closure
+        kind = code, position, mesh.key, self._is_moved, torch.is_grad_enabled(), local.requires_grad
+        has_memory = type(local) is Tensor and not (local.is_meta or transforms.is_active() or mesh.coordinate is None)
+        self._raw_writes = RawWrites(kind, {position: local} if has_memory else {})
+
+    def write_back(self) -> None:
+        argument, copy, position = self._argument, self.tensor, [self.position]
+        if aliasing.version_of(copy._local) == self._version:
+            refusal = (
+                "A local_map function wrote to the memory of its argument {}, of which it had a copy, so the write "
+                "would be lost. Use an in-place operator on the argument itself, or write to a clone()."
+            )
+            if not self._raw_writes.found(copy.device_mesh, position if self._is_moved else (), (), refusal):
+                return
+            if 0 in argument.stride():  # an expanded tensor cannot take it
+                return
+            argument, copy = argument.data, copy.data
+        aliasing.note_write(copy)
+        if self._is_moved:
+            argument.copy_(copy)
 
 
 def _serves_as(sharding: shardings.DimSharding, wanted: shardings.DimSharding) -> bool:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
+import functools
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from shardwise.base.arguments import Args, leaves, map_leaves
 from shardwise.base.buckets import bucketed
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError, ShardwiseValueError
 from shardwise.base.modes import strict
+from shardwise.base.overlaps import bytes_of
 from shardwise.base.scope import Scope, scoped
 from shardwise.comm.collectives.attempts import attempt
 from shardwise.comm.collectives.subject import sending
@@ -58,7 +59,13 @@ def map_whole(
     checks.expect_function("function", function)
     cost = _products if cost is None else cost
     checks.expect_function("cost", cost)
-    calls = _calls(arguments)
+    return run_calls(function, _calls(arguments), cost, may_hide_writes=True)
+
+
+def run_calls(
+    function: Callable[..., Any], calls: list[Args], cost: Callable[..., float], may_hide_writes: bool
+) -> list[Any]:
+    """A function `may_hide_writes` if it may use `.data`, NumPy or a kernel. Looking for those waits for a GPU."""
     if transforms.is_active():
         raise transforms.refusal("map_whole", "Call the function on full_tensor().")
     if torch.is_grad_enabled() and any(x.requires_grad for x in leaves(calls)):
@@ -73,7 +80,9 @@ def map_whole(
         if place is None:
             made = [function(*call) for call in chosen]
         else:
-            made = _share_out(place[0].mesh, place[1], function, chosen, cost, writes)
+            made = _share_out(
+                place[0].mesh, place[1], functools.partial(_call, function, may_hide_writes), chosen, cost, writes
+            )
         for position, result in zip(positions, made):
             results[position] = result
     _refuse_reads_of(writes, calls)
@@ -107,14 +116,47 @@ def _place_of(call: Args) -> tuple[Any, torch.device] | None:
 
 
 def _refuse_reads_of(writes: list[_Write], calls: list[Args]) -> None:
-    uses = collections.Counter(map(id, leaves(calls)))
-    for target, _ in writes:
-        if uses[id(target)] > 1:
+    written = {id(target) for target, _ in writes}
+    tensors = [x for x in leaves(calls) if x.numel() and x.layout is torch.strided] if written else []
+    for positions in bucketed(map(_memory_of, tensors)).values():
+        sharing = [tensors[position] for position in positions]
+        targets = [x for x in sharing if id(x) in written]
+        if targets and len(sharing) > 1 and _meet(tuple([_extent_of(x, id(x) in written) for x in sharing])):
             raise ShardwiseRuntimeError(
-                f"The function of map_whole wrote to a tensor of shape {tuple(target.shape)} that is passed "
-                f"{uses[id(target)]} times. The calls run side by side on copies, so none would see another's write. "
-                "Return the value, and combine the results afterwards."
+                f"The function of map_whole wrote to a tensor of shape {tuple(targets[0].shape)} whose memory is "
+                f"passed {len(sharing)} times. The calls run side by side on copies, so none would see another's "
+                "write. Return the value, and combine the results afterwards."
             )
+
+
+def _memory_of(tensor: Tensor) -> Hashable:
+    return (tensor._cell or id(tensor)) if isinstance(tensor, DTensor) else tensor.untyped_storage()
+
+
+class _Extent(NamedTuple):
+    """The bytes that a tensor has of its memory on one device. The last dim runs over those of an element."""
+
+    is_written: bool
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    start: int
+
+
+def _extent_of(x: Tensor, is_written: bool) -> _Extent:
+    start = aliasing.offset_of(x) if isinstance(x, DTensor) else int(x.storage_offset()) * x.itemsize
+    return _Extent(is_written, (*x.shape, x.itemsize), (*(n * x.itemsize for n in x.stride()), 1), start or 0)
+
+
+@functools.lru_cache(256)
+def _meet(extents: tuple[_Extent, ...]) -> bool:
+    """Whether a written one has a byte of another. Interleaved ones, such as a matrix's columns, have not."""
+    ends = [x.start + sum((size - 1) * stride for size, stride in zip(x.shape, x.strides)) for x in extents]
+    taken = torch.zeros(max(ends) + 1, dtype=torch.bool, device="cpu")
+    for is_written, *place in sorted(extents):  # those that are only read come first
+        if is_written and taken.as_strided(*place).any():  # type: ignore[arg-type]
+            return True
+        taken.as_strided(*place).fill_(True)  # type: ignore[arg-type]
+    return False
 
 
 class _Outcome(NamedTuple):
@@ -125,11 +167,14 @@ class _Outcome(NamedTuple):
     written: list[int]  # positions among the call's tensors
 
 
+_Make = Callable[[Args], tuple[_Outcome, list[Tensor]]]  # one call, on whole tensors
+
+
 @scoped(lambda mesh, *_: Scope(mesh=mesh, method="map_whole"))
 def _share_out(
     mesh: DeviceMesh,
     device: torch.device,
-    function: Callable[..., Any],
+    make: _Make,
     calls: list[Args],
     cost: Callable[..., float],
     writes: list[_Write],
@@ -141,7 +186,7 @@ def _share_out(
         held[rank] += sum(x.numel() * x.dtype.itemsize for x in leaves(call, DTensor))
     results: dict[int, Any] = {}
     for positions in bucketed(rounds).values():
-        one = _Round(mesh, device, function, [calls[i] for i in positions], [ranks[i] for i in positions])
+        one = _Round(mesh, device, make, [calls[i] for i in positions], [ranks[i] for i in positions])
         results |= zip(positions, sending(history.of_all(leaves(one.calls, DTensor), mesh.grid), one.run, writes))
     return [results[position] for position in range(len(calls))]
 
@@ -151,7 +196,7 @@ class _Round(NamedTuple):
 
     mesh: DeviceMesh
     device: torch.device
-    function: Callable[..., Any]
+    make: _Make
     calls: list[Args]
     ranks: list[int]
 
@@ -184,12 +229,12 @@ class _Round(NamedTuple):
         own = self._arguments() if mesh.coordinate is not None else {}
         if mesh.coordinate is None or self.device.type == "meta":  # no owner will tell
             blank = map_leaves(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), self.calls)
-            outcomes, values = zip(*[_call(self.function, call) for call in blank])
+            outcomes, values = zip(*[self.make(call) for call in blank])
             return list(outcomes), {number: values[number] for number in own}
 
         def make_own() -> dict[int, tuple[_Outcome, list[Tensor]]]:
             with _without_draws(self.device):
-                return {number: _call(self.function, own.pop(number)) for number in list(own)}
+                return {number: self.make(own.pop(number)) for number in list(own)}
 
         made, reports = attempt(
             make_own,
@@ -228,15 +273,29 @@ class _Round(NamedTuple):
         return history.give(result, history.mix(history.of_all(given, self.mesh.grid)[0], index))
 
 
-def _call(function: Callable[..., Any], call: Args) -> tuple[_Outcome, list[Tensor]]:
+def _call(function: Callable[..., Any], may_hide_writes: bool, call: Args) -> tuple[_Outcome, list[Tensor]]:
     given = leaves(call)
     versions = list(map(aliasing.version_of, given))
+    watched = [may_hide_writes and x.layout is torch.strided and not x.is_meta for x in given]
+    before, contents = (
+        [bytes_of(x) if is_watched else None for x, is_watched in zip(given, watched)],
+        map_leaves(id, call),
+    )
     result = function(*call)
+    if map_leaves(id, call) != contents:
+        raise ShardwiseRuntimeError(
+            "The function of map_whole changed a list or dict among its arguments. It gets copies of those, so the "
+            "change would be lost. Write to a tensor in place, as with copy_, or return the new value."
+        )
     is_tuple = isinstance(result, tuple | list)
     values = list(result) if is_tuple else [] if result is None else [result]
     if not all(isinstance(x, Tensor) and not isinstance(x, DTensor) and x.layout is torch.strided for x in values):
         raise checks.wrong_type("The result of map_whole's function", "plain dense tensors, or None", result)
-    written = [index for index, x in enumerate(given) if aliasing.version_of(x) != versions[index]]
+    written = [
+        index
+        for index, (x, version, bits) in enumerate(zip(given, versions, before))
+        if aliasing.version_of(x) != version or (bits is not None and not torch.equal(bits, bytes_of(x)))
+    ]
     values = [x.detach() for x in (*values, *(given[index] for index in written))]
     return _Outcome(is_tuple, [(x.shape, str(x.dtype).removeprefix("torch.")) for x in values], written), values
 

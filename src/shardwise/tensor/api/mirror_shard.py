@@ -11,6 +11,7 @@ from shardwise.base import torch_private
 from shardwise.base.arguments import Args, Kwargs, leaves, map_leaves
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.tensor.core import aliasing
+from shardwise.tensor.core.watch import counting_writes
 from shardwise.tensor.dtensor import DTensor
 
 _as_plain = torch_private.DisableTorchFunctionSubclass
@@ -57,7 +58,7 @@ class MirrorShard(Tensor):
 
 def following(view: DTensor, local: Tensor) -> Tensor:
     """`local`, which shares memory with the local tensor of `view`."""
-    shard = local.as_subclass(MirrorShard)
+    shard = counting_writes(local).as_subclass(MirrorShard)
     shard._view = view
     return shard
 

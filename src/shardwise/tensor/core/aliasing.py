@@ -46,7 +46,7 @@ class Cell:
     history = 0  # what those have added to the histories of these tensors
     cuts = 0  # and to their cuts
     exposed = lent = has_views = False
-    watches: weakref.WeakSet[Watch] | None = None  # one for each memo that was communicated
+    watches: weakref.WeakSet[Watch] | None = None  # one for each mirror, and each memo that was communicated
     # `.data` has a version counter of its own, and so misses backward's write to a gradient. This is an alias with the
     # original counter, and its version at that time.
     original: tuple[Tensor, int] | None = None
@@ -275,13 +275,19 @@ def remembered_move(tensor: DTensor, key: Hashable, communicate: Callable[..., A
 
 
 def _watched(tensor: DTensor, communicate: Callable[..., Any], args: Any) -> tuple[Any, Watch]:
+    watch = _watch(tensor)
+    return communicate(*args), watch
+
+
+def _watch(tensor: DTensor) -> Watch:
+    """It starts once the user may write to the memory without a trace."""
     cell, watch = cell_of(tensor), Watch(tensor._local)
     if cell.watches is None:
         cell.watches = weakref.WeakSet()
     cell.watches.add(watch)
-    if cell.lent:
+    if cell.lent or (cell.exposed and tensor._local.is_inference()):
         watch.start()
-    return communicate(*args), watch
+    return watch
 
 
 def route(source: Layout, target: Layout, rank: int, device: torch.device) -> Route:
@@ -332,14 +338,15 @@ class Mirror:
         rank, device = base._spec.mesh.rank, base._spec.device
         self._read, self._write = (between(a, b, rank, device, device) for a, b in ((source, target), (target, source)))
         self._tracked = torch.is_grad_enabled()
-        self._seen = stamp_of(self.base)
+        self._catch_up()
         self.copy = self._first_copy() if copy is None else copy
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Mirror:
         """For one that is up to date. The copy of the view shares its memory, since `memo` holds the storages."""
         twin = copying.copy(self)
         twin.base = copying.deepcopy(view_of(self.base, self.base._local.detach(), self.base._spec), memo)
-        twin.copy, twin._seen = copying.deepcopy(self.copy.detach(), memo), stamp_of(twin.base)
+        twin.copy = copying.deepcopy(self.copy.detach(), memo)
+        twin._catch_up()
         return twin
 
     def _first_copy(self) -> Tensor:
@@ -347,8 +354,13 @@ class Mirror:
         owned = self._read is not None and not self._read.aliases and fresh.is_contiguous()
         return fresh if owned else fresh.clone(memory_format=torch.contiguous_format)
 
+    def _catch_up(self) -> None:
+        """Notes the state of the base that the copy stands for."""
+        self._seen = stamp_of(self.base)
+        self._watch = None if transforms.is_active() else _watch(self.base)
+
     def is_behind(self) -> bool:
-        return self._seen != stamp_of(self.base)
+        return self._seen != stamp_of(self.base) or (self._watch is not None and self._watch.saw_write())
 
     def _fresh(self) -> Tensor:
         return moved(self.base, self._read, self.base._local) if self._read else self.base._local
@@ -357,7 +369,7 @@ class Mirror:
         if self.base._mirror is not None:
             self.base._mirror.refresh()
         if self.is_behind():
-            self._seen = stamp_of(self.base)
+            self._catch_up()
             with torch.inference_mode(self.copy.is_inference()), torch.set_grad_enabled(self._tracked):
                 self.copy.copy_(self._fresh())
 
@@ -365,4 +377,4 @@ class Mirror:
         with torch.set_grad_enabled(tracked and self._tracked):
             self.base._local.copy_(moved(self.base, self._write, self.copy) if self._write else self.copy)
             note_write(self.base)
-        self._seen = stamp_of(self.base)
+        self._catch_up()

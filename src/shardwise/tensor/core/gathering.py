@@ -17,7 +17,7 @@ from shardwise.base.text import name_of
 from shardwise.layout.layout import Layout
 from shardwise.reshard.cost import cost
 from shardwise.tensor.core import aliasing, own_batches, reading, rebinding
-from shardwise.tensor.core.watch import Watch
+from shardwise.tensor.core.watch import Watch, counting_writes
 from shardwise.tensor.dtensor import DTensor
 
 warned: set[Any] = set()
@@ -60,7 +60,7 @@ def run_whole(function: Callable[..., Any], args: Args, kwargs: Kwargs, *, kerne
         return own_batches.call_on_gathered(function, name_of(function), args, kwargs)
     tensors = [x for x in given if isinstance(x, DTensor)]
     warn(kernel or function, [x._spec for x in tensors])
-    copies = list(map(copy_of, tensors))
+    copies = [counting_writes(copy_of(x)) for x in tensors]
     versions, watches = list(map(aliasing.version_of, copies)), list(map(Watch, copies))
     for watch in watches if kernel else ():
         watch.start()

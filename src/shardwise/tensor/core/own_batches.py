@@ -21,6 +21,7 @@ from shardwise.layout.mesh import Axes
 from shardwise.layout.placements import Partial, Placement, Replicate
 from shardwise.tensor.core import aliasing, reading
 from shardwise.tensor.core.spec import Spec
+from shardwise.tensor.core.watch import counting_writes
 from shardwise.tensor.dtensor import DTensor, held_by
 
 
@@ -81,6 +82,7 @@ def call_on_gathered(function: Callable[..., Any], name: str, args: Args, kwargs
     dtype = activation_dtype(tensors)
     shared = {id(x): x for x in tensors if isinstance(x, DTensor) and is_shared(x)}
     wholes = {key: gathered(x, dtype if dtype and _is_used_as(x, dtype) else None) for key, x in shared.items()}
+    wholes = {key: counting_writes(whole) for key, whole in wholes.items()}
     versions = list(map(aliasing.version_of, wholes.values()))
 
     def replaced(value: Any) -> Any:  # other containers stay the caller's own objects

@@ -13,32 +13,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise.base import torch_private, transforms
-from shardwise.base.arguments import invoke, leaves
+from shardwise.base import transforms
+from shardwise.base.arguments import invoke, leaves, map_leaves
 from shardwise.base.dispatch_state import without_modes
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.base.lowering import phase
 from shardwise.base.modes import state
-from shardwise.base.overlaps import bytes_of
 from shardwise.base.scope import scoped
 from shardwise.base.text import name_of
-from shardwise.comm.job import world
 from shardwise.rules.form import Operand, Rule, Site
 from shardwise.rules.solver import solve
 from shardwise.tensor.core import aliasing, history
 from shardwise.tensor.core.meshes import common_mesh
 from shardwise.tensor.core.spec import make_spec
+from shardwise.tensor.core.watch import RawWrites, counting_writes
 from shardwise.tensor.dispatch import audit, empties, plan_cache, planning
 from shardwise.tensor.dispatch.plans import LocalPlan
 from shardwise.tensor.dispatch.steps import Step
 from shardwise.tensor.dtensor import DTensor, held_by, wrap
 
 Kernel = Callable[..., Any]  # takes this rank's `Site`, and then its shard of each tensor
-
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-# By a Function and the kind of its call: the operands whose memory it writes without telling autograd.
-_raw_writes: dict[Hashable, list[int]] = world.cache()
 
 
 class _Given(NamedTuple):
@@ -102,14 +96,19 @@ class _KernelPlan(LocalPlan):
     def run(self, function: Any, _: Any, operands: list[Any], args: Any, kwargs: Any) -> Any:
         written: list[int] = []
         shards: list[Tensor] = []
-        before: dict[int, Tensor | None] = {}  # None for one that it is known to write
+        raw_writes: list[RawWrites] = []
 
         def noting_writes(*local: Tensor) -> Any:
-            versions = list(map(aliasing.version_of, local))
-            out = function.kernel(self.site, *local)
-            # In inference mode no version counts, but a Function returns the very input that it has marked dirty.
+            given = list(map(counting_writes, local)) if isinstance(function.what, type) else local
+            versions = list(map(aliasing.version_of, given))
+            out = function.kernel(self.site, *given)
+            if originals := {id(alias): x for alias, x in zip(given, local) if alias is not x}:
+                out = map_leaves(lambda x: originals.get(id(x), x), out)
+            # In inference mode `mark_dirty` counts for nothing, but a Function returns the very input that it marks.
             dirty = {id(x) for x in leaves(out)} if any(x.is_inference() for x in local) else ()
-            written.extend(i for i, x in enumerate(local) if aliasing.version_of(x) != versions[i] or id(x) in dirty)
+            for index, (x, alias) in enumerate(zip(local, given)):
+                if aliasing.version_of(alias) != versions[index] or id(x) in dirty:
+                    written.append(index)
             return out
 
         kernel = noting_writes
@@ -118,17 +117,23 @@ class _KernelPlan(LocalPlan):
 
         def on_shards(_: Any, local: list[Tensor], *unused: Any) -> Any:
             shards.extend(local)
-            before.update({i: None if i in known else bytes_of(local[i].detach()) for i in watched})
+            if watched:
+                raw_writes.append(RawWrites(self._kind_of(function), {i: local[i] for i in watched}))
             return kernel(*local)
 
         watched = self._watched(operands) if isinstance(function.what, type) else []
-        kind = self._kind_of(function) if watched else None
-        known = _raw_writes.get(kind, ())
         result = super().run(kernel, on_shards, operands, args, kwargs)
         for index in written:
             self._pass_on(operands[index], shards[index], self.operands[index], self.solution.targets[index])
-        if unmarked := {index: bits for index, bits in before.items() if index not in written}:
-            self._pass_on_raw_writes(function.what, kind, operands, shards, unmarked)
+        for each in raw_writes:
+            refusal = (
+                f"{name_of(function.what)} wrote to the memory of its operand {{}}, of which it had a copy, so the "
+                "write would be lost. Pass that operand to ctx.mark_dirty, or write to a clone()."
+            )
+            for index in each.found(self.mesh, self.moved, written, refusal):
+                target, shard = operands[index].data, shards[index].detach()
+                if 0 not in target.stride():  # an expanded tensor cannot take it
+                    self._pass_on(target, shard, self.operands[index], self.solution.targets[index])
         return result
 
     def _kind_of(self, given: _Given) -> Hashable:
@@ -142,30 +147,6 @@ class _KernelPlan(LocalPlan):
             return []
         return [i for i, x in enumerate(operands) if i in self.moved or getattr(x, "_mirror", None) is not None]
 
-    def _pass_on_raw_writes(
-        self, what: Any, kind: Hashable, operands: list[Any], shards: list[Tensor], before: dict[int, Tensor | None]
-    ) -> None:
-        """The ranks agree on those in the first call of a kind. Later calls check that without making the host wait."""
-        is_same = {i: bits is not None and _has_bytes(shards[i].detach(), bits) for i, bits in before.items()}
-        if self.moved and kind not in _raw_writes:
-            mine = bytes(index in before and not is_same[index] for index in self.moved)
-            heard = self.mesh.everyone.exchange(mine, "of a kernel's writes")
-            _raw_writes[kind] = [index for index, *votes in zip(self.moved, *heard) if any(votes)]
-        for index, same in is_same.items():
-            if index in _raw_writes.get(kind, ()):
-                target, shard = operands[index].data, shards[index].detach()
-                if 0 not in target.stride():  # an expanded tensor cannot take it
-                    self._pass_on(target, shard, self.operands[index], self.solution.targets[index])
-                continue
-            message = (
-                f"{name_of(what)} wrote to the memory of its operand {index}, of which it had a copy, so the "
-                "write would be lost. Pass that operand to ctx.mark_dirty, or write to a clone()."
-            )
-            if isinstance(same, Tensor):
-                torch_private.assert_async(same, message)
-            elif not same:
-                raise ShardwiseRuntimeError(message)
-
     def _pass_on(self, target: Tensor, shard: Tensor, operand: Operand, layout: Any) -> None:
         """Makes a write to `shard` one to `target`."""
         if shard is not held_by(target):
@@ -173,13 +154,3 @@ class _KernelPlan(LocalPlan):
         elif isinstance(target, DTensor):
             aliasing.note_write(target)
             history.rewrite(target, history.mix(history.of(target), 2))
-
-
-def _has_bytes(tensor: Tensor, bits: Tensor) -> Tensor | bool:
-    """On an accelerator the answer stays there. Whole elements are compared, since bytes take several times as long."""
-    words = _WORDS.get(tensor.element_size())
-    if words is None or tensor.is_complex() or tensor.is_neg():
-        now, before = bytes_of(tensor), bits
-    else:
-        now, before = tensor.view(words), bits.view(words).view(tensor.shape)
-    return torch.equal(now, before) if now.is_cpu else (now == before).all()

@@ -18,6 +18,9 @@ from shardwise.tensor.dispatch.interception import Interception, NeedsWholeOpera
 from shardwise.tensor.dispatch.plan_cache import Entry, Lookup
 from shardwise.tensor.dtensor import DTensor, SparseDTensor
 
+# Given `out=`, these compute in its dtype. Other operators only cast their result to it.
+_ACCUMULATE_IN_OUT = ("sum", "nansum", "mean", "nanmean", "prod", "cumsum", "cumprod")
+
 
 @scoped(lambda call: audit.scope_of(call.function, call.operands))
 def run(call: Lookup) -> Any:
@@ -102,6 +105,11 @@ def _run_with_out(function: Any, args: Args, kwargs: Kwargs) -> Any:
     if isinstance(function, torch_private.OpOverload):
         function = function.overloadpacket
     targets = leaves(out)
+    is_factory = not leaves((args, options))
+    if is_factory and options.get("device") is None:  # whose generator a random one draws from
+        options["device"] = targets[0].device
+    if (is_factory or name_of(function) in _ACCUMULATE_IN_OUT) and options.get("dtype") is None:
+        options["dtype"] = targets[0].dtype
     if torch.is_grad_enabled() and any(x.requires_grad for x in leaves((args, kwargs))):
         raise errors.ShardwiseRuntimeError(
             f"{name_of(function)} with out= has no gradient, but an operand requires one. Leave out out=."

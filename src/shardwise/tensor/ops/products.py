@@ -32,6 +32,7 @@ from shardwise.rules.registry import rule
 from shardwise.rules.tools.dtypes import product_dtype
 from shardwise.tensor.core import history
 from shardwise.tensor.core.aliasing import version_of
+from shardwise.tensor.core.watch import counting_writes
 from shardwise.tensor.dtensor import DTensor
 
 _CHUNKS = 4  # the last one's sum has nothing to hide behind, and each costs a collective's latency
@@ -50,8 +51,10 @@ class StartedSum(NamedTuple):
     ranks: tuple[int, ...]
     chunks: list[background.Handle[Tensor]]
 
-    def is_of(self, term: Tensor) -> bool:
-        return term is self.term and version_of(term) == self.version
+    def is_of(self, x: DTensor) -> bool:
+        """Whether `x` is still that term. Only its cell counts a write through `.data`."""
+        is_unchanged = version_of(self.term) == self.version and not (x._cell and x._cell.writes)
+        return x._local is self.term and is_unchanged
 
     def wait(self) -> Tensor:
         return _joined([chunk.wait() for chunk in self.chunks], self.term.shape)
@@ -134,7 +137,7 @@ def _summed_in_chunks(ranks: tuple[int, ...], input: Tensor, weight: Tensor, bia
             chunks.append(sending(about, background.start, functools.partial(group.all_reduce, terms[-1]), x.device))
         return _joined(terms, (*x.shape[:-1], len(weight)))
 
-    term = _recorded(compute, input, weight, bias)
+    term = counting_writes(_recorded(compute, input, weight, bias))
     _layer.started = StartedSum(term, version_of(term), ranks, chunks)
     return term
 
