@@ -44,12 +44,10 @@ def map_whole(
     dealt out evenly over the ranks of their mesh, and all of them together take two or three collectives.
 
     `function` returns a tensor, a tuple of tensors, or None. A result is laid out as the first DTensor argument of its
-    shape is, or else replicated. In-place operators on an argument reach that argument. A call without a DTensor runs
-    on every rank. There is no gradient.
+    shape is, or else replicated. A call without a DTensor runs on every rank. There is no gradient.
 
-    A rank holds the whole arguments and results of its own calls. Above 1 GiB of arguments on a rank, the calls run in
-    several rounds. If a call fails, all ranks of its mesh raise, and no argument of a distributed call has changed. A
-    rank outside the arguments' mesh calls `function` on meta tensors, to learn the shapes of the results.
+    A write to a tensor among the arguments reaches the original. To find those through `.data` or a kernel, each call
+    compares its tensors with a copy, which waits for a GPU. A change to a list or dict among them raises.
 
     Args:
         arguments: One list for each parameter of `function`. Plain tensors in them count as replicated.
