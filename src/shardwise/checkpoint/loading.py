@@ -154,17 +154,17 @@ class _Load:
         self.targets: list[targets.Target] = []
         self._devices = generators.devices_of(tensor for tensor, _ in self.matcher.fills.values())
         self._computed: list[tuple[targets.Target, Any]] = []
-        self._buffers = self._recompute_buffers(everywhere=is_foreign)
+        self._buffers = self._recompute_buffers()
 
     @property
     def overwritten(self) -> list[Tensor]:
         """The user's tensors that have memory already."""
         return [tensor for tensor, _ in (*self.matcher.fills.values(), *self._buffers.values()) if not tensor.is_meta]
 
-    def _recompute_buffers(self, everywhere: bool) -> dict[int, tuple[Tensor, Tensor]]:
+    def _recompute_buffers(self) -> dict[int, tuple[Tensor, Tensor]]:
         found = {}
         for module, path in self.matcher.modules:
-            for name, buffer, value in buffers.recompute(module, everywhere):
+            for name, buffer, value in buffers.recompute(module):
                 if value is not None:
                     found[id(buffer)] = (buffer, value)
                 else:
@@ -241,6 +241,7 @@ class _Load:
         for step in self.matcher.steps:
             step()
         for module, _ in self.matcher.modules:
+            buffers.note_load(module)
             unset.guard(module)
         if random_state:
             generators.restore(self.saved.random, self._devices)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 
 import torch
@@ -9,8 +10,10 @@ from torch import nn
 
 from shardwise.base import formats, torch_private
 from shardwise.base.errors import ShardwiseValueError
+from shardwise.base.memory import HOST
 from shardwise.base.scope import Scope, scoped
 from shardwise.base.text import show_type
+from shardwise.checkpoint.state import unset
 from shardwise.comm.collectives import agreement
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.fsdp.first_values import take_first
@@ -68,4 +71,10 @@ def take_values(named: list[tuple[str, torch.Tensor]], mesh: DeviceMesh) -> None
             "of its tensors, or in which of them are on the meta device. Build it alike on every rank."
         )
     tensors = [x for _, x in named if not (x.is_meta or isinstance(x, DTensor)) and x.layout is torch.strided]
-    take_first(tensors, mesh)
+    if not tensors:
+        return
+    # The first rank's garbage from `to_empty` is garbage here too, which a later load must know.
+    is_garbage = torch.tensor(list(map(unset.is_unset, tensors)), device=HOST)
+    take_first([*tensors, is_garbage], mesh)
+    for tensor in () if is_garbage.is_meta else itertools.compress(tensors, is_garbage.tolist()):
+        unset.note(tensor)

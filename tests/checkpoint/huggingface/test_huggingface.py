@@ -172,3 +172,15 @@ def test_our_own_format_recomputes_rotary_tables_after_to_empty_and_keeps_edited
         shardwise.load(model, tmp_path)
     same(emptied(TOKENS).logits, want(TOKENS).logits, rtol=0, atol=0)
     same(edited.model.rotary_emb.inv_freq, want.model.rotary_emb.inv_freq / 4)
+
+
+def test_a_load_keeps_rotary_tables_that_have_values(tmp_path):
+    """A dynamic table grows with the longest input so far."""
+    want, edited, meta = build("llama"), build("llama"), build("llama", "meta")
+    want.save_pretrained(tmp_path)
+    shardwise.load(meta, tmp_path)
+    for model in (want, edited, meta):
+        model.model.rotary_emb.inv_freq /= 4
+    for model in (edited, meta):
+        shardwise.load(model, tmp_path)
+        same(model(TOKENS).logits, want(TOKENS).logits, rtol=0, atol=0)

@@ -2,6 +2,7 @@ import collections
 import math
 import pathlib
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -261,6 +262,18 @@ def test_such_a_buffer_is_still_known_after_a_cast(tmp_path, is_cast_first):
         model(torch.ones(3))
     model[0].table.zero_()
     same(model.float()(torch.ones(3)), torch.ones(3))
+
+
+@on_ranks(2, names=("dp",))
+def test_such_a_buffer_is_still_known_after_it_took_the_first_ranks_garbage(mesh, tmp_path):
+    want, x = nn.Sequential(nn.Linear(3, 3), Shift()), torch.ones(2, 3)
+    shardwise.save(want, tmp_path)
+    model = nn.Sequential(nn.Linear(3, 3), Shift())
+    model[1].__class__ = type("Resetting", (Shift,), {"reset_parameters": lambda own: own.table.copy_(want[1].table)})
+    with mock.patch.object(torch, "empty_like", lambda like, device: torch.full_like(like, mesh.rank)):
+        model.to_empty(device="cpu")
+    shardwise.load(shardwise.parallelize(model, mesh), tmp_path)
+    same(model(x), want(x))
 
 
 def test_a_run_may_resume_without_its_checkpoint_wrappers(tmp_path):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.base import torch_private
 from shardwise.base.module_copies import copy_without_weights
@@ -14,16 +15,19 @@ from shardwise.checkpoint.state.unset import is_unset
 
 Initializer = Callable[[nn.Module], object]
 
+_loaded = WeakIdKeyDictionary()  # of modules
 
-def recompute(model: nn.Module, everywhere: bool) -> Iterator[tuple[str, Tensor, Tensor | None]]:
+
+def recompute(model: nn.Module) -> Iterator[tuple[str, Tensor, Tensor | None]]:
     """The name, the tensor and the right value of each such buffer that has no values. None if that is unknown.
 
-    After `to_empty` they hold garbage. So this includes those that it left, those of a Transformers model that was
-    built on the meta device and never initialized, and with `everywhere` those of any Transformers model.
+    After `to_empty` they hold garbage. So this includes those that it left, and those of a Transformers model that
+    was built on the meta device and never initialized or loaded. Any other keeps its value, which the program or a
+    forward may have changed, as with dynamic rotary tables.
     """
     for prefix, module, initialize in _walk(model, "", None):
         own = {name: getattr(module, name, None) for name in sorted(torch_private.transient_buffer_names(module))}
-        is_suspect = initialize and (everywhere or not getattr(module, "_is_hf_initialized", False))
+        is_suspect = initialize and not (getattr(module, "_is_hf_initialized", False) or module in _loaded)
         wanted = {n: b for n, b in own.items() if b is not None and (b.is_meta or is_suspect or is_unset(b))}
         if wanted:
             with torch.inference_mode(False), torch.no_grad():  # we watch the version counters
@@ -31,6 +35,10 @@ def recompute(model: nn.Module, everywhere: bool) -> Iterator[tuple[str, Tensor,
             for name, buffer in wanted.items():
                 if name in computed or buffer.is_meta:
                     yield prefix + name, buffer, computed.get(name)
+
+
+def note_load(model: nn.Module) -> None:
+    _loaded.update((module, True) for module in model.modules() if torch_private.transient_buffer_names(module))
 
 
 def _walk(module: nn.Module, prefix: str, initialize: Initializer | None) -> Iterator[tuple[str, nn.Module, Any]]:

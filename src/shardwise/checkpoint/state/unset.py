@@ -31,7 +31,7 @@ def to_empty(original: Callable[..., Any], model: nn.Module, *args: Any, **kwarg
         for name in torch_private.transient_buffer_names(module):
             buffer: Any = getattr(module, name, None)
             if type(buffer) in (Tensor, DTensor) and buffer.numel() and buffer.layout == torch.strided:
-                _note(buffer)
+                note(buffer)
     return result
 
 
@@ -43,14 +43,14 @@ def convert(original: Callable[..., Any], module: nn.Module, *args: Any, **kwarg
     unset = {name: buffer for name, buffer in buffers.items() if buffer is not None and is_unset(buffer)}
     result = original(module, *args, **kwargs)
     for name, old in unset.items():
-        _note(buffers[name])
+        note(buffers[name])
         if old in _awaited:
             _awaited[buffers[name]] = True
     return result
 
 
 @torch_private.breaks_the_graph
-def _note(buffer: Tensor) -> None:
+def note(buffer: Tensor) -> None:
     local = held_by(buffer)
     if not local.is_meta and not local.is_inference():
         _left[buffer] = local._version, _sample(local).clone()
