@@ -1,8 +1,11 @@
+import itertools
+
 import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import (
+    DataLoaderConfiguration,
     ProjectConfiguration,
     broadcast_object_list,
     gather,
@@ -11,7 +14,7 @@ from accelerate.utils import (
     reduce,
 )
 from safetensors.torch import load_file
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, RandomSampler
 
 import shardwise
 from shardwise import ShardwiseError
@@ -102,3 +105,40 @@ def test_a_trigger_on_one_rank_reaches_all_and_a_late_model_is_refused():
     accelerator.prepare(DataLoader(texts(8)))
     with pytest.raises(ShardwiseError, match=r"to prepare\(\) first"):
         accelerator.prepare(model_for("dp=4"))
+
+
+class Shifted(Dataset):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 14
+
+    def __getitem__(self, index):
+        return index + 100 * self.epoch
+
+
+def batches_of_samplers(layout):
+    found = []
+    for sampler, drop_last in itertools.product(
+        (DistributedSampler(range(14), 1, 0), RandomSampler(range(14))), (0, 1)
+    ):
+        seeded = DataLoaderConfiguration(use_seedable_sampler=True, data_seed=3)
+        accelerator = new_accelerator(class_for(layout, Accelerator), dataloader_config=seeded)
+        batch_sampler = BatchSampler(sampler, ROWS // data_ranks(layout), bool(drop_last))
+        _, loader = accelerator.prepare(model_for(layout), DataLoader(Shifted(), batch_sampler=batch_sampler))
+        for epoch, each in enumerate((loader, accelerator.skip_first_batches(loader, 1)), 1):
+            each.set_epoch(epoch)
+            found.append((len(each), list(each)))
+    return found
+
+
+@on_ranks(4)
+def check_samplers(want):
+    same(batches_of_samplers("dp=2,tp=2"), want)
+
+
+def test_a_batch_sampler_keeps_its_epochs_its_seed_and_drop_last():
+    check_samplers(batches_of_samplers(None))

@@ -328,3 +328,31 @@ def requeue_at_a_signal(folder):
 def test_slurms_requeue_saves_between_two_batches(tmp_path):
     assert on_new_ranks(requeue_at_a_signal, 2, tmp_path) == [[["scontrol", "requeue", "7"]], []]
     assert folders.read_outline(tmp_path / "hpc_ckpt_1.ckpt", torch.load)["global_step"] == 2
+
+
+class Resumable(DataLoader):
+    """Its state is the order of its rows."""
+
+    def state_dict(self):
+        return {"order": list(self.sampler)}
+
+    def load_state_dict(self, state):
+        self.sampler[:] = state["order"]
+
+
+def resume_a_loader(layout, folder):
+    for steps, order, path in ((2, range(15, -1, -1), None), (4, range(16), folder / f"{layout}.ckpt")):
+        model, trainer = start(layout, folder, max_steps=steps, limit_val_batches=0)
+        model.net[2].p = 0
+        trainer.fit(model, Resumable(Rows(16), 8 // PARTS[layout], sampler=list(order)), ckpt_path=path)
+        trainer.save_checkpoint(folder / f"{layout}.ckpt")
+    return dict(model.state_dict())
+
+
+@on_ranks(4)
+def check_resumed_loader(folder, want):
+    same(resume_a_loader("dp=2,tp=2", folder), want)
+
+
+def test_a_loaders_own_state_resumes(tmp_path):
+    check_resumed_loader(tmp_path, resume_a_loader(None, tmp_path))

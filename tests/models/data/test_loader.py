@@ -2,6 +2,7 @@ import copy
 import functools
 import itertools
 import random
+import types
 from unittest import mock
 
 import numpy as np
@@ -11,7 +12,15 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    StackDataset,
+    Subset,
+    get_worker_info,
+)
 
 import shardwise
 from shardwise import DTensor, ShardwiseError
@@ -384,3 +393,85 @@ def test_a_steady_batch_takes_few_messages_and_no_sync(mesh, options, most):
     ):
         assert all(x.device == mesh.device for x in tree_leaves(next(batches)))
     assert sent.call_count <= most and not counts.syncs
+
+
+GENERATOR = random.Random()
+
+
+def jitter(x):
+    return x + GENERATOR.random()
+
+
+class Jitter(nn.Module):
+    @staticmethod
+    def amount():
+        return GENERATOR.random()
+
+    def forward(self, x):
+        return x + self.amount()
+
+
+TRANSFORM = Jitter()
+
+
+@on_ranks(4)
+def test_a_generator_is_found_wherever_the_programs_code_reaches_it():
+    def loader(draw):
+        GENERATOR.seed(0)
+        return DataLoader(Noise(draw), 4)
+
+    model, module = model_on("dp=4"), types.ModuleType("utilities")
+    module.generator = GENERATOR
+    for draw in (
+        lambda: jitter(1),
+        lambda: TRANSFORM(1),
+        lambda: sum(GENERATOR.random() for _ in range(2)),
+        lambda generator=GENERATOR: generator.random(),
+        eval("lambda: utilities.generator.random()", {"utilities": module, "__name__": "__main__"}),
+    ):
+        check_batches(functools.partial(loader, draw), model)
+
+
+@on_ranks(4)
+def test_a_dataset_that_draws_is_not_advanced_by_the_read_that_shows_it():
+    model, data = model_on("dp=4"), Stateful(lambda data, index: next(data.ticks) + random.random())
+    with pytest.raises(ShardwiseError, match="shardwise_rowwise = False"):
+        list(shardwise.distribute_loader(DataLoader(data, 8), model))
+    check_batches(lambda: DataLoader(Stateful(lambda *row: from_an_open_shard(*row) + random.random()), 8), model)
+
+
+class Centered(Texts):
+    def __getitems__(self, indices):
+        return [index - sum(indices) / len(indices) for index in indices]
+
+
+@on_ranks(4)
+def test_a_dataset_that_reads_a_batch_at_once_gets_all_of_it():
+    import datasets
+
+    model, table = model_on("dp=4"), datasets.Dataset.from_dict({"x": list(range(9))})
+    scaled = table.with_transform(lambda rows: {"x": [x - max(rows["x"]) for x in rows["x"]]})
+    for data in (Centered(), Subset(Centered(), range(7)), StackDataset(range(11), Centered()), scaled):
+        check_batches(functools.partial(DataLoader, data, 8), model)
+    list(shardwise.distribute_loader(DataLoader(Subset(texts := Texts(), range(8)), 8, collate_fn=padded), model))
+    assert len(texts.read) == 2
+
+
+class WithEpochs(DataLoader):
+    def set_epoch(self, epoch):
+        self.sampler.set_epoch(epoch)
+
+
+@on_ranks(4)
+def test_a_program_may_change_its_loader_between_epochs():
+    def run(wrap, data, **options):
+        loader, generator = wrap(WithEpochs(data, 4, **options)), random.Random(0)
+        batches = list(loader)
+        loader.collate_fn, data.noisy, data.draw = sum, range(9), lambda: torch.full((2,), generator.random())
+        if options and hasattr(loader, "set_epoch"):
+            loader.set_epoch(3)
+        return batches + list(loader)
+
+    wraps = functools.partial(shardwise.distribute_loader, model=model_on("dp=4")), lambda loader: loader
+    same(*(run(wrap, Noise(noisy=()), sampler=DistributedSampler(range(9), 1, 0)) for wrap in wraps))
+    same(*(torch.manual_seed(0) and run(wrap, Stream()) for wrap in wraps))

@@ -189,8 +189,6 @@ class OneProgram:
         if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
             raise ShardwiseValueError("ShardwiseStrategy deals out the rows itself. Remove the DistributedSampler.")
         merged = self._merged(loader, self._layout.parts)
-        if merged.batch_sampler is not None:
-            vars(merged.batch_sampler).setdefault("sampler", sampler)  # where Lightning looks for `set_epoch`
         if merged.worker_init_fn is None and int(os.environ.get("PL_SEED_WORKERS", 0)):
             merged.worker_init_fn = pl_worker_init_function  # Lightning would add it later, with this rank
         return DistributedLoader(merged, self._layout)

@@ -59,11 +59,23 @@ class DistributedLoader(DataLoader[Any]):
 
     def __init__(self, loader: DataLoader[Any], layout: BatchLayout, model: nn.Module | None = None) -> None:
         seed_workers_alike(loader)
-        vars(self).update(vars(loader), _original=loader, _layout=layout, _model=model)
+        vars(self).update(vars(loader), **_state_methods(loader))
+        vars(self).update(_original=loader, _layout=layout, _model=model, _persistent=None)
 
     _original: DataLoader[Any]
     _layout: BatchLayout
     _model: nn.Module | None
+    _persistent: tuple[Collation, DataLoader[Any]] | None
+
+    def __getattr__(self, name: str) -> Any:
+        """What a subclass adds, such as `set_epoch`, which programs call only if it is there."""
+        if name.startswith("_"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._original, name, value)
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
         return len(self._original)
@@ -90,7 +102,7 @@ class DistributedLoader(DataLoader[Any]):
         """A stream has to be read to be skipped, and a subclass that iterates in its own way is left to do so."""
         is_indexed = self.batch_sampler is not None and not isinstance(self.dataset, IterableDataset)
         if is_indexed and type(self._original).__iter__ is DataLoader.__iter__:
-            collation, inner = self._indexed
+            collation, inner = self._persistent or self._indexed()
             yield from collation.batches(inner, _may_draw(self.batch_sampler))
             return
         group, batches, may_draw = self._layout.mesh.everyone, itertools.chain(self._original, [END]), True
@@ -102,20 +114,31 @@ class DistributedLoader(DataLoader[Any]):
             may_draw = not (is_stock and self.num_workers and isinstance(self.dataset, IterableDataset))
             yield batch
 
-    @functools.cached_property
     def _indexed(self) -> tuple[Collation, DataLoader[Any]]:
-        reader: Any = Reader(self.dataset, self.collate_fn, self._layout)
-        options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
-        options["worker_init_fn"] = functools.partial(start_worker, self.worker_init_fn)
+        """For one epoch, since a program may change the collator or the transforms. Persistent workers keep theirs."""
+        original = self._original
+        reader: Any = Reader(original.dataset, original.collate_fn, self._layout)
+        options = {name: getattr(original, name) for name in _WORKER_OPTIONS}
+        options["worker_init_fn"] = functools.partial(start_worker, original.worker_init_fn)
+        inner = DataLoader(reader, batch_size=None, sampler=self._requests, collate_fn=_as_it_is, **options)
+        made = Collation(reader, self._layout, original.num_workers > 0), inner
+        vars(self)["_persistent"] = made if original.persistent_workers else None
+        return made
+
+    @functools.cached_property
+    def _requests(self) -> Requests:
         assert self.batch_sampler is not None
-        requests = Requests(self.batch_sampler, self._layout)
-        inner = DataLoader(reader, batch_size=None, sampler=requests, collate_fn=_as_it_is, **options)
-        return Collation(reader, self._layout, self.num_workers > 0), inner
+        return Requests(self.batch_sampler, self._layout)
+
+
+def _state_methods(loader: DataLoader[Any]) -> dict[str, Any]:
+    """Those of a loader that resumes within an epoch. Lightning looks for them without asking `__getattr__`."""
+    return {name: getattr(loader, name) for name in ("state_dict", "load_state_dict") if hasattr(loader, name)}
 
 
 def _may_draw(sampler: Any) -> bool:
     """Whether it, or one within it, may draw from the global generators in the middle of an epoch."""
-    inner = [getattr(sampler, name, None) for name in ("batch_sampler", "sampler")]
+    inner = [getattr(sampler, name, None) for name in ("batch_sampler", "sampler", "unmerged")]
     return not name_of(sampler).startswith(_KNOWN_SAMPLERS) or any(_may_draw(x) for x in inner if x is not None)
 
 
@@ -142,23 +165,35 @@ def with_merged_batches(loader: DataLoader[Any], count: int) -> DataLoader[Any]:
         )
     options = {name: getattr(loader, name) for name in (*_WORKER_OPTIONS, "collate_fn")}
     if loader.batch_size is None:
-        return DataLoader(loader.dataset, batch_sampler=_Merged(loader.batch_sampler, count), **options)
-    sampler = None if isinstance(loader.dataset, IterableDataset) else loader.sampler
-    return DataLoader(loader.dataset, loader.batch_size * count, sampler=sampler, drop_last=loader.drop_last, **options)
+        merged = DataLoader(loader.dataset, batch_sampler=_Merged(loader.batch_sampler, count), **options)
+    else:
+        options["sampler"] = None if isinstance(loader.dataset, IterableDataset) else loader.sampler
+        merged = DataLoader(loader.dataset, loader.batch_size * count, drop_last=loader.drop_last, **options)
+    vars(merged).update(_state_methods(loader))
+    return merged
 
 
 class _Merged:
+    """It stands in for a batch sampler, with no level between: libraries look only so deep to set epochs and seeds."""
+
+    _SHOWN = ("sampler", "batch_sampler", "set_epoch")
+
     def __init__(self, batch_sampler: Any, count: int) -> None:
-        self.batch_sampler, self._count = batch_sampler, count  # under the name by which libraries find `set_epoch`
+        self.unmerged, self._count = batch_sampler, count
+        self.drop_last = bool(getattr(batch_sampler, "drop_last", False))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.unmerged, name) if name in self._SHOWN else super().__getattribute__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.unmerged, name, value) if name in self._SHOWN else super().__setattr__(name, value)
 
     def __len__(self) -> int:
-        return -(-len(self.batch_sampler) // self._count)
+        whole, rest = divmod(len(self.unmerged), self._count)
+        return whole + bool(rest and not self.drop_last)
 
     def __iter__(self) -> Iterator[list[Any]]:
-        batches = (batch for batch in self.batch_sampler)  # islice would restart a sampler that is its own iterator
+        batches = (list(batch) for batch in self.unmerged)  # islice would restart a sampler that is its own iterator
         while group := list(itertools.islice(batches, self._count)):
-            yield [index for batch in group for index in batch]
-
-    def set_epoch(self, epoch: int) -> None:
-        if hasattr(self.batch_sampler, "set_epoch"):
-            self.batch_sampler.set_epoch(epoch)
+            if len(group) == self._count or not self.drop_last:
+                yield [index for batch in group for index in batch]

@@ -101,7 +101,11 @@ class Reader:
                 if generators.capture() == before and (part := self._part(request, rows)):
                     is_suspect = state is not None and bool(rows) and state.may_have_changed()
                     return part._replace(depends_on_order=is_suspect and self._depends_on_order(request, rows))
+                # These rows are about to be read a second time, which must not show.
+                is_spoilt = state is not None and state.may_have_changed() and self._depends_on_reads(request)
                 generators.restore(before)  # a row's draws depend on those of all rows before it
+                if is_spoilt:
+                    return OwnRows(request, b"", row_data.dumps([]), [], depends_on_order=True)
             if not self.has_first_ranks_generators:
                 return Unread(request)
             self._start = request.number, hash_of(before)
@@ -114,7 +118,9 @@ class Reader:
         can_collate = self.is_rowwise or get_worker_info() is None
         if self._parts == 1 or not can_collate:
             return False
-        return not generators.holds_generator(self.dataset) if self._declared is None else self._declared
+        if self._declared is not None:
+            return self._declared
+        return _reads_rows_apart(self.dataset) and not generators.holds_generator(self.dataset)
 
     def _is_on_trial(self) -> bool:
         """For the first batches, and then at doubling intervals. A declared dataset may give other rows each time."""
@@ -124,6 +130,15 @@ class Reader:
     def _depends_on_order(self, request: Request, rows: list[Any]) -> bool:
         indices = request.indices[request.own]
         return read_order.depends_on_it(self.dataset, lambda at: self._read([indices[at]])[0], rows, self._parts)
+
+    def _depends_on_reads(self, request: Request) -> bool:
+        """The same trial for a dataset that draws, which gets the same numbers at each read."""
+
+        def read(_: int) -> Any:
+            with generators.seeded(0):
+                return self._read(request.indices[:1])
+
+        return read_order.depends_on_it(self.dataset, read, [read(0)], self._parts)
 
     def own_rows(self, request: Request) -> list[Any]:
         with generators.seeded(request.seed) if self._declared else contextlib.nullcontext():
@@ -153,6 +168,20 @@ class Reader:
 def _detached(row: Any) -> Any:
     """Some collators assign to a row's fields."""
     return dict(row) if type(row) is dict else row
+
+
+def _reads_rows_apart(dataset: Any) -> bool:
+    """Like a collator, an unknown `__getitems__` may pad or scale each row by the others that it is asked for."""
+    read_all = getattr(dataset, "__getitems__", None)
+    match read_all and row_data.name_of(read_all):
+        case "torch.utils.data.dataset.Subset.__getitems__":
+            return _reads_rows_apart(dataset.dataset)
+        case "torch.utils.data.dataset.StackDataset.__getitems__":
+            parts = dataset.datasets
+            return all(map(_reads_rows_apart, parts.values() if isinstance(parts, dict) else parts))
+        case "datasets.arrow_dataset.Dataset.__getitems__":
+            return dataset.format["type"] != "custom"  # the function of `with_transform` gets all rows at once
+    return not read_all
 
 
 def _declaration(dataset: Any) -> bool | None:
