@@ -305,3 +305,22 @@ def test_empty_numpy_strings_come_back(tmp_path):
     loaded = dict.fromkeys(state)
     shardwise.load(loaded, tmp_path)
     assert loaded == state
+
+
+def test_schedulers_in_sequence_resume_with_a_tensor_for_a_rate(tmp_path):
+    def fresh():
+        optimizer, kinds = torch.optim.SGD([torch.ones(1)], lr=torch.tensor(0.1)), torch.optim.lr_scheduler
+        phases = [kinds.LinearLR(optimizer, 0.1, 1, 3), kinds.CosineAnnealingLR(optimizer, 10)]
+        return {"optimizer": optimizer, "scheduler": kinds.SequentialLR(optimizer, phases, [3])}
+
+    def next_rate(state):
+        state["optimizer"].step()
+        state["scheduler"].step()
+        return state["optimizer"].param_groups[0]["lr"].item()
+
+    unbroken, resumed = fresh(), fresh()
+    for _ in range(5):
+        next_rate(unbroken)
+    shardwise.save(unbroken, tmp_path / "checkpoint")
+    shardwise.load(resumed, tmp_path / "checkpoint")
+    assert [next_rate(resumed) for _ in range(3)] == [next_rate(unbroken) for _ in range(3)]

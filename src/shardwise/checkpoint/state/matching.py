@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.base import formats, torch_private
+from shardwise.base.arguments import map_leaves
 from shardwise.base.errors import ShardwiseTypeError
 from shardwise.base.text import show_type
 from shardwise.checkpoint.errors import CheckpointError
@@ -178,6 +179,8 @@ class Matcher:
         if not hasattr(value, "load_state_dict") and not isinstance(value, torch.Generator):
             raise ShardwiseTypeError(f"Cannot load {label(path)!r}: a {type(value).__name__} has no load_state_dict.")
         current, before = objects.state_dict_of(value), len(self.mismatched)
+        if isinstance(value, torch.optim.lr_scheduler.LRScheduler):  # its rates may be one tensor now, and part later
+            current = map_leaves(Tensor.clone, current)
         if isinstance(current, Mapping) and not isinstance(saved, dict):
             return self.mismatch(path, f"is a {type(value).__name__}, and was saved as {self._show(saved)}")
         loaded = self._value(current, saved, path, fixed=False)
