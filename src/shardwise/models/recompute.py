@@ -15,9 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from shardwise.base import torch_private, transforms
 from shardwise.base.arguments import Args, Kwargs
 from shardwise.models import selective
-from shardwise.tensor.inner import held_by
+from shardwise.models.snapshot import Snapshot
 
-_SMALL_BUFFER = 1 << 16  # elements
 _THEIR_CHECKPOINT, _THEIR_HOOKS = "_gradient_checkpointing_func", "_require_grads_hooks"  # in Transformers
 
 
@@ -64,7 +63,11 @@ def _is_repeatable() -> bool:
 
 
 def _if_repeatable(checkpointed: Callable[..., Any], call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return checkpointed(call, *args, **kwargs) if _is_repeatable() else call(*args, **kwargs)
+    if not _is_repeatable():
+        return call(*args, **kwargs)
+    if torch.compiler.is_dynamo_compiling():  # a graph has all that the block reads as its inputs
+        return checkpointed(call, *args, **kwargs)
+    return _from_snapshot(functools.partial(checkpointed, **kwargs), call, args)
 
 
 def _checkpointed(block: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -78,58 +81,36 @@ def _selectively(block: nn.Module, call: Callable[..., Any], /, *args: Any, **kw
 def _run(block: nn.Module, call: Callable[..., Any], args: Args, kwargs: Kwargs, **options: Any) -> Any:
     if not (torch.is_grad_enabled() and _is_repeatable()):
         return call(*args, **kwargs)
-    runs, before = itertools.count(), _Snapshot(block)
+    checkpointed = functools.partial(checkpoint, use_reentrant=False, **options)
+    return _from_snapshot(checkpointed, functools.partial(call, **kwargs), args, block)
+
+
+@torch_private.breaks_the_graph
+def _from_snapshot(checkpointed: Callable[..., Any], call: Any, args: Args, block: nn.Module | None = None) -> Any:
+    """`checkpointed(call, *args)`, whose recomputations find what the first run found."""
+    bound = list(_bound_to(call))
+    block = next((x for x in (block, *bound) if isinstance(x, nn.Module)), None)
+    runs, before = itertools.count(), Snapshot(block, args, [x for x in bound if type(x) is dict])
 
     def run(*args: Any) -> Any:
-        with before.reinstated() if next(runs) else contextlib.nullcontext():
-            return call(*args, **kwargs)
+        if not next(runs):
+            return call(*args)
+        with before.reinstated(args) as restored:
+            return call(*restored)
 
-    result = checkpoint(run, *args, use_reentrant=False, **options)
-    before.drop_large_constants()
+    result = checkpointed(run, *args)
+    before.slim_down()
     return result
 
 
-class _Snapshot:
-    """The buffers and simple attributes of a block's modules.
-
-    Forward may update them, as batch norm, spectral norm and growing caches do. Recomputation must read the old
-    values, and must not update the new ones again.
-    """
-
-    def __init__(self, block: nn.Module) -> None:
-        self._buffers = {module: dict(torch_private.buffers_of(module)) for module in block.modules()}
-        self._attributes = {
-            module: {name: value for name, value in vars(module).items() if _is_simple(value)}
-            for module in self._buffers
-        }
-        self._values = {x: x.clone() for table in self._buffers.values() for x in table.values() if x is not None}
-
-    def drop_large_constants(self) -> None:
-        """Frees the copy of a causal mask, say. Comparing waits for an accelerator, so small buffers are just kept."""
-        for buffer in [buffer for buffer in self._values if buffer.numel() > _SMALL_BUFFER]:
-            if buffer.is_meta or torch.equal(held_by(buffer), held_by(self._values[buffer])):
-                del self._values[buffer]
-
-    @contextlib.contextmanager
-    def reinstated(self) -> Iterator[None]:
-        current = {module: (dict(vars(module)), dict(torch_private.buffers_of(module))) for module in self._buffers}
-        copies = {buffer: value.clone() for buffer, value in self._values.items()}
-        try:
-            for module, table in self._buffers.items():
-                vars(module).update(self._attributes[module])
-                _refill(torch_private.buffers_of(module), {name: copies.get(x, x) for name, x in table.items()})
-            yield
-        finally:
-            for module, (attributes, table) in current.items():
-                _refill(vars(module), attributes)
-                _refill(torch_private.buffers_of(module), table)
+torch_private.skip_frames(_from_snapshot.__code__, and_callees=True)
 
 
-def _is_simple(value: Any) -> bool:
-    """Not a tensor with a graph, such as the last step's `self.loss`: through it each snapshot would keep the last."""
-    return isinstance(value, int | float | str | None) or (isinstance(value, torch.Tensor) and not value.requires_grad)
-
-
-def _refill(table: dict[str, Any], contents: dict[str, Any]) -> None:
-    table.clear()
-    table.update(contents)
+def _bound_to(call: Any) -> Iterator[Any]:
+    """Transformers binds the layer and its keyword arguments to the function that it checkpoints."""
+    if isinstance(call, functools.partial):
+        yield call.keywords
+        for part in (call.func, *call.args):
+            yield from _bound_to(part)
+    else:
+        yield getattr(call, "__self__", call)

@@ -18,7 +18,7 @@ from shardwise.base.arguments import Args, Kwargs
 from shardwise.models.pp.passes import Pass
 from shardwise.models.pp.pipeline import Pipeline
 from shardwise.models.pp.reach import Reach, Snapshot, first_change, stamp_of
-from shardwise.models.pp.surroundings import entries_of
+from shardwise.models.surroundings import entries_of
 
 
 class Glue(torch.overrides.TorchFunctionMode):

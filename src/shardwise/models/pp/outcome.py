@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.base.errors import ShardwiseError, ShardwiseRuntimeError
-from shardwise.models.pp.surroundings import Path
+from shardwise.models.surroundings import Path
 from shardwise.tensor.ops.random.stream import state_of_generator
 
 _ATOMS = {int, float, bool, str, bytes, type(None)}

@@ -31,10 +31,11 @@ from shardwise.base import swapping, torch_private
 from shardwise.base.arguments import Args, Kwargs, leaves, map_leaves
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.comm.job.faults import CommunicationError
+from shardwise.models.data.contents import GENERATORS
 from shardwise.models.pp import hooks, outcome, writes
 from shardwise.models.pp.remote import Description, Key, Remote
-from shardwise.models.pp.surroundings import BufferChange, Change, Surroundings, follow
 from shardwise.models.pp.weights import slots_in
+from shardwise.models.surroundings import BufferChange, Change, State, Surroundings, follow
 from shardwise.tensor.dtensor import DTensor
 
 RETURN, ERROR, HOOK, HOOK_END, FETCH = "return", "error", "hook", "end of hook", "fetch"
@@ -83,6 +84,7 @@ class Pass(abc.ABC):
         self.on_hand_over: Callable[[], None] = lambda: None
         self._counts: Counter[str] = Counter()
         self._in_hook = 0
+        self._drawn_on: dict[Any, int] = {}  # for a generator of the model's own, the first stage that drew from it
 
     @property
     @abc.abstractmethod
@@ -157,9 +159,12 @@ class Pass(abc.ABC):
             outcome.set_random_state(states, self.stages.mesh.device)
         return result
 
-    def apply(self, change: Change | BufferChange, call: Call) -> None:
+    def apply(self, change: Change | BufferChange | State, call: Call) -> None:
         if isinstance(change, BufferChange):
             self.need_all_stages(f"assigns to the buffer {change.name!r} in {call.label}")
+        is_draw = isinstance(change, State) and isinstance(change.owner, GENERATORS)
+        if is_draw and self._drawn_on.setdefault(change[0], self.active) != self.active:
+            self.need_all_stages("draws from one generator on several stages")
         change.apply()
 
     def values_of(self, remotes: Sequence[Remote]) -> list[Tensor]:
@@ -203,7 +208,8 @@ class Pass(abc.ABC):
             args, kwargs = self.unwrapped(call.module, *call.arguments)
             with self._with_weights(call) as assigned, hooks.relayed(call.modules, self._relay):
                 result = function(*args, **kwargs)
-            changes = [*map(_sendable, before.changes()), *assigned]
+            advanced = [state for state in before.new_states() if outcome.can_send(state.value)]
+            changes = [*map(_sendable, before.changes()), *assigned, *advanced]
             writes.refuse_foreign_gradients(before, call)
             written, after = call.watch.writes(self, call), outcome.random_state(device)
             data = self._dumps((result, changes, written, after if after != states else None), call)

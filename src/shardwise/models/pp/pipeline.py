@@ -26,8 +26,8 @@ from shardwise.models.pp.lockstep import Lockstep
 from shardwise.models.pp.passes import Pass, replace_operands
 from shardwise.models.pp.placement import Placement
 from shardwise.models.pp.remote import Key, Remote
-from shardwise.models.pp.surroundings import Change, Surroundings
 from shardwise.models.pp.weights import CopiedBuffers, Weight
+from shardwise.models.surroundings import Change, Surroundings
 from shardwise.tensor.dtensor import DTensor
 
 _DIFFERENTIATES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad, Tensor.retain_grad)

@@ -17,7 +17,7 @@ from torch import Tensor
 from shardwise.base import swapping
 from shardwise.models.pp.passes import Call, Event, Pass
 from shardwise.models.pp.remote import Key, Remote
-from shardwise.models.pp.surroundings import BufferChange, Change
+from shardwise.models.surroundings import BufferChange, Change, State
 from shardwise.tensor.inner import local_of
 
 
@@ -94,7 +94,7 @@ class Turn(Pass):
         self.gradients = Gradients(self.stages.mesh.device)
         self.sent: dict[Key, Tensor] = {}
         self.lent: dict[int, Any] = {}  # by a weight's index: makes the value that all microbatches share
-        self.undo: list[Change] = []
+        self.undo: list[Change | State] = []
 
     @property
     def leads(self) -> bool:
@@ -129,9 +129,9 @@ class Turn(Pass):
     def need_all_stages(self, reason: str) -> None:
         raise Strayed(reason)
 
-    def apply(self, change: Change | BufferChange, call: Call) -> None:
+    def apply(self, change: Change | BufferChange | State, call: Call) -> None:
         """This rank's earlier stage has gone on to other microbatches, so its modules get their attributes back."""
-        if isinstance(change, Change) and not self.leads and self.stages.plays(self.active_rank):
+        if isinstance(change, Change | State) and not self.leads and self.stages.plays(self.active_rank):
             self.undo.append(change.undoing())
         super().apply(change, call)
 

@@ -10,9 +10,12 @@ from torch import Tensor
 from shardwise.base import memory, torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.models.pp.remote import Description, Key, Remote
-from shardwise.models.pp.surroundings import Absent, Surroundings
+from shardwise.models.surroundings import Absent, Surroundings
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import held_by, local_of, stamp_of, writing
+
+# These update their running statistics without advancing a version.
+_KEEP_STATISTICS = ("batch_norm", "instance_norm")
 
 
 def _storage(tensor: Tensor) -> int:
@@ -46,7 +49,12 @@ class Watch:
             new.family, new.is_anchored, new.is_copy = base.family, base.is_anchored, base.is_copy
 
     def writes(self, run: Any, call: Any) -> list[Any]:
-        written = [(tensor, remote) for tensor, remote, stamp in self._seen.values() if stamp_of(tensor) != stamp]
+        hides_writes = call.module is None and any(name in call.label for name in _KEEP_STATISTICS)
+        written = [
+            (tensor, remote)
+            for tensor, remote, stamp in self._seen.values()
+            if stamp_of(tensor) != stamp or (hides_writes and remote is None and tensor.ndim == 1)
+        ]
         return [
             _of_remote(remote, run, call) if remote is not None else _of_plain(x, run, call) for x, remote in written
         ]

@@ -238,6 +238,11 @@ def refuse_as_plain_data(original: Any, tensor: Tensor, value: Tensor) -> bool:
             f"A plain tensor cannot take a DTensor of shape {tuple(value.shape)} as its .data. To shard a "
             "parameter, assign module.weight = nn.Parameter(dtensor). To take the values, use full_tensor()."
         )
+    if type(value) in formats.GO_FIRST and type(tensor) is not type(value):  # it has no memory either
+        raise ShardwiseRuntimeError(
+            f"A tensor cannot take one of shape {tuple(value.shape)} that a stage of a pipeline has computed as its "
+            ".data. To take the values, use copy_()."
+        )
     with torch_private.DisableTorchFunctionSubclass():
         return original(tensor, value)
 

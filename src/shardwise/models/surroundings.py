@@ -1,25 +1,33 @@
-"""What a call can change beside its result: the containers that it was given, and its modules' attributes.
+"""What a call can read and change beside its operands: the containers that it was given, and its modules' attributes.
 
-A block appends to a list of skip connections, fills a KV cache, or leaves an auxiliary loss on itself. Ranks that skip
-the block must see that too. They have objects of their own in the same places, so each goes by its *path*.
+A block appends to a list of skip connections, fills a KV cache, leaves an auxiliary loss on itself, or draws from a
+generator. A recomputation must find all that as the block did. Ranks of a pipeline that skip the block must see what it
+changed. They have objects of their own in the same places, so each goes by its *path*.
 """
 
 from __future__ import annotations
 
 import collections
+import pickle
+import random
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from shardwise.base import torch_private
+from shardwise.models.data.contents import GENERATORS
 
 Path = tuple[Hashable, ...]
 
 _ATOMS = {int, float, bool, str, bytes, complex, type(None)}
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _CLOSED = ("shardwise", "logging", "threading", "weakref", "enum", "numpy")  # packages whose objects are not opened
+_GLOBAL_STREAMS = ("random", "numpy.random")  # by name, since they have no path
+_SMALL_ARRAY = 1 << 16  # bytes
 
 
 class Absent:
@@ -55,6 +63,58 @@ class Change(NamedTuple):
         return Change(self.container, kept, tuple(key for key in self.new if key not in now))
 
 
+class State(NamedTuple):
+    """Of an object that has no entries to go by: a generator, a set, or a small array of NumPy."""
+
+    owner: Any
+    value: Any
+
+    @staticmethod
+    def of(owner: Any) -> State:
+        if isinstance(owner, set):
+            return State(owner, frozenset(owner))
+        if isinstance(owner, np.ndarray):
+            return State(owner, owner.tobytes())
+        if isinstance(owner, torch.Generator):
+            return State(owner, owner.get_state().numpy().tobytes())
+        if isinstance(owner, np.random.Generator):
+            return State(owner, pickle.dumps(owner.bit_generator.state))
+        stream = _stream(owner)
+        return State(owner, stream.getstate() if hasattr(stream, "getstate") else pickle.dumps(stream.get_state(False)))
+
+    def apply(self) -> None:
+        owner, value = self
+        if owner is Absent or State.of(owner).value == value:
+            return
+        if isinstance(owner, set):
+            owner.intersection_update(value)
+            owner.update(value)
+        elif isinstance(owner, np.ndarray):
+            owner[...] = np.frombuffer(value, owner.dtype).reshape(owner.shape)
+        elif isinstance(owner, torch.Generator):
+            owner.set_state(torch.frombuffer(bytearray(value), dtype=torch.uint8))
+        elif isinstance(owner, np.random.Generator):
+            owner.bit_generator.state = pickle.loads(value)
+        elif hasattr(stream := _stream(owner), "setstate"):
+            stream.setstate(value)
+        else:
+            stream.set_state(pickle.loads(value))
+
+    def undoing(self) -> State:
+        """To be called before `apply`."""
+        return self if self.owner is Absent else State.of(self.owner)
+
+
+def _stream(owner: Any) -> Any:
+    return (random, np.random)[_GLOBAL_STREAMS.index(owner)] if isinstance(owner, str) else owner
+
+
+def _has_state(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.nbytes <= _SMALL_ARRAY and not value.dtype.hasobject
+    return isinstance(value, (set, *GENERATORS)) and not isinstance(value, random.SystemRandom)
+
+
 def entries_of(value: Any) -> dict[Any, Any]:
     """A copy of what a container, or an object, holds directly."""
     if isinstance(value, dict):
@@ -66,6 +126,24 @@ def entries_of(value: Any) -> dict[Any, Any]:
     return dict(vars(value))
 
 
+def refill(container: Any, entries: dict[Any, Any]) -> None:
+    """Gives it these entries, in their order."""
+    now = entries_of(container)
+    if list(now) == list(entries) and all(now[key] is item for key, item in entries.items()):
+        return
+    if isinstance(container, list | collections.deque):
+        container.clear()
+        container.extend(entries.values())
+    elif isinstance(container, dict):
+        container.clear()
+        for key, item in entries.items():  # some subclasses refuse `update`
+            container[key] = item
+    else:
+        for key in now.keys() - entries.keys():
+            del vars(container)[key]
+        vars(container).update(entries)
+
+
 def _can_open(value: Any) -> bool:
     if isinstance(value, dict | list | tuple | collections.deque):
         return True
@@ -74,12 +152,21 @@ def _can_open(value: Any) -> bool:
 
 
 class Surroundings:
-    """The state before a call. `modules` are by their names within the one that is called."""
+    """The state before a call.
 
-    def __init__(self, arguments: Any, modules: dict[str, nn.Module]) -> None:
+    Args:
+        modules: By their names within the one that is called.
+        may_open: Whether to look into the object at a path. That of an argument starts with None.
+    """
+
+    def __init__(
+        self, arguments: Any, modules: dict[str, nn.Module], may_open: Callable[[Any, Path], bool] = lambda *_: True
+    ) -> None:
         self.paths: dict[int, Path] = {}  # by id
         self.tensors: list[Tensor] = []
-        self._opened: list[tuple[Any, dict[Any, Any]]] = []
+        self.opened: list[tuple[Any, dict[Any, Any]]] = []
+        self.states = list(map(State.of, _GLOBAL_STREAMS)) if modules else []
+        self._may_open = may_open
         self.paths.update((id(module), (name,)) for name, module in modules.items())
         self._visit(arguments, (None,))
         for name, module in modules.items():
@@ -91,25 +178,27 @@ class Surroundings:
         self.paths[id(value)] = path
         if isinstance(value, Tensor):
             self.tensors.append(value)
-        elif _can_open(value):
+        elif _has_state(value):
+            self.states.append(State.of(value))
+        elif _can_open(value) and self._may_open(value, path):
             self._open(value, path)
 
     def _open(self, container: Any, path: Path) -> None:
         entries = entries_of(container)
-        self._opened.append((container, entries))
+        self.opened.append((container, entries))
         for key, item in entries.items():
             if type(item) not in _ATOMS:
                 self._visit(item, (*path, key))
 
     def places(self) -> Iterator[tuple[Any, Any, Tensor]]:
         """Each tensor that can be replaced, with its container and its key there."""
-        for container, entries in self._opened:
+        for container, entries in self.opened:
             if not isinstance(container, tuple):
                 yield from ((container, key, item) for key, item in entries.items() if isinstance(item, Tensor))
 
     def changes(self) -> list[Change]:
         found = []
-        for container, before in self._opened:
+        for container, before in self.opened:
             if isinstance(container, tuple):
                 continue
             now = entries_of(container)
@@ -118,6 +207,9 @@ class Surroundings:
             if new or gone:
                 found.append(Change(container, new, gone))
         return found
+
+    def new_states(self) -> list[State]:
+        return [now for before in self.states if (now := State.of(before.owner)).value != before.value]
 
 
 def follow(path: Path, arguments: Any, module: Any) -> Any:
