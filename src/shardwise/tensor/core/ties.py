@@ -2,7 +2,7 @@
 
 Nothing tells us of a write to a plain tensor, nor of a read. So while the program holds its memory, each use of the
 DTensor looks for a change there, and each write to the DTensor is gathered into it. That is slow, but most such tensors
-are temporaries, and the tie ends as soon as nothing else holds them.
+are temporaries, and the tie ends as soon as nothing else holds them, or the array that has lent them its memory.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.base import overlaps, torch_private, transforms
+from shardwise.base import lenders, overlaps, torch_private, transforms
 from shardwise.base.dispatch_state import without_modes
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.base.lowering import phase
@@ -27,6 +27,7 @@ from shardwise.tensor.core.spec import Spec
 _PATIENCE = 200  # looks at the plain tensor before a warning: more than a few operators take
 
 _by_storage: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Tie]] = weakref.WeakKeyDictionary()
+_by_origin: weakref.WeakValueDictionary[int, weakref.WeakSet[Tie]] = weakref.WeakValueDictionary()
 _latest: collections.deque[weakref.ref[Tie]] = collections.deque(maxlen=4)
 
 
@@ -59,14 +60,18 @@ class Tie:
         self._shard = between(whole, spec.layout, rank, device, device)
         self._gather = between(spec.layout, whole, rank, device, device)
         self._fellows = _by_storage.setdefault(plain.untyped_storage(), weakref.WeakSet())
-        self._rivals = weakref.WeakSet([each for each in self._fellows if each.meets(plain)])
+        self._kin = _by_origin.setdefault(lenders.origin_of(plain), weakref.WeakSet())  # as parts of one array are
+        self._rivals = weakref.WeakSet([each for each in self._kin if each.meets(plain)])
         for rival in self._rivals:
             rival._rivals.add(self)
         self._fellows.add(self)
+        self._kin.add(self)
         self._listen(cell)
 
     def meets(self, plain: Tensor) -> bool:
-        return self._plain is not None and bool(overlaps.overlapping([self._plain, plain]))
+        if self._plain is None or self._plain.untyped_storage() is plain.untyped_storage():
+            return self._plain is not None and bool(overlaps.overlapping([self._plain, plain]))
+        return lenders.share_memory(self._plain, plain)
 
     def hold(self, tensor: Any) -> None:
         """For the DTensor and each of its views. Without a `_local` of its own, every use of it asks `_Arrival`."""
@@ -86,11 +91,16 @@ class Tie:
     def let_go_if_alone(self) -> None:
         if self._plain is None or any(rival._plain is not None for rival in self._rivals):
             return
-        users = torch_private.storage_use_count(torch_private.identity_of(self._plain.untyped_storage()))
-        if users <= len(self._fellows) + 1:  # the storage's Python object is one
+        others = (each._plain for each in self._kin if each._plain is not None and each._has_only_ties())
+        if self._has_only_ties() and not lenders.is_held(self._plain, others):
             self._take_over_writes()
             self._fellows.discard(self)
+            self._kin.discard(self)
             self._plain = self._before = None
+
+    def _has_only_ties(self) -> bool:
+        """Whether no other tensor is on the plain tensor's storage."""
+        return self._plain is not None and lenders.users_of(self._plain.untyped_storage()) <= len(self._fellows)
 
     def _take_over_writes(self) -> None:
         cell = self._cell()
@@ -156,8 +166,9 @@ class Tie:
 
     def _warn(self) -> None:
         warnings.warn(
-            "A plain tensor that was assigned to the .data or .grad of a sharded tensor is still held. To keep the two "
-            "equal, each use compares it, and each write gathers the shards. Delete it, or assign its clone().",
+            "A plain tensor that was assigned to the .data or .grad of a sharded tensor is still held, or an array "
+            "under it is. To keep the two equal, each use compares it, and each write gathers the shards. Delete it, "
+            "or assign its clone().",
             TieWarning,
             stacklevel=1,
         )
