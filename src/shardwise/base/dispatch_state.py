@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -39,6 +39,12 @@ def with_autograd() -> Iterator[None]:
         torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
     ):
         yield
+
+
+def mode_of_weights(weights: Iterable[torch.Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """For sharding them. Shards made in inference mode could never be trained, so weights stay what they are."""
+    keeps_mode = not torch.is_inference_mode_enabled() or any(x.is_inference() for x in weights)
+    return contextlib.nullcontext() if keeps_mode else torch.inference_mode(False)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.base import checks, formats, shardable
+from shardwise.base.dispatch_state import mode_of_weights
 from shardwise.base.errors import ShardwiseAssertionError, ShardwiseTypeError, ShardwiseValueError
 from shardwise.comm.job import world
 from shardwise.comm.mesh.device_mesh import DeviceMesh, current_mesh, init_device_mesh
@@ -74,18 +75,19 @@ def fully_shard(
             f"fully_shard takes a 1-D mesh, or a 2-D one of (replicate, shard), and got {mesh}. "
             'Slice it, as in mesh["replicate", "shard"].'
         )
-    shard_modules(
-        modules,
-        mesh,
-        shard_axes=(mesh.ndim - 1,),
-        replica_axes=tuple(range(mesh.ndim - 1)),
-        own_batches=True,
-        reshard_after_forward=reshard_after_forward,
-        shard_placement_fn=shard_placement_fn,
-        mp_policy=mp_policy,
-        offload_policy=offload_policy,
-        ignored_params=ignored_params,
-    )
+    with mode_of_weights(x for each in modules for x in each.parameters()):
+        shard_modules(
+            modules,
+            mesh,
+            shard_axes=(mesh.ndim - 1,),
+            replica_axes=tuple(range(mesh.ndim - 1)),
+            own_batches=True,
+            reshard_after_forward=reshard_after_forward,
+            shard_placement_fn=shard_placement_fn,
+            mp_policy=mp_policy,
+            offload_policy=offload_policy,
+            ignored_params=ignored_params,
+        )
     return module
 
 

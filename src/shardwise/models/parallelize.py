@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
+from shardwise.base.dispatch_state import mode_of_weights
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.models.apply import apply_plan
 from shardwise.models.plan import make_plan, styles_in
@@ -20,8 +19,6 @@ def lay_out(model: M, mesh: DeviceMesh, **options: Any) -> M:
     plan = make_plan(model, mesh, **options)
     for warning in plan.warnings:
         warnings.warn(warning, stacklevel=3)
-    # Shards made in inference mode could never be trained, so weights stay the kind of tensor that they are.
-    keeps_mode = not torch.is_inference_mode_enabled() or any(x.is_inference() for x in model.parameters())
-    with contextlib.nullcontext() if keeps_mode else torch.inference_mode(False):
+    with mode_of_weights(model.parameters()):
         apply_plan(model, mesh, plan, styles_in(options.get("overrides")))
     return model

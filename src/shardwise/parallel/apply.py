@@ -12,6 +12,7 @@ from typing import TypeVar
 from torch import nn
 
 from shardwise.base import checks, formats, shardable
+from shardwise.base.dispatch_state import mode_of_weights
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.parallel import buckets
@@ -49,13 +50,14 @@ def parallelize_module(
     if tp_mesh.ndim != 1:
         raise ShardwiseValueError(f'parallelize_module takes a 1-D mesh, and got {tp_mesh}. Pass a slice: mesh["tp"].')
     steps = checked_steps(module, tp_mesh, parallelize_plan)
-    for target, style in steps:
-        style.src_data_rank = src_data_rank
-        style._apply(target, tp_mesh)
-        if getattr(style, "use_local_output", None) or getattr(style, "use_local_input", None):
-            vars(target)[LOCAL_STYLE] = type(style).__name__
-    norms = [inner for target, style in steps if isinstance(style, SequenceParallel) for inner in target.modules()]
-    buckets.sum_gradients_together(module, buckets.slots_of(norms), tp_mesh)
+    with mode_of_weights(module.parameters()):
+        for target, style in steps:
+            style.src_data_rank = src_data_rank
+            style._apply(target, tp_mesh)
+            if getattr(style, "use_local_output", None) or getattr(style, "use_local_input", None):
+                vars(target)[LOCAL_STYLE] = type(style).__name__
+        norms = [inner for target, style in steps if isinstance(style, SequenceParallel) for inner in target.modules()]
+        buckets.sum_gradients_together(module, buckets.slots_of(norms), tp_mesh)
     restore_in_forward(module)
     return module
 

@@ -5,6 +5,7 @@ import gc
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -246,6 +247,103 @@ def test_a_tie_ends_with_the_plain_tensor(mesh):
         torch.optim.SGD(weights, 1.0, foreach=True).step()
     assert not trace.collectives and not any(storage() for storage in storages)
     same(weights, [torch.full((4, 2), -0.5)] * 3)
+
+
+# Each takes an array of 4 x 2 floats.
+BORROWERS = {
+    "from_numpy": torch.from_numpy,
+    "as_tensor": torch.as_tensor,
+    "a view of a view": lambda array: torch.from_numpy(array.T[:]).t(),
+    "frombuffer": lambda array: torch.frombuffer(array, dtype=torch.float32).view(4, 2),
+    "a memoryview": lambda array: torch.from_numpy(np.frombuffer(array.data, np.float32).reshape(4, 2)),
+    "there and back": lambda array: torch.from_numpy(torch.from_numpy(array).numpy()),
+    "from_dlpack": torch.from_dlpack,
+}
+
+
+@on_ranks(2)
+def test_an_array_that_the_program_holds_stays_tied(mesh):
+    warnings.simplefilter("ignore", TieWarning)
+    for name, borrow in BORROWERS.items():
+        w, array = place(torch.zeros(4, 2), mesh, Shard(0)), np.ones((4, 2), np.float32)
+        w.data = borrow(array)
+        w.mul_(2)
+        assert array.sum() == 16, name
+        array[3] = 5
+        assert w.sum().item() == 22, name
+        array[0] = 0
+        del array
+        with shardwise.trace() as trace:
+            w.neg_()
+        assert w.sum().item() == -18 and bool(trace.collectives) == (name == "from_dlpack"), name
+
+
+@on_ranks(2)
+def test_two_tensors_on_one_array_stay_tied(mesh):
+    warnings.simplefilter("ignore", TieWarning)
+    (a, b), array = (place(torch.zeros(4), mesh, Shard(0)) for _ in range(2)), np.ones(6, np.float32)
+    a.data, b.data = torch.from_numpy(array[:4]), torch.from_numpy(array[2:])
+    del array
+    a.add_(1)
+    assert b.tolist() == [2, 2, 1, 1]
+
+
+@on_ranks(2)
+def test_what_a_loader_drops_is_freed_and_costs_nothing(mesh, tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    path, values = tmp_path / f"{mesh.rank}.npy", torch.arange(8.0).view(4, 2)
+
+    def columns():
+        array = np.tile(values.numpy(), 3)
+        return [torch.from_numpy(part) for part in np.split(array, 3, axis=1)]
+
+    def own_file(name):
+        return tmp_path / f"{name} {mesh.rank}"
+
+    np.save(path, values.numpy())
+    torch.save(values, own_file("pickle"))
+    safetensors.save_file({"w": values}, own_file("safetensors"))
+    loaders = [
+        columns,
+        lambda: [torch.from_numpy(np.load(path, mmap_mode=mode)) for mode in (None, "r")],
+        lambda: [torch.load(own_file("pickle"), mmap=mmap) for mmap in (False, True)],
+        lambda: [safetensors.load_file(own_file("safetensors"))["w"]],
+        lambda: [safetensors.load(own_file("safetensors").read_bytes())["w"]],
+    ]
+    warnings.filterwarnings("ignore", ".*not writable")
+    for index, load in enumerate(loaders):
+        loaded = load()
+        weights = [place(torch.zeros(4, 2), mesh, Shard(0)) for _ in loaded]
+        storages = [weakref.ref(x.untyped_storage()) for x in loaded]
+        for w in weights:
+            w.data = loaded.pop()
+        with shardwise.trace() as trace:
+            torch._foreach_mul_(weights, 2)
+        assert not trace.collectives and not any(storage() for storage in storages), index
+        same(weights, [values * 2] * len(weights))
+
+
+SHARDING = {
+    "fully_shard": lambda model, mesh: shardwise.fully_shard(model, mesh=mesh),
+    "parallelize_module": lambda model, mesh: shardwise.parallelize_module(
+        model, mesh, {"0": shardwise.ColwiseParallel(), "2": shardwise.RowwiseParallel()}
+    ),
+    "distribute_module": shardwise.distribute_module,
+}
+
+
+@pytest.mark.parametrize("name", SHARDING)
+@on_ranks(2)
+def test_a_model_that_is_sharded_in_inference_mode_runs_and_trains(mesh, name):
+    reference, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(5, 3)
+    model = copy.deepcopy(reference)
+    with torch.inference_mode():
+        same(SHARDING[name](model, mesh)(x), reference(x))
+        same(SHARDING[name](copy.deepcopy(reference), mesh)(x), reference(x))  # whose weights are inference tensors
+    for each in (model, reference):
+        each(x).square().sum().backward()
+        torch.optim.SGD(each.parameters(), 0.1).step()
+    same(list(model.parameters()), list(reference.parameters()))
 
 
 @on_ranks(2)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.base import checks, formats, shardable, torch_private, transforms
+from shardwise.base.dispatch_state import mode_of_weights
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError, ShardwiseValueError
 from shardwise.base.scope import Scope, scoped
 from shardwise.comm.mesh.device_mesh import DeviceMesh
@@ -116,12 +117,14 @@ def distribute_module(
     before, after = _with_mesh(input_fn, mesh), _with_mesh(output_fn, mesh)
     if partition_fn is not None:
         checks.expect_function("partition_fn", partition_fn, "name", "module", "device_mesh")
-        _partition(module, mesh, partition_fn)
-    for tensor in (*module.parameters(), *module.buffers()):
-        with formats.stored(tensor) as parts:
-            for part in parts:
-                if not isinstance(part, DTensor):
-                    adopt(part, place(part, mesh, Layout.replicated(mesh.grid, part.shape)))
+    with mode_of_weights(module.parameters()):
+        if partition_fn is not None:
+            _partition(module, mesh, partition_fn)
+        for tensor in (*module.parameters(), *module.buffers()):
+            with formats.stored(tensor) as parts:
+                for part in parts:
+                    if not isinstance(part, DTensor):
+                        adopt(part, place(part, mesh, Layout.replicated(mesh.grid, part.shape)))
     restore_in_forward(module)
     if before:
         module.register_forward_pre_hook(before)

@@ -273,7 +273,8 @@ def adopt(parameter: Tensor, value: DTensor) -> None:
         hooks, successor = torch_private.hooks_of(parameter), wrap(reading.local_of(value).detach(), value._spec)
         if requires_grad and parameter.is_leaf and not parameter.is_inference():
             refuse = functools.partial(_refuse_earlier_graph, "its parameters were sharded")
-            torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(refuse)
+            with torch.inference_mode(False):  # in which a leaf has no node
+                torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(refuse)
         if isinstance(parameter, nn.Parameter):
             successor = nn.Parameter(successor, requires_grad)  # type: ignore[assignment]
         # As `torch.utils.swap_tensors` does, but that refuses a parameter that a graph or a weak reference holds.
