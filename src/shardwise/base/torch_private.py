@@ -256,6 +256,20 @@ def global_call_hooks() -> tuple[Any, ...]:
     return *forward, module._global_backward_pre_hooks, module._global_backward_hooks
 
 
+def function_of(node: Any) -> type:
+    """The `autograd.Function` that has made a node, or else the node's own class."""
+    return getattr(node, "_forward_cls", type(node))
+
+
+def wrap_module_hooks(node: Any, module: Any, wrap: Callable[[Any], Any]) -> None:
+    """Replaces each hook that `module` has put on an autograd node with what `wrap` makes of it."""
+    from torch.nn.modules.module import _WrappedHook
+
+    with node.register_hook(print) as handle:  # only a handle leads to the others
+        hooks = handle.hooks_dict_ref()
+    hooks.update({key: wrap(x) for key, x in hooks.items() if type(x) is _WrappedHook and x.module() is module})
+
+
 def will_accumulate(node: Any) -> bool:
     """Whether the running backward pass adds what reaches `node` to a leaf's `.grad`."""
     try:

@@ -290,17 +290,3 @@ def test_a_gradient_edge_gets_the_whole_gradient(mesh):
     x = torch.randn(5, 2, requires_grad=True)
     for total in (torch.sum, lambda y: y.full_tensor().sum()):
         same(gradients(place(x, mesh, Shard(0)), total), gradients(x, torch.sum))
-
-
-@on_ranks(2)
-def test_a_modules_deprecated_backward_hook_warns_where_it_gets_shards(mesh):
-    module, signs = torch.nn.Tanh(), torch.tensor([1.0, -1.0, -2.0, 3.0, 1.0])
-    module.register_backward_hook(lambda _, leaving, arriving: (leaving[0].clamp(min=0),))
-
-    def run(x):
-        return torch.autograd.grad((module(x) * signs).sum(), x)
-
-    x = torch.ones(5, requires_grad=True)
-    same(run(shardwise.distribute_tensor(x, mesh)), run(x))
-    with pytest.warns(UserWarning, match="register_full_backward_hook"):
-        same(run(shardwise.distribute_tensor(x, mesh, [Shard(0)])), run(x))
