@@ -27,9 +27,9 @@ from shardwise.integrations.pytorch import (  # noqa: F401  likewise
     stages,
 )
 from shardwise.tensor import pickling
-from shardwise.tensor.autograd import edges, functions, transformed  # noqa: F401  Dynamo follows their wrappers too
+from shardwise.tensor.autograd import edges, functions, module_hooks, transformed  # noqa: F401  likewise
 from shardwise.tensor.compile import frames
-from shardwise.tensor.core import rebinding, saving  # noqa: F401  likewise
+from shardwise.tensor.core import rebinding, replays, saving  # noqa: F401  likewise
 from shardwise.tensor.dtensor import DTensor, SparseDTensor
 
 _kernels = torch.library.Library("aten", "IMPL")
@@ -97,7 +97,7 @@ TORCH = [
     ),
     Patch(
         "torch.nn.modules.module:Module._maybe_warn_non_full_backward_hook",
-        "shardwise.tensor.autograd.edges:warn_of_module_hook",
+        "shardwise.tensor.autograd.module_hooks:after_registering",
         "The deprecated register_backward_hook puts its hook on a node of the local graph, where it would see shards.",
     ),
     Patch(
@@ -153,6 +153,15 @@ TORCH = [
         "torch.nn.utils.stateless:_functional_call",
         "shardwise.base.transforms:call_functionally",
         "A sharded module would take its plain tensors for new parameters: shard them in place, and cut their graph.",
+    ),
+    *(
+        Patch(
+            f"torch.{graph}.{method}",
+            f"shardwise.tensor.core.replays:{method}",
+            "Ranks could replay different graphs, or one graph on different plain tensors, unnoticed.",
+        )
+        for graph in ("cuda.graphs:CUDAGraph", "xpu.graphs:XPUGraph", "accelerator.graphs:Graph")
+        for method in ("capture_begin", "capture_end", "replay", "reset")
     ),
     Patch("torch:to_dlpack", *_TO_DLPACK),
     Patch("torch.utils.dlpack:to_dlpack", *_TO_DLPACK),

@@ -1,4 +1,4 @@
-"""What a CUDA graph needs of a steady step, on the simulated accelerator."""
+"""What a CUDA graph needs of a steady step, and what its replay compares, on the simulated accelerator."""
 
 import gc
 
@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwise
-from shardwise import DTensor
+from shardwise import DTensor, Replicate, Shard
+from shardwise.comm.collectives import ledger
 from tests import simulator
 from tests.models.compare import twins
 from tests.models.pp import programs
 from tests.oracle import same, whole
-from tests.ranks import on_simulator
+from tests.ranks import on_new_ranks, on_simulator
 
 
 class Model(programs.Plain):
@@ -70,3 +71,133 @@ def test_a_steady_step_keeps_to_the_rules_of_a_capture(mesh, axis):
     for _ in range(5):
         step()
     same([whole(x).cpu() for x in kept()], expected())
+
+
+def settled(mesh):
+    ledger.publish()
+    mesh.everyone.barrier()
+    ledger.check()
+
+
+@pytest.mark.parametrize("axis", ["tp", "dp"])
+@on_simulator(2)
+def test_replays_of_a_step_on_new_batches_train_as_one_process_does(mesh, axis):
+    mesh, batch = shardwise.init_device_mesh(mesh.device, (2,), mesh_dim_names=(axis,)), programs.batch()
+    model, reference = twins(Model(), mesh)
+    static = {name: x.to(mesh.device) for name, x in batch.items()}
+    (step, kept), (own_step, expected) = stepper(model, static), stepper(reference, batch)
+    for _ in range(3):
+        step(), own_step()
+    with simulator.Graph() as graph:
+        step()
+    own_step()
+    for _ in range(2):
+        for name, x in batch.items():
+            static[name].copy_(x.copy_(x.roll(1, -1)))
+        with simulator.counting() as counts:
+            graph.replay()
+        assert not counts.syncs and not counts.kernels and len(counts.copies) in (1, 2, 3)
+        own_step()
+    same([whole(x).cpu() for x in kept()], expected())
+    settled(mesh)
+
+
+@on_simulator(2)
+def test_a_sum_that_was_taken_before_a_replay_is_taken_again(mesh):
+    x = shardwise.ones(4, device_mesh=mesh, placements=[Shard(0)])
+    given = x.sum()
+    assert given.item() == 4
+    with simulator.Graph() as graph:
+        total, summed, squared = x.sum(), x.sum(), given.square()
+        summed.square()
+    for value in (2, 3):
+        x.fill_(value)
+        given.copy_(x.sum())
+        graph.replay()
+        assert total.item() == 4 * value and squared.item() == (4 * value) ** 2
+        assert mesh.rank or summed.item() == 4 * value  # the graph has taken that sum, so one rank may read it
+    settled(mesh)
+
+
+@on_simulator(2)
+def test_a_view_that_needed_communication_follows_its_base_in_a_replay(mesh):
+    base = shardwise.distribute_tensor(torch.arange(12.0), mesh, [Shard(0)])
+    view = base.view(3, 4)
+    with simulator.Graph() as graph:
+        doubled = view * 2
+    base.add_(1)
+    graph.replay()
+    same(whole(doubled).cpu(), torch.arange(1.0, 13).view(3, 4) * 2)
+
+
+@on_simulator(2)
+def test_a_rank_may_do_work_of_its_own_in_and_between_graphs(mesh):
+    x, mine = shardwise.ones(4, device_mesh=mesh, placements=[Shard(0)]), torch.zeros(4, device=mesh.device)
+    whole_x = shardwise.ones(4, device_mesh=mesh, placements=[Replicate()])
+    with simulator.Graph() as shared:
+        own, total = (whole_x * mine).to_local(), x.full_tensor()
+    if mesh.rank:
+        with simulator.Graph() as plain:
+            mine += 1
+        with simulator.Graph() as local:
+            doubled = (x[:] * 2).to_local()
+        with simulator.counting() as counts:
+            plain.replay()
+        local.replay()
+        assert vars(plain).keys() == {"_capture", "_steps"} and not counts.copies and doubled.eq(2).all()
+    shared.replay()
+    assert own.eq(2 * mesh.rank).all() and total.eq(1).all() and x.sum().item() == 4
+    assert vars(DTensor)["_history"] == 0
+    settled(mesh)
+
+
+class Training:
+    """One graph for the gradient, which communicates, and one for the update, which does not."""
+
+    def __init__(self, mesh):
+        self.weight = shardwise.ones(4, device_mesh=mesh, placements=[Shard(0)], requires_grad=True)
+        self.scale = shardwise.ones(4, device_mesh=mesh, placements=[Shard(0)])
+        self.batch, self.rate = torch.ones(4, device=mesh.device), torch.tensor(0.1, device=mesh.device)
+        self.weight.sum().item()
+        with simulator.Graph() as self.gradient:
+            (self.weight * self.batch.sin() * self.scale).sum().square().backward()
+        with simulator.Graph() as self.other:
+            (self.weight * self.batch).sum().square()
+        with simulator.Graph() as self.update, torch.no_grad():
+            self.weight.sub_(self.weight.grad * self.rate)
+
+    def step(self, mistake=None):
+        self.batch.fill_(1 + (mistake == "a batch"))
+        self.rate.fill_(0.1 + 0.001 * (mistake == "a learning rate"))
+        self.scale.mul_(1 + (mistake == "a DTensor"))
+        (self.other if mistake == "another graph" else self.gradient).replay()
+        if mistake != "no update":
+            self.update.replay()
+
+
+MISTAKES = {
+    "a batch": "plain operand in a graph's replay",
+    "a learning rate": "plain operand in a graph's replay (torch.float32 [])",
+    "a DTensor": "different tensors",
+    "another graph": "replay (of a graph",
+    "no update": "different tensors",
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_ranks_whose_replays_differ_raise_before_a_save(mistake, tmp_path):
+    def main():
+        simulator.install()
+        mesh = shardwise.init_device_mesh(simulator.NAME, (2,))
+        training = Training(mesh)
+        training.step()
+        shardwise.save({"weight": training.weight}, tmp_path / "good")
+        with ledger._auditors[None]._turn:  # a rank that met the error now would take its wire away
+            training.step(mistake if mesh.rank else None)
+            training.step()
+        with pytest.raises(shardwise.ShardwiseError) as caught:
+            shardwise.save({}, tmp_path / "bad")
+        return str(caught.value)
+
+    assert all(MISTAKES[mistake] in message and __file__ in message for message in on_new_ranks(main, 2))
+    assert [path.name for path in tmp_path.iterdir()] == ["good"]

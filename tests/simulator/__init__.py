@@ -6,6 +6,7 @@ any order that streams allow, is checked instead: a program fails here if any su
 | File | Simulates |
 |---|---|
 | `streams.py` | streams and events, with vector clocks, and the rules of a graph's capture |
+| `graphs.py` | graphs that can be replayed |
 | `memory.py` | a caching allocator for each stream, races on memory, and pinned memory |
 | `kernels.py` | operators and copies |
 | `autocast.py` | CUDA's autocast |
@@ -23,13 +24,14 @@ import functools
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from tests.simulator import attention, autocast, kernels, memory, process_group, streams
+from tests.simulator import attention, autocast, graphs, kernels, memory, process_group, streams
 from tests.simulator.counters import counting
+from tests.simulator.graphs import Graph
 from tests.simulator.memory import NAME, Race, on_host
 from tests.simulator.process_group import BACKEND
 from tests.simulator.streams import capturing
 
-__all__ = ["BACKEND", "NAME", "Race", "capturing", "counting", "install", "on_host"]
+__all__ = ["BACKEND", "NAME", "Graph", "Race", "capturing", "counting", "install", "on_host"]
 
 
 def _check_index(device):
@@ -96,4 +98,5 @@ def install():
     torch.accelerator.empty_cache = lambda: None  # it would ask for an allocator in C++
     memory.install()
     process_group.install()
+    graphs.install()
     return kernels.install(), autocast.install(), attention.install()

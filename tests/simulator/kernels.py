@@ -52,6 +52,18 @@ def _resize(tensor, size, memory_format=None):
     return _set(tensor, memory.allocate(size, like.stride(), tensor.dtype), size, like.stride())
 
 
+def _repeatable(op, *args, **kwargs):
+    """Calls an operator of the host. A graph's replay calls it again, and puts its results into the same memory."""
+    result = op(*args, **kwargs)
+
+    def again():
+        for old, new in zip(_tensors(result), _tensors(op(*args, **kwargs))):
+            old.copy_(new)
+
+    streams.keep_for_replay(again)
+    return result
+
+
 def _bus(direction, tensor, blocking):
     counters.note("copies", counters.Copy(direction, tensor.nbytes, blocking))
     if blocking:
@@ -71,7 +83,7 @@ def _copy(target, source, non_blocking=False):
         if overlaps:
             memory.copy_without_blocking(target, source)
             return target
-    on_host(target).copy_(on_host(source))
+    _repeatable(torch.Tensor.copy_, on_host(target), on_host(source))
     return target
 
 
@@ -156,7 +168,7 @@ def _compute(op, *args, **kwargs):
             result = _empty_strided(host.shape, _dense_strides_like(host.shape, host.stride()), host.dtype)
         else:  # an `out=` that the kernel resized
             _resize(result, host.shape)
-        on_host(result).copy_(host)
+        _repeatable(torch.Tensor.copy_, on_host(result), host)
         made.append(result)
         return result
 
@@ -168,7 +180,7 @@ def _compute(op, *args, **kwargs):
         host_args = [torch.as_tensor(x, dtype=_exact(x)) if wanted else x for x, wanted in pairs]
     host_kwargs |= {"device": "cpu"} if "device" in kwargs else {}
     with _own_generator() if schema.draws else contextlib.nullcontext():
-        result = _with_tensors(wrap, op(*host_args, **host_kwargs))
+        result = _with_tensors(wrap, _repeatable(op, *host_args, **host_kwargs))
     memory.launch(name, tensors, written + made)
     if name != "_local_scalar_dense":
         counters.note("kernels", name)

@@ -95,6 +95,7 @@ class ProcessGroup(dist.ProcessGroup):
         counters.note("collectives", counters.Collective(kind, self, stream, dict(stream.clock), size, aligned))
         if not streams.hung.is_set():
             move()
+            streams.keep_for_replay(move)
         return Work(stream.record_event(), tensors) if is_async else None
 
     def _meet(self, call):

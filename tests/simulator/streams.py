@@ -120,11 +120,17 @@ class _Capture:
         self.stream, self.thread = current(), threading.current_thread()
         self.stream.launch()
         self.start = self.stream.clock[self.stream]
+        self.steps = None  # a list, for a graph that will be replayed
 
 
 def _is_captured(clock):
     """A stream joins a capture by waiting for one that has."""
     return any(clock.get(capture.stream, 0) >= capture.start for capture in _captures)
+
+
+def keep_for_replay(step):
+    if _captures and _captures[0].steps is not None and threading.current_thread() is _captures[0].thread:
+        _captures[0].steps.append(step)
 
 
 def is_capturing():
@@ -133,11 +139,11 @@ def is_capturing():
 
 @contextlib.contextmanager
 def capturing():
-    """Holds the block to the rules of a CUDA graph's capture. Its kernels still run, and nothing is kept to replay."""
+    """Holds the block to the rules of a CUDA graph's capture. Its kernels still run. `graphs.py` can replay them."""
     synchronize()
     _captures.append(capture := _Capture())
     try:
-        yield
+        yield capture
         for stream in _all:
             if _is_captured(stream.clock) and not capture.stream.is_after(stream, stream.clock[stream]):
                 raise RuntimeError(f"The capture ends before {capture.stream} has waited for {stream}")

@@ -1,6 +1,9 @@
 """An accelerator's plain tensors are compared in the background, once a result that they went into is sent."""
 
 import json
+import math
+import time
+import warnings
 
 import pytest
 import torch
@@ -8,7 +11,7 @@ from torch import nn
 
 import shardwise
 from shardwise import Replicate, Shard
-from shardwise.comm.collectives import ledger, replicas
+from shardwise.comm.collectives import ledger, rounding, summary
 from shardwise.comm.job.faults import DisagreementError
 from tests import simulator
 from tests.ranks import on_accelerator, on_new_ranks, on_simulator
@@ -31,6 +34,8 @@ DIFFERENT = {
     "the order of rows": lambda n: drawn(0, 6, 4).roll(n, 0),
     "one label": lambda n: with_one_row_changed(torch.arange(1000), n),
     "one of many labels": lambda n: with_one_row_changed(torch.arange(200_000), n),
+    "the order of many labels": lambda n: torch.arange(200_000).roll(n),
+    "two labels that swap": lambda n: torch.arange(200_000).index_put((torch.tensor([3 + n, 4 - n]),), torch.arange(2)),
     "one strided label": lambda n: torch.full((1, 3), n)[:, 1],
     "a mask": lambda n: torch.full((4, 4), -torch.inf).triu(n),
     "a large mask": lambda n: torch.full((200, 200), -torch.inf).triu(50 * n),
@@ -40,42 +45,107 @@ DIFFERENT = {
 }
 
 
-def read(tensors):
-    summaries = [replicas.Summary([x]) for x in tensors]
-    replicas._read_arrivals(True)
-    return summaries
+# So do these, by less than bfloat16 rounds.
+SLIGHTLY = {
+    "a learning rate": lambda n: torch.tensor(0.1 + 0.001 * n),
+    "a factor of 1": lambda n: torch.tensor(1 + 0.01 * n),
+    "a scaled batch": lambda n: drawn(0, 30, 7) * (1 + 0.01 * n),
+    "one row of a large batch": lambda n: with_one_row_changed(drawn(0, 20_000, 16), drawn(1, 16) * n),
+    "a double": lambda n: drawn(0, 9).double() * (1 + 0.001 * n),
+}
 
 
-@pytest.mark.parametrize("name", DIFFERENT)
+def values_of(mesh, *tensors, has_bfloat16=False):
+    summary._has_bfloat16 = has_bfloat16
+    on_device = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=mesh.device).copy_(x) for x in tensors]
+    summaries = [summary.Summary([x]) for x in on_device]
+    summary.read_arrivals(True)
+    return [each.value for each in summaries]
+
+
+def excess(mesh, first, second, **options):
+    """None for equal bits. Up to 1, rounding explains the difference."""
+    a, b = values_of(mesh, first, second, **options)
+    found = rounding.widest_gap([a], [rounding.Value.from_json(json.loads(json.dumps(b.to_json())))])
+    return found and found[0].excess
+
+
 @on_accelerator(2)
-def test_a_summary_shows_a_difference_and_not_rounding(mesh, name):
-    first, second = (DIFFERENT[name](n) for n in (0, 1))
-    rounded = first.bfloat16().to(first.dtype) if first.is_floating_point() else first.clone()
-    a, b, c = read(
-        [
-            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=mesh.device).copy_(x)
-            for x in (first, second, rounded)
-        ]
-    )
-    assert a.digest != b.digest or abs(a.measure - b.measure) > 0.1
-    assert a.digest == c.digest and abs(a.measure - c.measure) < 0.01
+def test_a_summary_shows_a_difference(mesh):
+    for name, make in (DIFFERENT | SLIGHTLY).items():
+        assert excess(mesh, make(0), make(1), has_bfloat16=name in DIFFERENT) > 1, name
+        assert excess(mesh, make(0), make(0).clone()) is None, name
+    rate = SLIGHTLY["a learning rate"]
+    assert excess(mesh, rate(0), rate(1), has_bfloat16=True) > 1
 
 
-def ledgers_agree(differences):
+@on_accelerator(2)
+def test_it_shows_one_bit_of_any_element(mesh):
+    for dtype in rounding.TOLERANCES:
+        for length, index in [(1, 0), (100, 57), (20_001, 0), (20_001, 9_999), (20_001, 20_000)]:
+            x = drawn(0, length + 1).to(dtype)[1:]
+            other = x.clone()
+            other[index:].view(torch.uint8)[0] ^= 1
+            assert 0 <= excess(mesh, x, other) <= 1, (dtype, length, index)
+    large = drawn(0, 20_001).to(mesh.device)
+    shifted, aligned = summary.Summary([large[1:]]), summary.Summary([large[1:].clone()])
+    summary.read_arrivals(True)
+    assert shifted.value[:2] == aligned.value[:2]
+
+
+def layers(x, rounded, is_reversed):
+    """Two kernels, which add the same terms in other orders and round their partial sums."""
+    for seed in range(4):
+        terms = list(zip(x.chunk(4, 1), (drawn(seed, 64, 64) / 8).to(x.dtype).chunk(4)))
+        total = 0
+        for a, b in terms[:: -1 if is_reversed else 1]:
+            total = rounded(total + a @ b)
+        x = rounded(x + total.tanh())
+    return x
+
+
+@pytest.mark.parametrize("rows", [1, 9, 500])
+@on_accelerator(2)
+def test_rounding_explains_what_other_kernels_make(mesh, rows):
+    def both(dtype, rounded):
+        return [layers(drawn(9, rows, 64).to(dtype), rounded, is_reversed) for is_reversed in (False, True)]
+
+    for dtype in rounding.TOLERANCES:
+        assert excess(mesh, *both(dtype, lambda x: x)) <= 1, dtype
+    assert excess(mesh, *both(torch.float32, lambda x: x.half().float())) <= 1  # as in TF32
+    upcast = both(torch.float32, lambda x: x.bfloat16().float())
+    assert excess(mesh, *upcast) <= 1
+    with torch.autocast(mesh.device_type, torch.bfloat16):
+        assert excess(mesh, *[x * math.pi for x in upcast]) <= 1
+
+
+@pytest.mark.parametrize("length", [1, 50, 500])
+@on_accelerator(2)
+def test_a_difference_shows_among_any_number_of_entries_that_differ_by_rounding(mesh, length):
+    exact, rounded, wrong = values_of(mesh, *[torch.tensor(0.1 + x) for x in (0, 1e-6, 1e-3)])
     own, theirs = ledger.Ledger(0, [0, 1]), ledger.Ledger(1, [0, 1])
-    for difference in differences:
-        own.add(1, str, 3 + 1j)
-        theirs.add(1, str, 3 + 1j + difference)
-    return own.agrees_with(ledger.Head.from_json(json.loads(json.dumps(theirs.head, default=str))))
+
+    def differences(values):
+        for index, value in enumerate(values):
+            own.add(1, str, [ledger.Use(exact, str, index)])
+            theirs.add(1, str, [ledger.Use(value, str, index)])
+        assert own.agrees_with(theirs.head) and theirs.agrees_with(own.head)
+        page = ledger.Page(*json.loads(json.dumps(theirs.page(own.page(ledger.Page())))))
+        found = [(use.place, gap.excess > 1) for gap, use in own.compare(page.values)]
+        assert len(found) <= len(page.values) and (found or not page.values) and not own.is_asking
+        return found
+
+    assert differences([exact] * length) == []
+    assert differences([wrong] + [rounded] * length) == [(index, not index) for index in range(length + 1)]
+    assert differences([exact] * length) == []
 
 
-@pytest.mark.parametrize("length", [1, 7, 50, 2000])
-def test_a_small_difference_shows_among_any_number_of_entries_and_rounding_does_not(length):
-    assert not ledgers_agree([0.03] + [0] * (length - 1))
-    assert not ledgers_agree([0.04] * length)
-    for seed in range(10):
-        rounding = 0.003 * drawn(seed, length)
-        assert ledgers_agree(rounding.tolist()) and ledgers_agree((rounding * (drawn(99, length) > 1)).tolist())
+@on_accelerator(2)
+def test_a_value_may_be_reused_and_not_replaced_by_an_earlier_one(mesh):
+    a, b, c, rounded = values_of(mesh, *map(torch.tensor, (1.1, 2.2, 3.3, 1.100001)))
+    assert rounding.widest_gap([a, b], [a, a, b]) is None
+    assert rounding.widest_gap([a, b], [a, rounded, b])[0].excess <= 1
+    assert all(rounding.widest_gap([a, a, b], other)[0].excess > 1 for other in ([a, b, b], [a, c], [a, b, c, c]))
 
 
 def weight_on(mesh, placements):
@@ -124,6 +194,46 @@ def test_one_group_may_send_alone_and_a_sum_that_is_never_sent_stays_small(mesh)
     settled(mesh)
 
 
+def rounded_apart(mesh):
+    """On the last rank only, so that one rank of three finds no difference."""
+    factor = torch.full((4,), 0.1 + 1e-6 * (mesh.get_rank() == mesh.size() - 1), device=mesh.device)
+    return (weight_on(mesh, [Shard(0)]) * factor).full_tensor()
+
+
+@on_simulator(3)
+def test_other_bits_that_rounding_explains_warn_once_with_their_line(mesh):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            rounded_apart(mesh)
+            settled(mesh)
+    assert len(caught) == bool(mesh.get_rank())
+    assert all(x.category is ledger.RoundingWarning and __file__ in str(x.message) for x in caught)
+
+
+@pytest.mark.parametrize("mistake", ["a learning rate", "rounding"])
+def test_the_thread_asks_for_the_values_and_raises_by_itself(mistake):
+    def main():
+        simulator.install()
+        mesh = shardwise.init_device_mesh(simulator.NAME, (3,))
+        x = weight_on(mesh, [Shard(0)])
+        if mistake == "rounding":
+            warnings.filterwarnings("error", ".*have different bits")
+            rounded_apart(mesh)
+        else:
+            (x * SLIGHTLY[mistake](mesh.get_rank() == 2).to(mesh.device)).full_tensor()
+        for _ in range(1200):
+            if shardwise.comm.job.world.failure():
+                break
+            time.sleep(0.05)
+        with pytest.raises(DisagreementError) as caught:
+            x.full_tensor()
+        return str(caught.value)
+
+    expected = "different bits" if mistake == "rounding" else "by about 1.0%"
+    assert all(expected in message and __file__ in message for message in on_new_ranks(main, 3))
+
+
 def in_a_compiled_function(mesh, x):
     return torch.compile(lambda y: x * y.sin(), backend="aot_eager")(own(mesh)).full_tensor()
 
@@ -149,6 +259,7 @@ MISTAKES = {
     "a plain parameter": in_an_adapter,
     "a compiled operand": in_a_compiled_function,
     "an update": in_an_update,
+    "an earlier operand again": lambda mesh, x: (x * own(mesh, 0) + x * own(mesh) + x * own(mesh, 1)).full_tensor(),
     "another axis": along_the_other_axis,
 }
 

@@ -66,6 +66,13 @@ def witnessed(*witnesses: Witness) -> int:
     return _annexed(0, {}, witnesses)
 
 
+def renewed(history: int, successors: dict[Witness, Witness]) -> int:
+    """`history`, with some witnesses replaced."""
+    if type(history) is not Annexed:
+        return history
+    return _annexed(int(history), history.parts, tuple([successors.get(x, x) for x in history.witnesses]))
+
+
 def mix(*histories: int) -> int:
     """`hash(histories)`, with their annexes."""
     return with_annexes(hash(histories), histories) if Annexed in map(type, histories) else hash(histories)

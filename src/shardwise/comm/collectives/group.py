@@ -238,6 +238,11 @@ class Group:
         """Returns once every member's host has called it. Not traced."""
         self._exchange("barrier", b"", purpose, tag)
 
+    def count_replay(self, digest: int) -> None:
+        """A device's graph repeats some collectives, which count as one call. It sends nothing, and is not traced."""
+        detail = f"of a graph whose capture had the hash {digest % 16**12:012x}"
+        self._run(self._data or self._connect(), ("replay", None, None, detail, 0, self.ranks, caller.thread), bool)
+
     @property
     def transport(self) -> str:
         """The name of what carries this group's tensors. All members must ask, if it has carried none yet."""

@@ -16,7 +16,7 @@ from shardwise.base import torch_private, transforms
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.base.modes import state
 from shardwise.base.scope import moves_tensor
-from shardwise.comm.collectives import subject
+from shardwise.comm.collectives import captures, subject
 from shardwise.comm.collectives.annex import with_annexes
 from shardwise.comm.collectives.subject import sending
 from shardwise.comm.redistribute.moves import Move, between
@@ -255,7 +255,8 @@ def remembered(tensor: Tensor, key: Hashable, compute: Callable[..., Any], *args
         memo, stamp = tensor._memo, stamp_of(tensor)
     else:
         # Not `state_of`: under a compiler, tensors have no address.
-        memo, stamp = _plain_memos.setdefault(tensor, {}), (version_of(tensor), tensor.untyped_storage(), tensor.shape)
+        memo = _plain_memos.setdefault(tensor, {})
+        stamp = version_of(tensor), tensor.untyped_storage(), tensor.shape, captures.number()
     known: Any = memo.get(key)
     if known is None or known[0] != stamp:
         known = memo[key] = stamp, compute(*args)
@@ -356,11 +357,12 @@ class Mirror:
 
     def _catch_up(self) -> None:
         """Notes the state of the base that the copy stands for."""
-        self._seen = stamp_of(self.base)
+        self._seen, self._capture = stamp_of(self.base), captures.number()
         self._watch = None if transforms.is_active() else _watch(self.base)
 
     def is_behind(self) -> bool:
-        return self._seen != stamp_of(self.base) or (self._watch is not None and self._watch.saw_write())
+        is_old = self._seen != stamp_of(self.base) or captures.number() not in (0, self._capture)
+        return is_old or (self._watch is not None and self._watch.saw_write())
 
     def _fresh(self) -> Tensor:
         return moved(self.base, self._read, self.base._local) if self._read else self.base._local

@@ -28,13 +28,14 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 from xxhash import xxh3_64_intdigest
 
-from shardwise.base import devices, memory, torch_private, transforms
+from shardwise.base import memory, torch_private, transforms
 from shardwise.base.dispatch_state import without_modes
 from shardwise.base.modes import state
-from shardwise.comm.collectives import annex, subject
+from shardwise.comm.collectives import annex, captures, subject
 from shardwise.comm.collectives.annex import mix
-from shardwise.comm.collectives.replicas import Ranks, Summary, Witness
+from shardwise.comm.collectives.replicas import Ranks, Witness
 from shardwise.comm.collectives.subject import Subject
+from shardwise.comm.collectives.summary import Summary
 from shardwise.comm.job import world
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout.mesh import Axes, Mesh
@@ -288,9 +289,11 @@ def _of_values(tensors: Sequence[Tensor], mesh: DeviceMesh, role: str, axes: Axe
             hashes.append(_hash_of(part))
             if is_large:
                 hashes.append(_read_if_changed(tensor, hashes[-1], _hash_of))
-        elif _lines(mesh.grid, mesh.rank, axes) and not devices.is_capturing(tensor.device):
+        elif _lines(mesh.grid, mesh.rank, axes) and not captures.is_unknown(tensor.device):
             summarized.append(part)
-            if is_large:
+            if is_large and captures.current(tensor.device):  # it may change between replays
+                summaries.append(Summary([tensor]))
+            elif is_large:
                 summaries.append(_read_if_changed(tensor, 0, lambda x: Summary([x])))
     values = hashes[0] if len(hashes) == 1 else hash(tuple(hashes)) if hashes else 0
     if not summarized:

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.base.modes import state
-from shardwise.comm.collectives import background
+from shardwise.comm.collectives import background, captures
 from shardwise.comm.collectives.ledger import ledger_for
-from shardwise.comm.collectives.signature import Signature, describe, seal
+from shardwise.comm.collectives.signature import Call, Signature, describe, seal
 from shardwise.comm.collectives.transport.backend import BackendTransport
 from shardwise.comm.collectives.transport.elements import as_bytes, as_rows, assign
 from shardwise.comm.collectives.transport.interface import Transport
@@ -53,6 +53,9 @@ class AcceleratorTransport(BackendTransport):
         self.group = self._groups[lane]
         if self._ledger is not None:
             self._ledger.add(seal(signature, history)[0], functools.partial(describe, signature, history, line))
+        if captures.under_way and (capture := captures.current(self.device)):
+            key = Call(*signature).ranks, self.device
+            capture.calls[key] = hash((capture.calls.get(key, 0), seal(signature, history)[0]))
         if checked:  # the hosts meet first, which also finds dead and stuck ranks
             host = self._connect_host()
             with host.lock:
