@@ -216,7 +216,7 @@ def test_a_generators_state_alone_resumes_them_or_starts_a_new_stream(mesh, mode
         resumed = steps()
     finally:
         shardwise.set_random_mode(previous)
-    assert not any(torch.equal(new, old) for new in resumed for old in earlier)
+    assert_independent(torch.cat([x[:1] for x in earlier + resumed]))
     assert mode == "shard" or all(map(torch.equal, resumed, later))
 
 
