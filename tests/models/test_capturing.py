@@ -1,6 +1,7 @@
 """What a CUDA graph needs of a steady step, and what its replay compares, on the simulated accelerator."""
 
 import gc
+import warnings
 
 import pytest
 import torch
@@ -149,6 +150,24 @@ def test_a_rank_may_do_work_of_its_own_in_and_between_graphs(mesh):
     assert own.eq(2 * mesh.rank).all() and total.eq(1).all() and x.sum().item() == 4
     assert vars(DTensor)["_history"] == 0
     settled(mesh)
+
+
+@on_simulator(2)
+def test_each_replay_compares_large_operands_and_any_number_of_small_ones(mesh):
+    x = shardwise.ones(4, device_mesh=mesh, placements=[Shard(0)])
+    table, factor = nn.Parameter(torch.ones(3000, 4, device=mesh.device)), torch.ones(4, device=mesh.device)
+    with simulator.Graph() as graph, torch.no_grad():
+        y = x * table
+        for _ in range(40):
+            y = y * factor
+        y = y.full_tensor()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for difference in (0, 1e-6):
+            table.data[1501, 1] = 2 + difference * mesh.rank
+            graph.replay()
+            settled(mesh)
+            assert y.sum().item() == pytest.approx(12_001) and len(caught) == bool(difference)
 
 
 class Training:
