@@ -79,6 +79,8 @@ _INSERT = (
     "Until the next forward, the new module's gradients would not be averaged.",
 )
 _ONCE_EACH = "shardwise.fsdp.shown:once_each", "A tied weight would count twice, as a shard and as an unsharded copy."
+_REPLAYS = "shardwise.tensor.core.replays"
+_UNSEEN_REPLAY = "Ranks could replay different graphs, or one graph on different plain tensors, unnoticed."
 _STAGES = "shardwise.integrations.pytorch.stages"
 _TOTAL_NORM = (
     f"{_STAGES}:total_norm",
@@ -155,13 +157,13 @@ TORCH = [
         "A sharded module would take its plain tensors for new parameters: shard them in place, and cut their graph.",
     ),
     *(
-        Patch(
-            f"torch.{graph}.{method}",
-            f"shardwise.tensor.core.replays:{method}",
-            "Ranks could replay different graphs, or one graph on different plain tensors, unnoticed.",
-        )
+        Patch(f"torch.{graph}.{method}", f"{_REPLAYS}:{method}", _UNSEEN_REPLAY)
         for graph in ("cuda.graphs:CUDAGraph", "xpu.graphs:XPUGraph", "accelerator.graphs:Graph")
         for method in ("capture_begin", "capture_end", "replay", "reset")
+    ),
+    *(
+        Patch(f"torch.cuda.graphs:CUDAGraph.{method}", f"{_REPLAYS}:capture_end", _UNSEEN_REPLAY)
+        for method in vars(torch.cuda.CUDAGraph).keys() & {"capture_end_pre"}  # where a newer torch stops capturing
     ),
     Patch("torch:to_dlpack", *_TO_DLPACK),
     Patch("torch.utils.dlpack:to_dlpack", *_TO_DLPACK),

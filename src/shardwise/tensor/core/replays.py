@@ -158,6 +158,7 @@ class _NotedHistory:
 
 def capture_begin(original: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> None:
     original(graph, *args, **kwargs)
+    vars(graph).pop(_RECORD, None)
     captures.under_way[threading.get_ident()] = _Record()
     DTensor._history = _NotedHistory()  # type: ignore[assignment]
 
@@ -166,7 +167,6 @@ def capture_end(original: Callable[..., Any], graph: Any) -> None:
     record = captures.under_way.pop(threading.get_ident(), None)
     if not captures.under_way:
         DTensor._history = 0
-    vars(graph).pop(_RECORD, None)
     try:
         if record is not None:
             record.end()
