@@ -178,9 +178,9 @@ TORCH = [
         "A block that parallelize has compiled would miss a new hook, and be traced again for a new batch size.",
     ),
     Patch(
-        "torch._dynamo.variables.nn_module:guard_to_detect_forward_monkeypatching",
-        "shardwise.models.compiling:guard_forward",
-        "A block that parallelize has compiled would go on with a forward that a class no longer has.",
+        "torch._dynamo.symbolic_convert:InliningInstructionTranslator.build_inline_tracer",
+        "shardwise.models.compiling:guard_methods",
+        "A block that parallelize has compiled would go on with a method that a class no longer has.",
     ),
     Patch(
         "torch._dynamo.guards:GuardBuilder.get_guard_manager_from_source",

@@ -8,6 +8,7 @@ import torch
 
 import shardwise
 from shardwise import ShardwiseError
+from shardwise.models.compiling import compile_blocks
 from tests.models import zoo
 from tests.models.compare import check_generation, check_training, twins
 from tests.models.pp import programs
@@ -136,6 +137,56 @@ def test_what_changes_between_two_searches_is_never_stale(mesh):
     up = model.model.layers[0].mlp.up_proj
     up.weight = torch.nn.Parameter(up.weight.detach().redistribute(placements=[shardwise.Shard(1)]))
     compare()
+
+
+def test_a_method_that_is_replaced_on_its_class_is_never_stale():
+    class Helper:
+        def __getitem__(self, x):
+            return x + 1
+
+        def made(self, x):
+            return x + 2
+
+    class Base(torch.nn.Module):
+        def forward(self, x):
+            return x + 3
+
+        def inherited(self, x):
+            return x + 4
+
+    class Block(Base):
+        scale = property(lambda self: 2)
+
+        def __init__(self):
+            super().__init__()
+            self.helper, self.inner = Helper(), Base()
+
+        def forward(self, x):
+            x = self.inherited(self.of_class(self.static(self.inner(x))))
+            return Helper().made(self.helper[x]) * self.scale
+
+        @classmethod
+        def of_class(cls, x):
+            return x + 5
+
+        @staticmethod
+        def static(x):
+            return x + 6
+
+    def other(*args):
+        return -args[-1]
+
+    block, reference, x = Block(), Block(), torch.ones(3)
+    compile_blocks([block], counting())
+    changes = [(Helper, "__getitem__"), (Helper, "made"), (Base, "inherited"), (Block, "inherited")]
+    changes = [(*place, other) for place in (*changes, (Base, "forward"), (Block, "forward"))]
+    changes += [(Base, "__call__", other), (Block, "of_class", classmethod(other))]
+    changes += [(Block, "static", staticmethod(other)), (Block, "scale", property(lambda self: 3))]
+    for change in changes:
+        assert torch.equal(block.forward(x), reference.forward(x))
+        with mock.patch.object(*change):
+            assert torch.equal(block.forward(x), reference.forward(x)), change
+    assert len(GRAPHS) == len(changes)  # both ways to replace `inherited` share one
 
 
 @pytest.mark.parametrize("wrong", ["fast", 1, None])

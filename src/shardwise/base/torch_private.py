@@ -354,12 +354,27 @@ def replace_subclass_guards(output: Any, sources: list[Any], part: str, attribut
             guards.inner.discard(guard)
 
 
-def guard_class_attribute(source: Any, name: str) -> None:
-    """While Dynamo traces: the class of the value at `source` must keep this very attribute."""
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import AttrSource, TypeSource
+def class_behind(variable: Any) -> type | None:
+    """The class of the object that a variable of Dynamo's stands for, or that object if it is a class."""
+    from torch._dynamo.variables import UserDefinedClassVariable, UserDefinedObjectVariable
 
-    install_guard(AttrSource(TypeSource(source), name).make_guard(GuardBuilder.ID_MATCH))
+    variable = variable.unwrap()
+    if type(variable).__name__.startswith("Lazy"):  # nothing has read it, and asking would guard on it
+        return None
+    if isinstance(variable, UserDefinedClassVariable):
+        return variable.value
+    return type(variable.value) if isinstance(variable, UserDefinedObjectVariable) else None
+
+
+def guard_method(tracer: Any, kind: type, name: str) -> None:
+    """While Dynamo traces: the class must keep this very method. The guard runs in C++, once for all its objects."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, GlobalSource
+
+    source = AttrSource(GlobalSource(tracer.output.install_global_by_id("___class", kind)), name)
+    if hasattr(getattr(kind, name), "__func__"):  # a class method is bound anew each time
+        source = AttrSource(source, "__func__")
+    install_guard(source.make_guard(GuardBuilder.ID_MATCH))
 
 
 def read_size_from_shape(argument: Any, tensors: list[Any]) -> None:

@@ -6,7 +6,7 @@ import functools
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ def compile_blocks(blocks: Sequence[nn.Module], backend: str) -> None:
     dynamo.recompile_limit = max(dynamo.recompile_limit, traces)
     dynamo.accumulated_recompile_limit = max(dynamo.accumulated_recompile_limit, traces)
     for block in blocks:
-        wrap_method(block, "forward", _forward_of, block, backend)
+        wrap_method(block, "forward", _forward_of if "forward" in vars(block) else _forward_of_class, block, backend)
 
 
 def trace_frame(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -54,15 +54,33 @@ def trace_frame(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
         return original(*args, **kwargs)
 
 
-def guard_forward(original: Callable[..., None], source: Any, module: nn.Module) -> None:
-    """Wraps Dynamo's guard on a module's own `forward`. Libraries of fused kernels replace that of its class."""
-    original(source, module)
-    if source is not None and type(type(module).forward) is FunctionType and _is_in_block():
-        torch_private.guard_class_attribute(source, "forward")
+def guard_methods(
+    original: Callable[..., Any], /, tracer: Any, function: Any, args: Any, *rest: Any, **options: Any
+) -> Any:
+    """Wraps Dynamo's step into a function. It does not guard on methods, which libraries of fused kernels replace."""
+    inner = original(tracer, function, args, *rest, **options)
+    if args and _is_in_block() and (kind := torch_private.class_behind(args[0])):
+        names = {name for base in kind.__mro__ for name, x in vars(base).items() if _code_of(x) is inner.f_code}
+        if "forward" in names:  # Dynamo skips a module's `__call__`
+            names.add("__call__")
+        for name in names:
+            if isinstance(getattr(kind, name), FunctionType | MethodType | property):
+                torch_private.guard_method(tracer, kind, name)
+    return inner
+
+
+def _code_of(member: Any) -> CodeType | None:
+    function = member.fget if type(member) is property else member.__func__ if type(member) is classmethod else member
+    return function.__code__ if type(function) is FunctionType else None
 
 
 def _is_in_block() -> bool:
     return any(frame.f_code is _call.__code__ for frame, _ in traceback.walk_stack(None))
+
+
+def _forward_of_class(_: Any, block: nn.Module, backend: str, /, *args: Any, **kwargs: Any) -> Any:
+    """The class may have got another `forward` since the block was wrapped."""
+    return _forward_of(type(block).forward.__get__(block), block, backend, *args, **kwargs)
 
 
 def _forward_of(method: Callable[..., Any], block: nn.Module, backend: str, /, *args: Any, **kwargs: Any) -> Any:
