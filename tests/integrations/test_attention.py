@@ -12,6 +12,7 @@ from transformers.models.llama.modeling_llama import eager_attention_forward
 
 import shardwise
 from shardwise import Replicate, Shard
+from shardwise.integrations import attention_trial
 from shardwise.tensor.core.gathering import GatherWarning
 from tests import raw_kernels
 from tests.models.compare import twins
@@ -112,6 +113,58 @@ def test_a_function_that_counts_its_heads_or_rows_gets_the_global_tensors(number
 
     model, reference = spread(llama(registered(by_number)), dp=2, tp=2)
     same(step(model), step(reference))
+
+
+def late(query):
+    return 1 + (torch.arange(query.shape[1]) >= 3)[:, None, None]
+
+
+# Each changes the query, and leaves a few equal heads and rows equal.
+UNLIKE = {
+    "the number of heads": lambda module, query, mask: query * query.shape[1] / 4,
+    "the number of rows": lambda module, query, mask: query / len(query),
+    "late heads": lambda module, query, mask: query * late(query),
+    "slightly": lambda module, query, mask: query * (1 + torch.arange(query.shape[1])[:, None, None] / 200),
+    "mixed heads": lambda module, query, mask: query + query.mean(1, keepdim=True),
+    "mixed rows": lambda module, query, mask: query + query.roll(1, 0),
+    "in training": lambda module, query, mask: query * late(query) if module.training else query,
+    "in backward": lambda module, query, mask: query.detach() + (query - query.detach()) * late(query),
+    "with a mask": lambda module, query, mask: query if mask is None else query * late(query),
+    "long": lambda module, query, mask: query * late(query) if query.shape[2] > 7 else query,
+    "short": lambda module, query, mask: query * late(query) if query.shape[2] < 6 else query,
+}
+
+
+@on_ranks(4)
+def test_so_does_one_that_differs_on_shards_in_any_other_way():
+    model, reference = spread(llama("eager"), dp=2, tp=2)
+    for change in UNLIKE.values():
+
+        def changed(module, query, key, value, mask, change=change, **options):
+            return eager_attention_forward(module, change(module, query, mask), key, value, mask, **options)
+
+        model.config._attn_implementation = reference.config._attn_implementation = registered(changed)
+        with torch.no_grad():
+            for training, length in ((False, 7), (False, 5), (False, 8)):
+                ids = torch.randint(16, (4, length))
+                same(*(each.train(training)(ids).logits for each in (model, reference)))
+        same(step(model.train()), step(reference.train()))
+
+
+@pytest.mark.parametrize("scores", [2**24, 100], ids=["whole", "divided"])
+@on_ranks(2)
+def test_steady_calls_have_no_trial_and_a_checkpoint_does_not_notice_one(scores):
+    def counted(module, query, *args, **kwargs):
+        seen.append((type(query), *query.shape[:2]))
+        return eager_attention_forward(module, query, *args, **kwargs)
+
+    seen, mesh = [], shardwise.init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    model, reference = twins(llama(registered(counted)), mesh, activation_checkpointing="selective")
+    with mock.patch.object(attention_trial, "_SCORES", scores):
+        same(step(model), step(reference))
+    seen.clear()
+    model(torch.randint(16, (4, 6)))
+    assert seen == [(torch.Tensor, 4, 2)]
 
 
 @on_ranks(4)

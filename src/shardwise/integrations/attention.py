@@ -7,20 +7,17 @@ its queries start, so it gets whole sequences: a sharding of those moves to the 
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import itertools
-import math
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.base import torch_private
-from shardwise.base.arguments import leaves, substitute
+from shardwise.base.arguments import leaves
 from shardwise.base.text import name_of
+from shardwise.integrations import attention_trial
 from shardwise.layout import sharding as shardings
 from shardwise.rules import attention
 from shardwise.rules.form import Dims, Operand, Rule, Site
@@ -33,9 +30,6 @@ from shardwise.tensor.ops.random.stream import mesh_stream, mode_on
 _FLASH = "transformers.integrations.flash_attention"
 _PER_HEAD = ("s_aux", "sinks", "alibi_slopes")
 _PLAIN = (Tensor, type(None), bool, int, float, str, torch.dtype)
-_TRIED_TOKENS = 32
-
-_verdicts: weakref.WeakKeyDictionary[nn.Module, dict[Any, bool]] = weakref.WeakKeyDictionary()
 
 
 def look_up(original: Any, interface: Any, name: str) -> Any:
@@ -59,18 +53,16 @@ def _attend(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     roles = tuple(_role(name, x, query, key) for name, x in options.items() if isinstance(x, Tensor))
     if None in roles or not _is_understood(module, query, key, value, options):
         return function(*args, **kwargs)
-    if function.__module__ != _FLASH and not _treats_heads_alike(function, args, options):
+    call = attention_trial.Call(function, module, (query, key, value), options, roles, len(args) == 5)
+    if function.__module__ != _FLASH and not attention_trial.is_right_on_shards(call):
         return function(*args, **kwargs)
     mesh = next(x for x in args[1:4] if isinstance(x, DTensor)).device_mesh
 
     def kernel(site: Site, query: Tensor, key: Tensor, value: Tensor, *others: Tensor) -> Any:
         key, value = attention.keys_at(site, key, value)
-        local = substitute(options, others)
-        mask = [local.pop("attention_mask")] if len(args) == 5 else []
         axes = tuple(axis for sharding in site.shardings.values() for axis in shardings.axes_of(sharding))
         with mesh_stream(mesh, query.device, None, axes) if options.get("dropout") else contextlib.nullcontext():
-            output, *rest = function(_for_heads(module, query, key, args), query, key, value, *mask, **local)
-        return output.unflatten(2, (query.shape[1], -1)) if output.ndim == 3 else output, *rest
+            return call.on(query, key, value, *others)
 
     tensors = [query, *attention.with_keys_for(query, key, value, rows_stay=False), *leaves(options)]
     try:
@@ -99,46 +91,6 @@ def _is_understood(module: nn.Module, query: Tensor, key: Tensor, value: Tensor,
         # Only operators can draw the very mask that one process draws.
         and (not options.get("dropout") or mode_on(query.device) == "shard")
     )
-
-
-@torch_private.breaks_the_graph
-def _treats_heads_alike(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> bool:
-    """A function may compute from a head's or a row's number, as ALiBi does. On a shard that would be another head's.
-
-    So it is tried once for each layer, on heads and rows that are all equal. Every rank makes the same trial.
-    """
-    module, query = args[:2]
-    known = _verdicts.setdefault(module, {})
-    if function not in known and not query.is_meta:
-        try:
-            output = _on_equal_heads(function, args, options).float()
-            known[function] = torch.allclose(output, output[:1, :, :1].expand_as(output), 0.02, 0.02)
-        except Exception:  # it may need the global shapes. If the fault is another, it will show on the DTensors.
-            known[function] = False
-    return known.get(function, True)
-
-
-@torch.no_grad()
-def _on_equal_heads(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
-    """With as many as the first rank has, but two at least. The result's dims are rows, tokens, heads and features."""
-    module, query, key, value = args[:4]
-    rows, heads = query.shape[:2]
-    if isinstance(query, DTensor):
-        rows, heads = layout_of(query).local_shape((0,) * query.device_mesh.ndim)[:2]
-    rows, heads, generator = max(rows, 2), max(heads, 2), torch.Generator().manual_seed(0)
-    key_heads = math.gcd(heads, max(heads * key.shape[1] // query.shape[1], 1))
-
-    def equal(x: Tensor, count: int) -> Tensor:
-        one = torch.randn(_TRIED_TOKENS, x.shape[3], generator=generator, device="cpu")
-        return one.to(x.device, x.dtype).repeat(rows, count, 1, 1)
-
-    tensors = equal(query, heads), equal(key, key_heads), equal(value, key_heads)
-    plain = {name: None if isinstance(x, Tensor) else x for name, x in options.items()}
-    plain |= {name: tensors[0].new_zeros(heads) for name in _PER_HEAD if options.get(name) is not None}
-    plain |= {"dropout": 0.0} if "dropout" in plain else {}
-    mask = [plain.pop("attention_mask")] if len(args) == 5 else []
-    output = function(_for_heads(module, *tensors[:2], args), *tensors, *mask, **plain)[0]
-    return output.reshape(rows, _TRIED_TOKENS, heads, -1)
 
 
 def _is_numbers(value: Any) -> bool:
@@ -170,15 +122,6 @@ def _rule(operands: Sequence[Operand], roles: tuple[str, ...]) -> Rule:
         wanted = query.shape[1:] if role == "heads" else query.shape
         dims[x] = [dim if size == full else None for dim, size, full in zip(own, x.shape, wanted)]
     return Rule(dims, [[batch, None, heads], [batch, heads]], sizes=sizes)
-
-
-def _for_heads(module: Any, query: Tensor, key: Tensor, given: tuple[Any, ...]) -> nn.Module:
-    """Functions repeat each key head as often as the module says, which is less often if a group is sharded."""
-    group = query.shape[1] // key.shape[1]
-    if group != given[1].shape[1] // given[2].shape[1] and hasattr(module, "num_key_value_groups"):
-        module = copy.copy(module)
-        module.num_key_value_groups = group
-    return module
 
 
 def _as_the_queries(output: DTensor, query: Tensor) -> Tensor:
