@@ -1,6 +1,7 @@
 import copy
 import functools
 import itertools
+import os
 import random
 import types
 from unittest import mock
@@ -338,12 +339,55 @@ def test_rows_that_depend_on_the_order_of_reading_are_refused_or_all_read(name, 
         check_batches(lambda: loader(shardwise_rowwise=False), model)
 
 
+# With batches of 4, none of them shows in the first 4 batches, or in the 8th.
+LATER = {
+    "some rows": lambda data, index: data.count if 20 <= index < 24 else index,
+    "a new counter": lambda data, index: next(data.ticks) if 20 <= index < 24 else index,
+    "a long log": lambda data, index: index + (len(data.log) > 30),  # no rank counts that far
+    "a large tally": lambda data, index: index + (data.tally.add_(1) > 30),
+    "many ticks": lambda data, index: index + (next(data.ticks) > 35),
+}
+
+
+@pytest.mark.parametrize("name", LATER)
+@on_ranks(4)
+def test_rows_that_start_to_depend_on_the_order_raise_before_a_wrong_batch(name):
+    ours, theirs = (DataLoader(Stateful(LATER[name]), 4, sampler=range(40)) for _ in range(2))
+    with pytest.raises(ShardwiseError, match="shardwise_rowwise = False"):
+        for got, want in zip(shardwise.distribute_loader(ours, model_on("dp=2,tp=2")), theirs):
+            same(got, want)
+
+
+@on_ranks(4)
+def test_a_later_batch_reads_one_row_again_and_only_if_it_changes_the_dataset(tmp_path):
+    path = str(tmp_path / f"reads of {dist.get_rank()}")
+
+    class Logged(Dataset):
+        def __init__(self, counts):
+            self.counts, self.count, self.epoch = counts, 0, 0
+
+        def __getitem__(self, index):
+            self.count += self.counts
+            with open(path, "a") as file:
+                file.write(".")
+            return torch.tensor(index)
+
+    for counts in (0, 1):
+        loader = DataLoader(data := Logged(counts), 8, sampler=range(56))
+        batches = iter(shardwise.distribute_loader(loader, model_on("dp=2,tp=2")))
+        list(itertools.islice(batches, 4))
+        before = os.path.getsize(path)
+        data.epoch += 1 - counts
+        same(torch.cat(list(batches)), torch.arange(32, 56))
+        assert (os.path.getsize(path) - before, data.count) == (3 * (4 + counts), 28 * counts)
+
+
 @on_ranks(4)
 def test_a_dataset_may_count_cache_and_keep_a_file_open():
     data = Stateful(from_an_open_shard)
-    batches = shardwise.distribute_loader(DataLoader(data, 8), model_on("dp=2,tp=2"))
-    same(torch.cat(list(batches)), torch.arange(24.0))
-    assert data.count == len(data.log) == 12
+    batches = shardwise.distribute_loader(DataLoader(data, 8, sampler=[*range(24)] * 3), model_on("dp=2,tp=2"))
+    same(torch.cat(list(batches)), torch.arange(24.0).repeat(3))
+    assert data.count == len(data.log) == 36
 
 
 class Wandering(torch.utils.data.Sampler):

@@ -1,7 +1,8 @@
 """Finding a dataset whose rows depend on what was read before, as with a counter. A rank cannot skip rows of it.
 
 Many datasets change as they are read, and most do so harmlessly: they fill a cache, keep a file open or count for a
-log. So a change only leads to a trial, in which some rows are read again and must come out the same.
+log. So a change only leads to a trial, in which some rows are read again and must come out the same. Each batch that
+changes the dataset has one, since its rows may start to depend on the order at any time.
 """
 
 from __future__ import annotations
@@ -9,19 +10,25 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import itertools
+import math
+import re
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from shardwise.base import memory
 from shardwise.models.data import contents
 from shardwise.models.data import rows as row_data
 
 _OPAQUE = (Iterator, ctypes.c_int, ctypes.c_long, ctypes.c_double)  # files, counts and shared values: may have changed
 _SMALL = 1024  # elements of an array that is watched
+_FIRST_TRIALS = 4
+_LONGEST_LOG = 2**24  # entries that a trial adds to one
 
 
 class _Slot(NamedTuple):
@@ -52,18 +59,32 @@ class State:
         found = contents.of(dataset)
         self._slots = [(slot, slot.get()) for value in found for slot in _slots(value)]
         self._marks = [(value, mark) for value in found if (mark := _mark(value)) is not None]
-        self._is_opaque = any(isinstance(value, _OPAQUE) for value in found)
+        self.is_opaque = any(isinstance(value, _OPAQUE) for value in found)
 
-    def may_have_changed(self) -> bool:
+    def has_changed(self) -> bool:
         is_written = any(_mark(value) != mark for value, mark in self._marks)
-        return self._is_opaque or is_written or any(slot.get() is not value for slot, value in self._slots)
+        return is_written or any(slot.get() is not value for slot, value in self._slots)
 
-    def counters(self) -> list[tuple[_Slot, Any]]:
-        """The numbers that have moved since, with the values that they had."""
-        numbers = [(slot, value) for slot, value in self._slots if type(value) in (int, float)]
-        return [(slot, value) for slot, value in numbers if type(slot.get()) is type(value) and slot.get() != value]
+    def counters(self) -> list[_Slot]:
+        """The numbers that have moved since, also as arrays of one element, and any `itertools.count`."""
+        arrays = [(x, mark) for x, mark in self._marks if type(mark) is bytes and math.prod(x.shape) == 1]
+        written = {id(x) for x, mark in arrays if _mark(x) != mark}
 
-    def cut_logs(self) -> None:
+        def counts(before: Any, now: Any) -> bool:
+            has_moved = _is_number(now) and type(now) is type(before) and bool(now != before)
+            return has_moved or id(now) in written or type(now) is itertools.count
+
+        return [slot for slot, value in self._slots if counts(value, slot.get())]
+
+    def logs(self) -> list[list[Any]]:
+        """The lists that have grown since."""
+        return [value for value, length in self._marks if isinstance(value, list) and list.__len__(value) > length]
+
+    def take_back_accounts(self) -> None:
+        """Of the numbers and the lists."""
+        for slot, value in self._slots:
+            if _is_number(value) and slot.get() is not value and type(slot.get()) is type(value):
+                slot.set(value)
         for value, length in self._marks:
             if isinstance(value, list):
                 del value[length:]
@@ -89,28 +110,86 @@ def _mark(value: Any) -> Any:
     if type(value) is np.ndarray and value.size <= _SMALL:
         return value.tobytes()
     if type(value) is Tensor and value.is_cpu and value.numel() <= _SMALL:
-        return row_data.digest(value)
+        return memory.digest(value) if value.layout is torch.strided and not value.is_nested else None
     attributes = getattr(value, "__dict__", None)
     return len(attributes) if type(attributes) is dict else None
 
 
-def depends_on_it(dataset: Any, read: Callable[[int], Any], rows: list[Any], parts: int) -> bool:
-    """The trial. `rows` have just been read by one of `parts` ranks, and `read` reads one again by its position.
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) or isinstance(value, np.number)
 
-    It ends with the last row, so a cursor is back where it was. A number that has moved all the same is a counter. One
-    process would have counted `parts` times as far, and twice that before the next trial, so that is tried too.
-    """
-    state, wanted = State(dataset), {position: row_data.digest(rows[position]) for position in (0, len(rows) - 1)}
-    if any(row_data.digest(read(position)) != digest for position, digest in wanted.items()):
-        return True
-    counters, last = state.counters(), len(rows) - 1
-    try:
-        for slot, _ in counters:
-            slot.set(slot.get() * 2 * parts + 1)
-        with contextlib.suppress(LookupError):  # it was a position in a ring
-            return bool(counters) and row_data.digest(read(last)) != wanted[last]
-        return False
-    finally:  # the dataset's own accounts do not show the trial
-        state.cut_logs()
-        for slot, value in counters:
-            slot.set(value)
+
+class Trials:
+    """Of a dataset that one of `parts` ranks reads."""
+
+    def __init__(self, dataset: Any, parts: int) -> None:
+        self._dataset, self._lead, self._batches = dataset, 2 * parts, 0
+        self._state: State | None = None
+        self._counters: list[_Slot] | None = None  # None until a long trial has found them
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_state": None, "_counters": None}  # a worker has its own copy of the dataset
+
+    def before_batch(self) -> None:
+        """What changes between batches, as by `set_epoch`, is the same on all ranks. It may switch a counter on."""
+        self._batches += 1
+        if self._state is None or self._state.has_changed():
+            self._state, self._counters = State(self._dataset), None
+
+    def is_suspect(self) -> bool:
+        """Whether this batch may have changed the dataset."""
+        return self._state is not None and (self._state.is_opaque or self._state.has_changed())
+
+    def depends_on_order(self, read: Callable[[int], Any], rows: list[Any]) -> bool:
+        """`rows` have just been read, and `read` reads one again by its position.
+
+        The first batches have long trials, and later ones at doubling intervals. The others read only one row.
+        """
+        assert self._state is not None
+        if not (rows and self.is_suspect()):
+            return False
+        state, last = State(self._dataset), len(rows) - 1
+        wanted = {position: row_data.digest(rows[position]) for position in (0, last)}
+
+        def differs(position: int) -> bool:
+            return row_data.digest(read(position)) != wanted[position]
+
+        try:
+            if self._counters is not None and self._batches > _FIRST_TRIALS and self._batches.bit_count() > 1:
+                if self._differs_ahead(differs, last, []):
+                    return True
+                if set(map(_place, state.counters())) <= set(map(_place, self._counters)):
+                    return False
+            if any(map(differs, wanted)):  # that ends with the last row, so a cursor is back where it was
+                return True
+            self._counters, logs = state.counters(), state.logs()
+            return bool(self._counters or logs) and self._differs_ahead(differs, last, logs)
+        finally:  # the dataset's own accounts do not show the trial
+            state.take_back_accounts()
+            self._state = State(self._dataset) if state.has_changed() else state
+
+    def _differs_ahead(self, differs: Callable[[int], bool], position: int, logs: list[list[Any]]) -> bool:
+        """One process would have counted `parts` times as far, and twice that before the next long trial."""
+        with contextlib.ExitStack() as stack:
+            for slot in self._counters or ():
+                stack.callback(slot.set, slot.get())
+                slot.set(_ahead(slot.get(), self._lead))
+            for log in logs:
+                stack.callback(log.__delitem__, slice(len(log), None))
+                log.extend(log[-1:] * min(len(log) * self._lead, _LONGEST_LOG))
+            with contextlib.suppress(LookupError):  # it was a position in a ring
+                return differs(position)
+        return differs(position)
+
+
+def _place(slot: _Slot) -> tuple[int, Any]:
+    return id(slot.holder), slot.key
+
+
+def _ahead(counter: Any, lead: int) -> Any:
+    if type(counter) is itertools.count:
+        start = re.fullmatch(r"count\((\d+)\)", repr(counter))
+        return itertools.count(int(start[1]) * lead + 1) if start else counter
+    if isinstance(counter, np.ndarray | Tensor):
+        return counter + counter * lead if counter.dtype not in (bool, torch.bool) else counter
+    return counter * lead + 1 if _is_number(counter) else counter

@@ -15,8 +15,6 @@ from shardwise.models.data import generators, read_order
 from shardwise.models.data import rows as row_data
 from shardwise.models.data.batches import BatchLayout
 
-_FIRST_TRIALS = 4
-
 
 class Request(NamedTuple):
     number: int  # counts the loader's batches over all epochs
@@ -89,20 +87,21 @@ class Reader:
         self.is_rowwise = layout.dim == 0 and row_data.is_rowwise(collate)
         self.is_known = self.is_rowwise and row_data.is_known(collate)
         self.has_first_ranks_generators = True  # a worker always has: it is copied at the start of an epoch
-        self._parts, self._declared, self._count = layout.parts, _declaration(dataset), 0
+        self._parts, self._declared = layout.parts, _declaration(dataset)
+        # A declared dataset may give other rows each time.
+        self._trials = None if self._declared else read_order.Trials(dataset, layout.parts)
         self._start: tuple[int, int] | None = None  # `since` and `seeds`
 
     def __getitem__(self, request: Request) -> OwnRows | WholeBatch | Unread:
         if self._start is None:
             before = generators.capture()
             if self._may_skip_rows:
-                state = read_order.State(self.dataset) if self._is_on_trial() else None
+                if self._trials is not None:
+                    self._trials.before_batch()
                 rows = self.own_rows(request)
                 if generators.capture() == before and (part := self._part(request, rows)):
-                    is_suspect = state is not None and bool(rows) and state.may_have_changed()
-                    return part._replace(depends_on_order=is_suspect and self._depends_on_order(request, rows))
-                # These rows are about to be read a second time, which must not show.
-                is_spoilt = state is not None and state.may_have_changed() and self._depends_on_reads(request)
+                    return part._replace(depends_on_order=self._depends_on_order(request, rows))
+                is_spoilt = self._depends_on_reads(request)  # they are about to be read again, which must not show
                 generators.restore(before)  # a row's draws depend on those of all rows before it
                 if is_spoilt:
                     return OwnRows(request, b"", row_data.dumps([]), [], depends_on_order=True)
@@ -122,14 +121,9 @@ class Reader:
             return self._declared
         return _reads_rows_apart(self.dataset) and not generators.holds_generator(self.dataset)
 
-    def _is_on_trial(self) -> bool:
-        """For the first batches, and then at doubling intervals. A declared dataset may give other rows each time."""
-        self._count += 1
-        return not self._declared and (self._count <= _FIRST_TRIALS or self._count.bit_count() == 1)
-
     def _depends_on_order(self, request: Request, rows: list[Any]) -> bool:
         indices = request.indices[request.own]
-        return read_order.depends_on_it(self.dataset, lambda at: self._read([indices[at]])[0], rows, self._parts)
+        return self._trials is not None and self._trials.depends_on_order(lambda at: self._read([indices[at]])[0], rows)
 
     def _depends_on_reads(self, request: Request) -> bool:
         """The same trial for a dataset that draws, which gets the same numbers at each read."""
@@ -138,7 +132,8 @@ class Reader:
             with generators.seeded(0):
                 return self._read(request.indices[:1])
 
-        return read_order.depends_on_it(self.dataset, read, [read(0)], self._parts)
+        trials = self._trials
+        return trials is not None and trials.is_suspect() and trials.depends_on_order(read, [read(0)])
 
     def own_rows(self, request: Request) -> list[Any]:
         with generators.seeded(request.seed) if self._declared else contextlib.nullcontext():
