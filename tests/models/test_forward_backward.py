@@ -220,6 +220,7 @@ def test_so_it_is_on_a_mesh(name):
     mesh = shardwise.init_device_mesh("cpu", (2,), mesh_dim_names=(name,))
     check_means_by_hand(lambda model: shardwise.parallelize(model, mesh))
     check_composed(lambda model: shardwise.parallelize(model, mesh))
+    check_constants(lambda model: shardwise.parallelize(model, mesh))
 
 
 def test_a_loss_that_is_no_mean_raises_and_a_penalty_on_the_weights_passes():
@@ -265,6 +266,13 @@ def in_place(logits, part, weight):
     return loss.div_(4)
 
 
+def from_zero(logits, part, weight):
+    total, penalty = torch.zeros(()), weight[0] @ weight[1]
+    total += z(logits).mean()
+    penalty += entropy(logits, part)
+    return total + penalty
+
+
 def smoothed(logits, part, weight):
     scores, count = -logits.log_softmax(2), counted(part).sum()
     picked = scores.gather(2, part["labels"].clamp(min=0)[..., None])[..., 0]
@@ -277,6 +285,7 @@ COMPOSED = {
     "signs": lambda x, part, w: torch.sub(entropy(x, part), 1 - (-z(x).mean()), alpha=0.1),
     "stacked": lambda x, part, w: torch.stack([entropy(x, part), z(x).sum(1).mean()]).mean(),
     "in place": in_place,
+    "from zero": from_zero,
     "z-loss of labels": lambda x, part, w: entropy(x, part) + z(x[counted(part)]).mean(),
     "distilled": lambda x, part, w: entropy(x, part) + F.kl_div(x, x.detach().sigmoid(), reduction="batchmean"),
     "smoothed": smoothed,
@@ -326,6 +335,99 @@ def test_a_sum_that_looks_like_a_mean_raises(name, microbatches):
     model, batch = nn.Sequential(nn.Embedding(11, 6), nn.Linear(6, 11)), {"ids": torch.randint(11, (6, 4))}
     with pytest.raises(ShardwiseError, match="shows no mean"):
         forward_backward(model, batch, microbatches, functools.partial(of_logits, NO_MEANS[name]))
+
+
+def check_constants(parallelize=lambda model: model):
+    """Microbatches of one size do not show whether a divisor follows their rows."""
+    reference, batch = nn.Sequential(nn.Embedding(11, 6), nn.Linear(6, 11)), {"ids": torch.randint(11, (6, 4))}
+    model = parallelize(copy.deepcopy(reference))
+    for microbatches, loss in itertools.product(
+        (3, 6),
+        (
+            lambda x, part, w: z(x).sum() / len(x) + w.abs().sum() / 2,
+            lambda x, part, w: z(x).sum(0).mean() / x.shape[0],
+        ),
+    ):
+        check(model, reference, batch, microbatches, loss_fn=functools.partial(of_logits, loss))
+    for loss in (
+        lambda x, part, w: z(x).sum() / 2,
+        lambda x, part, w: z(x).sum() / 8,
+        lambda x, part, w: z(x).mean() + x.sum() / 4,
+        lambda x, part, w: z(x).sum(0).mean(),
+        lambda x, part, w: F.cross_entropy(x.flatten(0, 1), part["ids"].flatten(), reduction="sum") / 8,
+    ):
+        with pytest.raises(ShardwiseError, match=r"does not follow the rows, at .*test_forward_backward"):
+            forward_backward(model, batch, 3, functools.partial(of_logits, loss))
+
+
+def test_a_constant_that_is_a_multiple_of_the_rows_raises():
+    check_constants()
+
+
+def test_the_trial_of_a_divisor_is_made_once_and_leaves_no_trace():
+    def loss_fn(model, part):
+        return model(part).square().sum() / len(part)
+
+    model, x, sizes = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout()), torch.randn(4, 3), []
+    reference, found = copy.deepcopy(model), []
+    model[0].register_forward_hook(lambda _, args, y: sizes.append(len(y)))
+    for each, weight_fn in ((model, None), (reference, len)):
+        torch.manual_seed(0)
+        losses = [forward_backward(each, x, 2, loss_fn, weight_fn) for _ in range(2)]
+        found.append((losses, gradients(each), dict(each.state_dict())))
+    same(*found)
+    assert sizes == [2, 2, 3, 3, 2, 2]
+
+
+def test_a_loss_that_keeps_a_log_gets_microbatches_of_two_sizes_in_place_of_a_trial():
+    def loss_fn(model, part):
+        log.append(len(part))
+        return model(part).square().sum() / (constant or len(part))
+
+    reference, x, log, constant = nn.Linear(3, 3), torch.randn(6, 3), [], None
+    model = copy.deepcopy(reference)
+    for _ in range(2):
+        check(model, reference, x, 3, loss_fn=loss_fn)
+    assert log == [6, 2, 3, 1, 6, 2, 2, 2]
+    with pytest.raises(ShardwiseError, match="forbids a trial"):
+        forward_backward(nn.Linear(3, 3), x, 2, loss_fn)
+    constant = 2
+    with pytest.raises(ShardwiseError, match="weight_fn"):
+        forward_backward(nn.Linear(3, 3), x, 3, loss_fn)
+
+
+@on_ranks(2)
+def test_all_ranks_make_the_trial_if_one_has_microbatches_of_one_size(mesh):
+    def loss_fn(model, part):
+        return model(part).square().sum() / len(part)
+
+    reference, batches = nn.Linear(3, 3), [torch.randn(4, 3), torch.randn(5, 3)]
+    model = shardwise.fully_shard(copy.deepcopy(reference), mesh=mesh)
+    forward_backward(model, batches[mesh.rank], 2, loss_fn)
+    (sum(loss_fn(reference, x) for x in batches) / 2).backward()
+    same(gradients(model), gradients(reference))
+
+
+class FusedMean(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.shape = x.shape
+        return x.mean()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.expand(ctx.shape) / ctx.shape.numel()
+
+
+def test_a_fused_addend_raises_where_labels_and_rows_ask_for_other_weights():
+    reference, batch = nn.Sequential(nn.Embedding(11, 6), nn.Linear(6, 11)), {"ids": torch.randint(11, (4, 4))}
+    loss_fn = functools.partial(of_logits, lambda x, part, w: entropy(x, part) + 0.1 * FusedMean.apply(z(x)))
+    batch["labels"] = batch["ids"].flip(0)
+    check(model := copy.deepcopy(reference), reference, batch, 2, loss_fn=loss_fn)
+    for ignored in (slice(3, 4), slice(2, 4)):
+        batch["labels"][ignored] = -100
+        with pytest.raises(ShardwiseError, match=r"is fused.*weight_fn"):
+            forward_backward(model, batch, 2, loss_fn)
 
 
 def assigned(logits, part, weight):

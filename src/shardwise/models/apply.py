@@ -78,7 +78,7 @@ def apply_plan(model: nn.Module, mesh: DeviceMesh, plan: ParallelPlan, styles: M
         if isinstance(model, FSDPModule):
             placement.share_root(model._unit, loose)
         placement.settle()
-        pipeline, mesh = Pipeline(placement, plan.precision.param_dtype), whole_mesh
+        pipeline, mesh = Pipeline(placement, plan.precision.param_dtype, plan.backend is not None), whole_mesh
 
     # 8. The entry is outermost: it shards the batch before anything else sees it.
     way_in = entry.Entry(mesh, plan.data_axes, plan.batch_dim, input_steps)

@@ -5,29 +5,29 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.base import checks
+from shardwise.base import checks, torch_private
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError, ShardwiseValueError
 from shardwise.comm.collectives import agreement
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.models import inputs
 from shardwise.models.accumulation import Accumulation
 from shardwise.models.blocks import usual_batch_dim
-from shardwise.models.data import labels
+from shardwise.models.data import generators, labels
 from shardwise.models.data.microbatches import Part, named, split
 from shardwise.models.entry import entered, entry_of
-from shardwise.models.pp import step
+from shardwise.models.pp import outcome, step
 from shardwise.models.pp.glue import Glue
 from shardwise.models.pp.pipeline import Pipeline
 from shardwise.models.pp.reach import Reach, first_change
 from shardwise.models.pp.streams import Streams
 from shardwise.models.pp.turns import Route
-from shardwise.models.shares import Shares
+from shardwise.models.shares import TRIAL, Shares
 from shardwise.tensor.dtensor import DTensor
 
 LossFn = Callable[[Any, Any], Tensor]
@@ -70,11 +70,12 @@ def forward_backward(
     entry = next(filter(None, map(entry_of, model.modules())), None)
     with entered(entry, named(batch)) if entry and entry.holds else contextlib.nullcontext():
         pipeline, dim = (entry.pipeline, entry.batch_dim) if entry else (None, usual_batch_dim(model))
-        parts, loss_fn = split(batch, microbatches, dim), loss_fn or _loss_of_model
+        divide = functools.partial(split, batch, microbatches, dim)
+        parts, loss_fn = divide(), loss_fn or _loss_of_model
         shares = Shares(model, batch, parts, dim, loss_fn, weight_fn, pipeline.stages if pipeline else None)
         if entry is not None:
             _compare_division(entry.mesh, len(parts), shares.values if weight_fn else None)
-        return _Run(model, pipeline, parts, loss_fn, shares, bool(reshard)).run()
+        return _Run(model, pipeline, parts, divide, loss_fn, shares, bool(reshard)).run()
 
 
 def _compare_division(mesh: DeviceMesh, count: int, shares: list[float] | None) -> None:
@@ -97,12 +98,14 @@ class _Run:
         model: nn.Module,
         pipeline: Pipeline | None,
         parts: list[Part],
+        divide: Callable[..., list[Part]],
         loss_fn: LossFn,
         shares: Shares,
         reshard: bool,
     ) -> None:
         self.model, self.pipeline, self.parts, self.loss_fn, self.shares = model, pipeline, parts, loss_fn, shares
-        self.kind, self._reshard = shares.kind, reshard
+        self.kind, self._reshard, self._divide = shares.kind, reshard, divide
+        self._strayed: list[int] = []
         self._keeps_graph = any(x.grad_fn is not None for _, x in inputs.tensors_in(named(shares.batch)))
         self._obstacles: list[str] = []
         self._reach = Reach([loss_fn, model] if len(parts) > 1 else [], set(model.modules()))
@@ -110,21 +113,64 @@ class _Run:
         self.total: Any = 0
 
     def run(self) -> Tensor:
+        if self.pipeline is None or len(self.parts) == 1 or self.pipeline.stages.plays_all:
+            return self._run()
+        with generators.of_first_rank(self.pipeline.stages.line):  # each stage runs the loss's code for itself
+            return self._run()
+
+    def _run(self) -> Tensor:
         if self.pipeline is not None:
             self.pipeline.catch_up()
-            spread = functools.partial(inputs.with_tensors, self.pipeline.stages.on_every_stage)
-            self.parts = [part._replace(batch=spread(part.batch)) for part in self.parts]
+        self.parts = self._spread(self.parts)
         self._run_parts()
         if self.shares.correct(self._may_repeat):
             self._run_parts()
             self.shares.check_repeat()
+        if self.shares.guesses:
+            is_advanced, has_one_size = self._on_any_rank(self._advanced(), not self.shares.has_two_sizes)
+            self.shares.check_guesses(self._trial if has_one_size and not is_advanced else None)
         if len(self._obstacles) > 1:
             warnings.warn(
                 f"forward_backward ran the microbatches one after another, since the model {self._obstacles[-1]}. The "
                 "gradients are right, but only one stage of the pipeline works at a time.",
-                stacklevel=3,
+                stacklevel=4,
             )
         return self.total
+
+    def _spread(self, parts: list[Part]) -> list[Part]:
+        if self.pipeline is None:
+            return parts
+        spread = functools.partial(inputs.with_tensors, self.pipeline.stages.on_every_stage)
+        return [part._replace(batch=spread(part.batch)) for part in parts]
+
+    def _on_any_rank(self, *facts: Any) -> list[bool]:
+        """A rank may keep a log of its own, or under `fully_shard` have a batch of another size."""
+        mesh, own = self._mesh(), bytes(map(bool, facts))
+        heard = (
+            [own] if mesh is None or mesh.device_type == "meta" else mesh.everyone.exchange(own, "of a loss's trial")
+        )
+        return list(map(any, zip(*heard)))
+
+    def _mesh(self) -> DeviceMesh | None:
+        meshes = [x.device_mesh for x in self.model.parameters() if isinstance(x, DTensor)]
+        return max(meshes, key=lambda mesh: mesh.size(), default=None)
+
+    def _trial(self) -> int:
+        """Runs the forward of a part with more rows than the others, and returns how many."""
+        (part,) = self._spread([max(self._divide(is_uneven=True), key=lambda part: len(part.rows))])
+        mesh, first = self._mesh(), next(self.model.parameters(), torch.empty(0))
+        run = self.pipeline.lockstep() if self.pipeline else contextlib.nullcontext()
+        with _leaving_no_trace(self.model, mesh.device if mesh else first.device), run:
+            self._loss(TRIAL, part)
+        return len(part.rows)
+
+    def _make_uneven(self, index: int) -> None:
+        """A loss that advances some state can have no trial. So its last two parts get different sizes."""
+        (is_advanced,), sizes = self._on_any_rank(self._advanced()), {len(part.rows) for part in self.parts}
+        is_needed = is_advanced and len(sizes) == 1 and index < len(self.parts) - 2
+        if is_needed and len(parts := self._divide(is_uneven=True)) == len(self.parts):
+            self.parts[-2:] = self._spread(parts[-2:])
+            self.shares.divide(parts)
 
     def _advanced(self) -> str | None:
         """The name of some state that the loss has changed in this call."""
@@ -155,11 +201,11 @@ class _Run:
                     waiting.remove(index)
                     self._alone(index, is_last=not waiting)
 
-    def _loss(self, index: int) -> tuple[Tensor, Tensor | None]:
+    def _loss(self, index: int, given: Part | None = None) -> tuple[Tensor, Tensor | None]:
         """And what `Shares.weigh` needs of it."""
         if self._streams is not None:
             self._streams.start(index)
-        with self.shares.watching(index, self.parts[index].batch) as part:
+        with self.shares.watching(index, given or self.parts[index]) as part:
             loss = self.loss_fn(self.model, part)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             shown = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
@@ -175,17 +221,21 @@ class _Run:
 
     def _alone(self, index: int, is_last: bool) -> None:
         self.shares.forget(index)
-        losses = self._loss(index) if self.pipeline is None else self._explore(self.pipeline, index)
+        losses = self._loss(index) if self.pipeline is None else self._explore(self.pipeline, index, is_last)
         if self.shares.values is None:
             self.shares.learn(index, self.parts[index].batch)
+            if self.shares.guesses:
+                self._make_uneven(index)
         if is_last:
             self._accumulation.before_last_backward([self.model])
         if (loss := self.shares.weigh(index, *losses)) is not None:
             loss.backward(retain_graph=self._keeps_graph and not is_last)
             self.total = self.total + _as_plain(loss)
 
-    def _explore(self, pipeline: Pipeline, index: int) -> Any:
-        losses, route = step.explore(pipeline, Glue(pipeline, self.loss_fn), functools.partial(self._loss, index))
+    def _explore(self, pipeline: Pipeline, index: int, is_last: bool) -> Any:
+        glue, loss = Glue(pipeline, self.loss_fn), functools.partial(self._loss, index)
+        has_more = not (is_last or self._keeps_graph or self.kind in pipeline.routes)
+        losses, route = step.explore(pipeline, glue, loss, index in self._strayed, has_more)
         if isinstance(route, Route):
             pipeline.routes[self.kind] = route.joined(pipeline.routes.get(self.kind))
         else:
@@ -206,7 +256,26 @@ class _Run:
                 f"{name} twice. Put its values into the batch, or use model(...) and backward()."
             )
         self.total = self.total + total
-        return [indices[position] for position in strayed]
+        self._strayed = [indices[position] for position in strayed]
+        return list(self._strayed)
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """For a forward without a backward. Random numbers and running statistics stay as they are."""
+    tables = [torch_private.buffers_of(module) for module in model.modules()] if step.keeps_statistics(model) else []
+    buffers = [(table, name, x, x.detach().clone()) for table in tables for name, x in table.items() if x is not None]
+    states = outcome.random_state(device)
+    # It has more rows than a microbatch, so on an accelerator its activations are not kept.
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: (x.shape, x.new_zeros(())), lambda x: x[1].expand(x[0]))
+    try:
+        with generators.forked(), contextlib.nullcontext() if device.type == "cpu" else hooks:
+            yield
+    finally:
+        outcome.set_random_state(states, device)
+        with torch.no_grad():
+            for table, name, buffer, before in buffers:
+                table[name] = buffer.copy_(before) if 0 not in buffer.stride() else buffer
 
 
 def _loss_of_model(model: nn.Module, part: Any) -> Any:

@@ -4,12 +4,14 @@ A pipeline starts backwards before all forwards are done, so the shares are pred
 shows (`data/labels.py`). One part cannot show everything, and a later call may have another loss. So all parts are
 watched (`data/losses.py`), and if the prediction was wrong they run again with the difference. A mean that the
 loss takes by hand is only checked (`data/means.py`). One over all of a part's rows, such as a z-loss, is weighted by
-rows, whatever the rest of the loss is.
+rows, whatever the rest of the loss is. Parts of one size do not show whether a Python number that a sum is divided by
+follows the rows, so that takes a trial with another size.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import math
@@ -36,10 +38,15 @@ from shardwise.tensor.dtensor import seen_by_modes
 
 _WHOLE_COUNT = "num_items_in_batch"  # Transformers divides the summed loss by it
 _rules: weakref.WeakKeyDictionary[nn.Module, dict[Any, _Learned]] = weakref.WeakKeyDictionary()
+_findings: weakref.WeakKeyDictionary[nn.Module, dict[Any, _Findings]] = weakref.WeakKeyDictionary()
+TRIAL = -1  # the index of a part that adds no gradient
 
 _NOT_IN_BATCH = "the loss takes a cross-entropy of targets that are not in the batch"
 _BY_HAND = "the loss reduces its terms in its own way, or is a sum over a single row"
 _NO_MEAN = "the loss or a part of it shows no mean, as a sum of your own, a root, or a fused loss without `labels`"
+_CONSTANT = "the loss shows no mean, since it divides a sum by a number that does not follow the rows, at {}"
+_UNTRIED = "the loss divides a sum by a number at {}, and its state forbids a trial of whether that follows the rows"
+_UNSEEN = "an addend of the loss is fused, compiled or no mean, and may count by labels, as {}, or by rows, as {}"
 _SKIPPED = "one without labels was left out, and the loss also has a mean over all rows"
 _UNLIKE = "their losses show other terms, as when compiled code hides them. Compile only the blocks if you can"
 
@@ -58,11 +65,26 @@ class _Learned(NamedTuple):
     is_hidden: bool = False
 
 
+@dataclasses.dataclass
+class _Findings:
+    """They hold for a loss's code, whatever its rule.
+
+    Attributes:
+        lines: Those that divide by a number which follows the rows.
+        blocks: The modules of a pipeline that have given a number with a gradient. None before the first call.
+    """
+
+    lines: set[str | None] = dataclasses.field(default_factory=lambda: {None})
+    blocks: set[str] | None = None
+
+
 class Shares:
     """
     Attributes:
         kind: What the rule is remembered by.
         values: None until the first part has shown the rule.
+        has_two_sizes: The parts that have shown those guesses differ in size.
+        guesses: The lines that divide by a number which is not yet known to follow the rows.
     """
 
     def __init__(
@@ -80,7 +102,11 @@ class Shares:
         code, self._identity = _identify(loss_fn)
         self.kind = model.training, names, code
         self._whole_count = batch.get(_WHOLE_COUNT) if isinstance(batch, Mapping) and len(parts) > 1 else None
-        self._recorder = Recorder(_value_of, stages.is_outside if stages else lambda _: False)
+        self._recorder = Recorder(_value_of, lambda x: stages is not None and (stages.is_outside(x) or _is_weight(x)))
+        self._findings = _findings.setdefault(model, {}).setdefault(self.kind, _Findings())
+        self._recorder.blocks = self._findings.blocks
+        self.guesses: set[str | None] = set()
+        self.has_two_sizes = False
         learned = _rules.get(model, {}).get(self.kind)
         self._learned = None if learned and learned.is_hidden and learned.proven_for != self._identity else learned
         self._eager: int | None = None  # the part that showed the rule in this call
@@ -102,6 +128,12 @@ class Shares:
             return [1.0] * len(self._parts)
         counts = rule.counts(self.batch, self._dim)
         return _normalized([sum(counts[row] for row in rows) if counts else len(rows) for _, rows in self._parts])
+
+    def divide(self, parts: list[Part]) -> None:
+        """Anew, after the first part has shown the rule."""
+        assert self._learned is not None
+        self._parts, self._row_shares = parts, _normalized([len(part.rows) for part in parts])
+        self.values = self._by(self._learned.rule)
 
     def counts(self, index: int) -> bool:
         """Whether the part has to run."""
@@ -126,9 +158,9 @@ class Shares:
     # Watching
 
     @contextlib.contextmanager
-    def watching(self, index: int, part: Any) -> Iterator[Any]:
+    def watching(self, index: int, given: Part) -> Iterator[Any]:
         """Gives the part. It has its share of the whole batch's count, so that its loss is a mean like any other."""
-        rows, recorder = self._parts[index].rows, self._recorder
+        (part, rows), recorder = given, self._recorder
         recorder.index, recorder.keeps_targets = index, self.values is None
         all_rows = sum(len(each.rows) for each in self._parts)
         recorder.follower = means.Follower(max(1, len(rows)), all_rows, self._dim, recorder.keeps_targets)
@@ -136,11 +168,11 @@ class Shares:
             part = {**part, _WHOLE_COUNT: part[_WHOLE_COUNT] * self._first[index]}
             recorder.follower.note_count(part[_WHOLE_COUNT])
         with contextlib.ExitStack() as stack:
-            if self.values is None and "torch._dynamo" in sys.modules:
+            if (self.values is None or index == TRIAL) and "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if self._checks:
                 stack.enter_context(seen_by_modes())
-                stack.enter_context(recorder)
+                stack.enter_context(recorder.recording())
             yield part
 
     def note_loss(self, loss: Tensor) -> Tensor | None:
@@ -185,6 +217,7 @@ class Shares:
         is_clear = not reading.by_labels or labels.is_named(part, rule) or all(x.tensor == rule.tensor for x in rules)
         proven_for = self._identity if is_clear and _holds_always(record, rule) else None
         self._learned, self._eager = _Learned(rule, has_row_means, proven_for), index
+        self._note_guesses({index: record})
         self.values = self._by(rule)
 
     def _shows_no_mean(self, record: Record, reading: Reading) -> bool:
@@ -208,7 +241,11 @@ class Shares:
             return False
         _rules.get(self._model, {}).pop(self.kind, None)  # it stays only if it fits
         ran = [index for index, share in enumerate(self.values) if share]
-        records = self._without_eager(dict(zip(ran, self._read(ran))))
+        everyones = dict(zip(ran, self._read(ran)))
+        names: list[Any] = [name for record in everyones.values() for name in record.numbers]
+        self._findings.blocks = {*(self._findings.blocks or ()), *(name[0] for name in names)}
+        records = self._without_eager(everyones)
+        self._note_guesses(records if len(records) == len(ran) else {x: everyones[x] for x in ran if x not in records})
         used = [self.values[index] for index in records]
         readings = [reading_of(record, len(self._parts[index].rows)) for index, record in records.items()]
         due = None
@@ -257,6 +294,12 @@ class Shares:
             raise _cannot_tell(_NO_MEAN, is_late=True)  # the means are only penalties
         if any(x.is_by_rows for x in losses[0]) and not all(map(self.counts, range(len(self._parts)))):
             raise _cannot_tell(_SKIPPED, is_late=True)
+        # An addend that shows nothing, not even a divisor, is a mean over the labels only if no other one is.
+        addends = columns if len(losses) > 1 else [(x,) for x in losses[0]]
+        by_labels = [pieces for pieces in addends if pieces[0].kind == "opaque" or pieces[0].is_counted]
+        is_unseen = any(x[0].kind == "opaque" and len({piece.divisor for piece in x}) == 1 for x in by_labels)
+        if is_unseen and len(by_labels) > 1 and not _agree(shares, rows):
+            raise _cannot_tell(_UNSEEN.format(_shown(shares), _shown(rows)), is_late=True)
         for pieces in columns:
             first, divisors = pieces[0], [piece.divisor for piece in pieces]
             # An earlier stage's sum may be a penalty, and a sum over the whole batch's count is a mean.
@@ -270,6 +313,37 @@ class Shares:
                 cause = f"a mean in the loss asks for the shares {_shown(column)}, and not {_shown(weights)}"
                 raise _cannot_tell(cause, is_late=True)
 
+    def _note_guesses(self, records: dict[int, Record]) -> None:
+        """Where the parts differ in size, `_check_pieces` has the answer."""
+        losses = [[x for x in record.pieces if x.kind != "statistic"] for record in records.values()]
+        pieces = [x for column in means.varying(losses) for x in column] if len(losses) > 1 else losses[0]
+        self.guesses = {x.guess for x in pieces if not x.is_counted} - self._findings.lines
+        self.has_two_sizes = len({len(self._parts[index].rows) for index in records}) > 1
+        self._example = len(self._parts[next(iter(records))].rows), losses[0]
+
+    def check_guesses(self, trial: Callable[[], int] | None) -> None:
+        """`trial` runs a part of another size, and returns its rows. It is None if that cannot or need not be done."""
+        (rows, example), where = self._example, " and ".join(sorted(map(str, self.guesses)))
+        records, rules = [], _rules.setdefault(self._model, {})
+        learned = rules.pop(self.kind, None)  # it stays only if it fits
+        for _ in range(2 if trial else 0):  # state that only a library holds shows in the second
+            self.forget(TRIAL)
+            size = trial() if trial else 0
+            records += self._read([TRIAL])
+        if len({repr(x.loss) for x in records}) > 1 and not math.isclose(*(x.loss for x in records), rel_tol=1e-4):
+            raise _cannot_tell(_UNTRIED.format(where), is_late=True)
+        if records:
+            tried = [x for x in records[0].pieces if x.kind != "statistic"]
+            if len(tried) != len(example):
+                raise _cannot_tell(_UNLIKE, is_late=True)
+            for ours, other in means.varying([example, tried]):
+                if ours.guess in self.guesses and not _agree([ours.divisor * size], [other.divisor * rows]):
+                    raise _cannot_tell(_CONSTANT.format(ours.guess), is_late=True)
+        elif not self.has_two_sizes:
+            raise _cannot_tell(_UNTRIED.format(where), is_late=True)
+        self._findings.lines |= self.guesses
+        rules.update({self.kind: learned} if learned else {})
+
     def check_repeat(self) -> None:
         """The difference mends the gradients only if each part has done the same again, which dropout does not."""
         assert self.values is not None
@@ -281,7 +355,7 @@ class Shares:
             warnings.warn(
                 f"forward_backward ran the microbatches twice, since {self._cause}. The gradients are right. To save "
                 "the time, pass weight_fn=, which gives the number of labels that count in a microbatch.",
-                stacklevel=4,
+                stacklevel=5,
             )
 
 
@@ -332,6 +406,10 @@ def _due(readings: list[Reading]) -> list[float] | None:
 
 def _value_of(x: Any) -> Any:
     return x.value if isinstance(x, Remote) else x
+
+
+def _is_weight(x: Any) -> bool:
+    return isinstance(x, Remote) and x.weight is not None
 
 
 def _normalized(weights: Sequence[float]) -> list[float]:

@@ -1,5 +1,6 @@
 """`forward_backward` on a pipeline."""
 
+import contextlib
 import copy
 import itertools
 import os
@@ -19,7 +20,14 @@ from tests.models.compare import twins
 from tests.models.pp import programs
 from tests.models.pp.programs import gradients
 from tests.models.pp.test_lockstep import mesh_of
-from tests.models.test_forward_backward import check, check_composed, check_losses, check_means_by_hand
+from tests.models.test_forward_backward import (
+    FusedMean,
+    check,
+    check_composed,
+    check_constants,
+    check_losses,
+    check_means_by_hand,
+)
 from tests.oracle import same
 from tests.ranks import on_accelerator, on_new_ranks, on_ranks
 
@@ -289,6 +297,112 @@ def test_a_log_of_the_losses_is_whole_on_every_stage(mesh, entry):
 @on_ranks(2, names=("pp",))
 def test_each_addend_of_a_loss_has_its_own_weights(mesh):
     check_composed(lambda model: shardwise.parallelize(model, mesh))
+    check_constants(lambda model: shardwise.parallelize(model, mesh))
+
+
+def with_auxiliary_loss(of_hidden, way):
+    class Model(programs.Plain):
+        depth = 2
+
+        class block(programs.Block):
+            def forward(self, x, total):
+                x = super().forward(x)
+                self.loss = None if way == "hook" else of_hidden(x)
+                return x, total + self.loss if way == "passed on" else total
+
+        def body(self, x):
+            def catch(block, args, output):
+                caught.append(of_hidden(output[0]))
+
+            total, caught = 0, []
+            with contextlib.ExitStack() as hooks:
+                for block in self.blocks:
+                    if way == "hook":
+                        hooks.enter_context(block.register_forward_hook(catch))
+                    x, total = block(x, total)
+                    caught.extend([block.loss.float()] if way == "attribute" else [])
+            for loss in caught:
+                total += loss
+            return x, 0.3 * total
+
+    return Model()
+
+
+@pytest.mark.parametrize("way", ["attribute", "passed on", "hook"])
+@on_ranks(2, names=("pp",))
+def test_an_auxiliary_loss_of_a_block_has_its_own_weights(mesh, way):
+    def balance(x):
+        return x.flatten(0, 1).softmax(1).mean(0).square().sum()
+
+    batches = [programs.batch(6), programs.batch(7)]
+    for of_hidden in (lambda x: x.square().mean(), lambda x: x.square().sum() / len(x)):
+        check_pipelined(*twins(with_auxiliary_loss(of_hidden, way), mesh), batches, 3)
+    model, reference = twins(with_auxiliary_loss(balance, way), mesh)
+    for batch in batches:
+        same(*((forward_backward(each, batch, 3), gradients(each)) for each in (model, reference)))
+    for of_hidden in (FusedMean.apply, lambda x: x.sum() / 2, lambda x: x.sum()):
+        with pytest.raises(ShardwiseError, match="weight_fn"):
+            forward_backward(shardwise.parallelize(with_auxiliary_loss(of_hidden, way), mesh), batches[0], 3)
+
+
+def hidden_counter():
+    """As in a library, whose code is not searched for state."""
+    names = {"count": 0}
+    code = "def draw():\n    global count\n    count += 1\n    return count / 8"
+    exec(compile(code, np.__file__, "exec"), names)
+    return names["draw"]
+
+
+def check_hidden_state(mesh):
+    def before(model, part):
+        noise = draw()
+        return (model(part + noise) - noise).square().mean()
+
+    def only_in_the_loss(model, part):
+        noise = torch.full_like(part, draw())
+        return (model(part) - noise).square().mean()
+
+    def before_and_after(model, part):
+        return (model(part + draw()) - draw()).square().mean()
+
+    x, blocks = torch.randn(6, programs.WIDTH), nn.Sequential(*(programs.Block() for _ in range(4)))
+    for loss_fn, stages_per_rank in itertools.product((before, only_in_the_loss, before_and_after), (1, 2)):
+        model, reference = twins(copy.deepcopy(blocks), mesh, stages_per_rank=stages_per_rank)
+        draw = hidden_counter()
+        if stages_per_rank == 2 or loss_fn is before_and_after:
+            with pytest.raises(ShardwiseError, match="Two runs of one microbatch"):
+                forward_backward(model, x.to(mesh.device), 3, loss_fn)
+            continue
+        found, draw = forward_backward(model, x.to(mesh.device), 3, loss_fn), hidden_counter()
+        same(found.cpu(), forward_backward(reference, x, 3, loss_fn))
+
+
+@on_ranks(2, names=("pp",))
+def test_state_that_only_a_library_holds_is_right_or_raises(mesh):
+    check_hidden_state(mesh)
+
+
+@on_accelerator(2, names=("pp",))
+def test_so_it_is_on_an_accelerator_and_a_divisor_is_tried_there(mesh):
+    check_hidden_state(mesh)
+    model, reference = twins(nn.Sequential(programs.Block(), programs.Block()), mesh)
+    check(model, reference, torch.randn(4, programs.WIDTH), 2, loss_fn=lambda f, x: f(x).square().sum() / len(x))
+
+
+@on_ranks(2, 2, names=("pp", "dp"))
+def test_the_stages_agree_on_noise_and_on_a_tensor_that_is_not_filled_yet(mesh):
+    def of_model(model, part):
+        noise, copies = torch.randn_like(part) * random.random(), torch.empty(2, *part.shape)
+        copies[0] = copies[1] = model(part + noise)
+        return (copies - noise).square().mean()
+
+    model, x = shardwise.parallelize(nn.Sequential(programs.Block(), programs.Block()), mesh), torch.randn(6, 6)
+    losses = []
+    for seed in (0, mesh.get_local_rank("pp")):
+        torch.manual_seed(0)
+        random.seed(seed)
+        losses.append(forward_backward(model, x, 3, of_model))
+    same(*losses)
 
 
 @on_ranks(2, names=("pp",))
@@ -308,6 +422,14 @@ def test_a_microbatch_that_leaves_the_route_runs_again(mesh):
     forward_backward(model, programs.batch(5, 4), 3, loss_fn)
     with pytest.raises(ShardwiseError, match=r"advance noise\.rng twice"):
         forward_backward(model, programs.batch(5, 6), 3, loss_fn)
+
+    def with_hidden_state(model, part):
+        return draw() * model(**part)["loss"]
+
+    model, draw = shardwise.parallelize(Sometimes(), mesh), hidden_counter()
+    forward_backward(model, programs.batch(5, 4), 3, with_hidden_state, len)
+    with pytest.raises(ShardwiseError, match="Two runs of one microbatch"):
+        forward_backward(model, programs.batch(5, 6), 3, with_hidden_state, len)
 
 
 @on_ranks(2, names=("pp",))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from shardwise.base import torch_private, transforms
 from shardwise.base.arguments import Args, Kwargs
-from shardwise.models.data.means import Follower, Piece
+from shardwise.models.data.means import Follower, Origin, Piece, origin_of
 from shardwise.tensor.dtensor import DTensor
 
 _ENTROPIES = (F.cross_entropy, F.nll_loss)
@@ -46,9 +47,15 @@ class Term(NamedTuple):
 
 
 class Record(NamedTuple):
-    """Of one microbatch. `loss` is None on a stage that has not computed it."""
+    """Of one microbatch.
+
+    Attributes:
+        numbers: In a pipeline, by their names, the pieces of the numbers that a stage has computed.
+        loss: None on a stage that has not computed it.
+    """
 
     terms: list[Term]
+    numbers: dict[Hashable, tuple[Piece, ...]]
     loss: Any = None
     precision: float = 1e-4
     pieces: tuple[Piece, ...] = ()
@@ -57,13 +64,30 @@ class Record(NamedTuple):
     def joined(records: Sequence[Record]) -> Record:
         """From each stage's."""
         last = next((record for record in records if record.loss is not None), records[0])
-        return last._replace(terms=[term for record in records for term in record.terms])
+        numbers = {name: pieces for record in records for name, pieces in record.numbers.items()}
+        pieces = tuple(inner for piece in last.pieces for inner in _opened(piece, numbers))
+        terms = [term for record in records for term in record.terms]
+        return last._replace(terms=terms, numbers=numbers, pieces=pieces)
+
+
+def _opened(piece: Piece, numbers: dict[Hashable, tuple[Piece, ...]]) -> Iterator[Piece]:
+    """What a number from some stage is made of. All of that has had one weight."""
+    found = numbers.get(piece.origin.name) if piece.origin else None
+    if not found or piece.kind != "opaque":
+        yield piece._replace(value=found[0].value) if found and piece.value is None else piece
+        return
+    for inner in (x for each in found for x in _opened(each, numbers)):
+        kind = "inner" if inner.is_by_rows and not piece.is_by_rows else inner.kind
+        yield inner._replace(kind=kind, factors=(*inner.factors, *piece.factors))
 
 
 class Recorder(torch.overrides.TorchFunctionMode):
     """`value_of` gives the tensor that an operand stands for, or None if another stage has it.
 
     `is_outside` tells a tensor that the stages could read only together, such as one computed from a bare parameter.
+
+    Attributes:
+        blocks: The modules of a pipeline that are followed inside, since they give numbers. None for all.
     """
 
     def __init__(self, value_of: Callable[[Any], Any], is_outside: Callable[[Tensor], bool]) -> None:
@@ -71,23 +95,43 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self._value_of, self._is_outside = value_of, is_outside
         self._records: dict[int, Record] = {}
         self.index, self.keeps_targets = 0, False
-        self.follower = Follower()
+        self.follower = self._between_blocks = Follower()
+        self.blocks: Container[str] | None = None
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        token, self._between_blocks = _recorder.set(self), self.follower
+        try:
+            with self:
+                yield
+        finally:
+            _recorder.reset(token)
+            self._between_blocks = Follower()
+
+    @contextlib.contextmanager
+    def following(self, follower: Follower | None) -> Iterator[None]:
+        """None for the code that all stages run."""
+        before, self.follower = self.follower, follower or self._between_blocks
+        try:
+            yield
+        finally:
+            self.follower = before
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        if is_dynamo_compiling() or transforms.is_active() or (self.follower.is_paused and func not in _FUNCTIONS):
+            return func(*args, **(kwargs or {}))
+        follower, name = self.follower, getattr(func, "__name__", "")
+        noted = follower.before(name, args)
         result = func(*args, **(kwargs or {}))
-        if is_dynamo_compiling() or transforms.is_active():
-            return result
-        follower = self.follower
         if func not in _FUNCTIONS:
-            if not follower.is_paused:
-                follower.note(getattr(func, "__name__", "").strip("_"), args, kwargs or {}, result)
+            follower.note(name.strip("_"), noted, kwargs or {}, result)
             return result
         options, count = kwargs or {}, None
         reduction, has_labels = options.get("reduction", "mean"), func in _ENTROPIES and not args[1].is_floating_point()
         if (value := self._value_of(result)) is not None and value.requires_grad and not value.is_meta:
             with torch.no_grad():
                 term = self._term(func, args, options, value)
-            is_masked = has_labels and (follower.is_paused or bool(follower.masked.of(args[1])))
+            is_masked = has_labels and (follower.is_in_stage or bool(follower.masked.of(args[1])))
             self._record().terms.append(term._replace(is_masked=is_masked))
             count = term.count
         if follower.is_paused or not result.requires_grad:
@@ -117,18 +161,33 @@ class Recorder(torch.overrides.TorchFunctionMode):
         )
 
     def _record(self) -> Record:
-        return self._records.setdefault(self.index, Record([]))
+        return self._records.setdefault(self.index, Record([], {}))
 
     def note_loss(self, loss: Tensor) -> None:
         value = self._value_of(loss)
         if value is not None and value.is_floating_point() and not value.is_meta:
             precision = max(1e-4, 2 * torch.finfo(value.dtype).eps)
             pieces = tuple(map(self._detached, self.follower.pieces_of(loss)))
-            self._records[self.index] = Record(self._record().terms, value.detach().float(), precision, pieces)
+            self._records[self.index] = Record(*self._record()[:2], value.detach().float(), precision, pieces)
+
+    def note_number(self, name: Hashable, value: Tensor, remotes: Mapping[int, Any]) -> Origin:
+        """On the stage that has computed it. `remotes` are the call's operands, by the ids of their values."""
+        follower = self.follower if self.follower.is_in_stage else Follower()
+        pieces = [
+            x._replace(origin=origin_of(remotes.get(id(x.value)))) if x.kind == "opaque" else x
+            for x in follower.pieces_of(value)
+        ]
+        self._record().numbers[name] = tuple(x.mapped(self._as_copy) for x in pieces)
+        is_by_rows = [x.is_by_rows for x in pieces if x.kind not in ("sum", "bent")]  # those pass only as penalties
+        return Origin(name, any(is_by_rows) and all(is_by_rows))
+
+    def _as_copy(self, value: Any) -> Any:
+        return number.clone() if isinstance(number := self._as_number(value), Tensor) else number
 
     def _detached(self, piece: Piece) -> Piece:
         """What is computed from bare parameters is the same in all microbatches, so any one value will do."""
         is_outside = isinstance(piece.value, Tensor) and self._is_outside(piece.value)
+        piece = piece if piece.kind == "opaque" else piece._replace(origin=origin_of(piece.value))
         return (piece._replace(value=0.0) if is_outside else piece).mapped(self._as_number)
 
     def _as_number(self, value: Any) -> Any:
@@ -142,9 +201,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
     def read(self, indices: Sequence[int]) -> list[Record]:
         """With numbers in place of tensors."""
-        records = [self._records.get(index, Record([])) for index in indices]
+        records = [self._records.get(index, Record([], {})) for index in indices]
         numbers = [x for each in records for x in (each.loss, *(x for t in each.terms for x in (t.total, t.count)))]
-        for piece in (piece for each in records for piece in each.pieces):
+        for piece in (x for each in records for pieces in (each.pieces, *each.numbers.values()) for x in pieces):
             piece.mapped(numbers.append)
         alike: dict[Any, dict[int, Tensor]] = defaultdict(dict)  # a rank's own numbers must not count as replicas
         for x in (x for x in numbers if isinstance(x, Tensor)):
@@ -160,23 +219,48 @@ class Recorder(torch.overrides.TorchFunctionMode):
         return [
             Record(
                 [term._replace(total=number(term.total), count=number(term.count)) for term in terms],
+                {name: tuple(piece.mapped(number) for piece in each) for name, each in of_stage.items()},
                 number(loss),
                 precision,
                 tuple(piece.mapped(number) for piece in pieces),
             )
-            for terms, loss, precision, pieces in records
+            for terms, of_stage, loss, precision, pieces in records
         ]
 
 
+_recorder: contextvars.ContextVar[Recorder | None] = contextvars.ContextVar("recorder", default=None)
+
+
 @contextlib.contextmanager
-def inside_a_stage(may_hold_loss: bool) -> Iterator[None]:
-    """Only one stage runs this code, so it is not followed. A mode slows each operator, so mostly it is off too."""
+def inside_a_stage(name: str, may_hold_loss: bool, is_compiled: Callable[[], bool]) -> Iterator[None]:
+    """Only one stage runs this module, so it is followed apart. A mode slows each operator, so mostly it is off."""
     mode = torch_private.current_function_mode()
     if not isinstance(mode, Recorder):
         yield
         return
-    with mode.follower.paused() if may_hold_loss or mode.keeps_targets else torch_private.without_function_mode():
+    inner = mode.follower.in_stage()
+    inner.is_paused = not (mode.blocks is None or name in mode.blocks) or is_compiled()
+    is_needed = may_hold_loss or mode.keeps_targets or not inner.is_paused
+    with mode.following(inner), contextlib.nullcontext() if is_needed else torch_private.without_function_mode():
         yield
+
+
+@contextlib.contextmanager
+def in_a_hook() -> Iterator[None]:
+    """All stages run a block's hooks, so they are followed as the code between the blocks is."""
+    if (recorder := _recorder.get()) is None:
+        yield
+        return
+    is_on = torch_private.current_function_mode() is recorder
+    with recorder.following(None), contextlib.nullcontext() if is_on else recorder:
+        yield
+
+
+def note_number(name: Hashable, value: Tensor, remotes: Mapping[int, Any]) -> Origin | None:
+    """For each result of a call in a pipeline. One number with a gradient may become an addend of the loss."""
+    if value.ndim or not value.requires_grad or value.is_meta or (recorder := _recorder.get()) is None:
+        return None
+    return recorder.note_number(name, value, remotes)
 
 
 def _size(func: Any, scores: Tensor, reduction: str) -> int:

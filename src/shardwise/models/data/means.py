@@ -10,16 +10,16 @@ A piece's weight in each microbatch must be in proportion to what it was divided
 
 from __future__ import annotations
 
-import contextlib
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise.base.arguments import Args, Kwargs, leaves
+from shardwise.comm.job.caller import model_line
 from shardwise.tensor.dtensor import DTensor, held_by
 
 _REDUCES = frozenset(("sum", "nansum", "mean"))
@@ -32,7 +32,16 @@ _KEEPS = frozenset(
     "requires_grad".split()
 )
 _PICKS = frozenset(("getitem", "masked_select", "index_select"))
+_SPREADS = frozenset(("var", "std"))
+_UPDATES = frozenset(("add_", "sub_", "mul_", "div_", "__iadd__", "__isub__", "__imul__", "__itruediv__"))
 _READS = frozenset(("item", "int", "float"))
+
+
+class Origin(NamedTuple):
+    """Of a number that one stage of a pipeline has computed. Only that stage knows its value and its pieces."""
+
+    name: Hashable
+    is_by_rows: bool
 
 
 class Piece(NamedTuple):
@@ -48,6 +57,7 @@ class Piece(NamedTuple):
         is_counted: That number, or a divisor, depends on the batch's values.
         has_rows: A divisor is a multiple of the microbatch's rows.
         is_columnwise: It began as one sum for each column, as a statistic does.
+        guess: The line that divides by that multiple, if it could be a constant.
     """
 
     kind: Literal["sum", "mean", "opaque", "bent", "statistic", "inner"]
@@ -58,6 +68,11 @@ class Piece(NamedTuple):
     is_counted: bool = False
     has_rows: bool = False
     is_columnwise: bool = False
+    guess: str | None = None
+    origin: Origin | None = None
+
+    def over_rows(self, is_guess: bool) -> Piece:
+        return self if self.has_rows else self._replace(has_rows=True, guess=model_line() if is_guess else None)
 
     def times(self, factor: Any, exponent: int = 1) -> Piece:
         is_one = not isinstance(factor, Tensor) and factor == 1
@@ -65,6 +80,8 @@ class Piece(NamedTuple):
 
     def bent(self) -> Piece:
         is_reduction = self.kind in ("sum", "mean", "bent", "inner") and not self.is_columnwise
+        if self.kind == "opaque" and not self.factors:  # as unknown as it was
+            return self._replace(origin=None)
         return self._replace(kind="bent" if is_reduction else "statistic")
 
     def mapped(self, function: Callable[[Any], Any]) -> Piece:
@@ -78,6 +95,8 @@ class Piece(NamedTuple):
 
     @property
     def is_by_rows(self) -> bool:
+        if self.kind == "opaque":
+            return self.origin is not None and self.origin.is_by_rows
         return self.kind == "mean" and not self.is_counted
 
     @property
@@ -127,18 +146,25 @@ class Follower:
         self._counts = _Notes()  # numbers without a gradient that the microbatch's values have given
         self._read_counts: set[float] = set()
         self._inner = _Notes()  # the pieces that went into a tensor of many numbers
-        self.is_paused = False
+        self.is_paused = self.is_in_stage = False
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        before, self.is_paused = self.is_paused, True
-        try:
-            yield
-        finally:
-            self.is_paused = before
+    def in_stage(self) -> Follower:
+        """For a module that only one stage runs."""
+        inner = Follower(self._rows, self._all_rows, self._dim)
+        inner.is_in_stage = True
+        return inner
 
     def pieces_of(self, tensor: Tensor) -> tuple[Piece, ...]:
-        return self._find(tensor) or (Piece("opaque", tensor),)
+        return self._find(tensor) or (Piece("opaque", tensor, origin=origin_of(tensor)),)
+
+    def before(self, name: str, args: Args) -> Args:
+        """The arguments to note for a call that is about to run. One in place would hide what its target was."""
+        if name not in _UPDATES or not (args and isinstance(args[0], Tensor) and args[0].numel() == 1):
+            return args
+        if args[0].requires_grad and not self._find(args[0]):
+            self._pieces.put(args[0], (Piece("opaque", args[0].clone(), origin=origin_of(args[0])),))
+        starts_a_sum = not args[0].requires_grad and name.strip("_") in _ADDS and any(map(self._weight_of, args))
+        return (0, *args[1:]) if starts_a_sum else args
 
     def _find(self, value: Any) -> tuple[Piece, ...]:
         found: tuple[Piece, ...] = self._pieces.of(value)
@@ -226,6 +252,7 @@ class Follower:
             return
         count, is_columnwise = operand.numel() // result.numel(), 0 < len(given) < operand.ndim
         pieces = self._find(operand)
+        has_no_rows = bool(pieces)  # they are summed already
         if not pieces:
             kind: Any = "statistic" if self._statistics.of(operand) else "sum"
             inner = [x._replace(kind="inner") if x.kind == "mean" else x for x in self._inner.of(operand)]
@@ -233,15 +260,17 @@ class Follower:
             pieces = (Piece(kind, is_counted=is_counted, is_columnwise=is_columnwise), *inner)
         pieces = tuple(x._replace(size=x.size * count) if x.value is None else x for x in pieces)
         if name == "mean":  # over a stack of losses, that only scales them
-            pieces = tuple(self._averaged(x, count) if x.value is None else x.times(count, -1) for x in pieces)
+            pieces = tuple(
+                self._averaged(x, count, has_no_rows) if x.value is None else x.times(count, -1) for x in pieces
+            )
         self._keep_reduction(result, pieces)
         has_sequence_first = result.numel() == self._rows and (self._dim or operand.shape[0] % self._rows)
         if is_columnwise and result.numel() == result.shape[-1] and not has_sequence_first:
             self._statistics.put(result, True)
 
-    def _averaged(self, piece: Piece, count: int) -> Piece:
+    def _averaged(self, piece: Piece, count: int, is_guess: bool = False) -> Piece:
         if piece.kind in ("sum", "mean"):
-            piece = piece._replace(kind="mean", has_rows=piece.has_rows or count % self._rows == 0)
+            piece = (piece if count % self._rows else piece.over_rows(is_guess))._replace(kind="mean")
         return piece.times(count, -1)
 
     def _keep_reduction(self, result: Tensor, pieces: Iterable[Piece]) -> None:
@@ -255,7 +284,9 @@ class Follower:
         if result.ndim and not any(map(self._find, operands)) and not (name == "stack" and result.ndim == 1):
             return []  # such as the one output of a single row
         if args and (name in _KEEPS or name in _REDUCES or name in _NEGATES):
-            return [x.times(-1) if name in _NEGATES else x for x in self._find(args[0])]
+            is_loss = _is_number(args[0]) and self._weight_of(args[0])
+            pieces = self.pieces_of(args[0]) if is_loss and not result.ndim else self._find(args[0])
+            return [x.times(-1) if name in _NEGATES else x for x in pieces]
         if (name in _MULTIPLIES or name in _DIVIDES) and len(args) == 2 and not kwargs:
             is_swapped = name in _MULTIPLIES and self._weight_of(args[1]) > self._weight_of(args[0])
             scaled, factor = args[::-1] if is_swapped else args
@@ -268,7 +299,8 @@ class Follower:
             alpha = kwargs.get("alpha", 1)
             signs = (-alpha, 1) if name == "rsub" else (1, -alpha if "sub" in name else alpha)
             return [p.times(sign) for x, sign in zip(args, signs) if self._weight_of(x) for p in self.pieces_of(x)]
-        return [piece.bent() for x in operands for piece in self._find(x)] if result.numel() == 1 else []
+        bent = [piece.bent() for x in operands for piece in self._find(x)] if result.numel() == 1 else []
+        return bent or ([Piece("statistic", result)] if name in _SPREADS and not result.ndim else [])
 
     def _weight_of(self, value: Any) -> int:
         """2 for what holds a reduction, and 1 for anything else with a gradient, such as a learned scale."""
@@ -283,7 +315,8 @@ class Follower:
             if (exponent < 0 or is_tensor) and self._is_count(factor):
                 piece = piece._replace(kind="mean", is_counted=True)
             elif exponent < 0 and not is_tensor:
-                piece = piece._replace(kind="mean", has_rows=piece.has_rows or self._counts_rows(factor, piece.size))
+                piece = piece.over_rows(is_guess=True) if self._counts_rows(factor, piece.size) else piece
+                piece = piece._replace(kind="mean")
         return piece.times(factor, exponent)
 
     def _counts_rows(self, divisor: float, size: int) -> bool:
@@ -293,6 +326,10 @@ class Follower:
         if not divisor or divisor in (self._all_rows, size * self._all_rows / self._rows):
             return False
         return (divisor % self._rows if self._rows > 1 else size % divisor) == 0
+
+
+def origin_of(value: Any) -> Origin | None:
+    return getattr(value, "origin_of_number", None)
 
 
 def _address_of(tensor: Tensor) -> int:

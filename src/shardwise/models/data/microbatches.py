@@ -34,10 +34,11 @@ def named(batch: Any) -> inputs.Named:
     return [("", batch)]
 
 
-def split(batch: Any, count: int, dim: int) -> list[Part]:
+def split(batch: Any, count: int, dim: int, is_uneven: bool = False) -> list[Part]:
     """At most `count` parts, none empty. What has as many rows as the batch is divided, and the rest goes to all.
 
     Where the batch is sharded by rows, each part takes some of every rank's, so nothing travels.
+    With `is_uneven` the last part gives a row of each rank to the one before it.
     """
     lead = inputs.leading(inputs.tensors_in(named(batch)))
     if lead is None:
@@ -50,9 +51,14 @@ def split(batch: Any, count: int, dim: int) -> list[Part]:
     count = min(count, max(map(len, held)))
     parts, listed = [], _listed_rows(batch, size, dim)
     rest = {name: None if name in listed else x for name, x in batch.items()} if listed else batch
+
+    def edge(length: int, index: int) -> int:
+        return min(length, -(-length * index // count) + (is_uneven and 0 < index == count - 1))
+
     for index in range(count):
-        bounds = [(-(-len(own) * index // count), -(-len(own) * (index + 1) // count)) for own in held]
-        rows = [row for own, (start, stop) in zip(held, bounds) for row in own[start:stop]]
+        bounds = [(edge(len(own), index), edge(len(own), index + 1)) for own in held]
+        if not (rows := [row for own, (start, stop) in zip(held, bounds) for row in own[start:stop]]):
+            continue
         take = functools.partial(_take, size, dim, sharding, bounds, rows)
         part, entries = inputs.with_tensors(take, rest), {name: [batch[name][row] for row in rows] for name in listed}
         parts.append(Part(part | entries if entries else part, rows))

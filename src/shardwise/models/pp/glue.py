@@ -29,10 +29,10 @@ class Glue(torch.overrides.TorchFunctionMode):
         placed = {part for module in pipeline.placement.stages_of for part in module.modules()}
         self._modules = {name: module for module, name in pipeline.names.items() if module not in placed}
         self._reach = Reach([loss_fn, *self._modules.values()], placed)
-        self._interleaves = len(pipeline.placement.plan.stages) > pipeline.stages.ranks
+        self.interleaves = len(pipeline.placement.plan.stages) > pipeline.stages.ranks
 
     def watch(self, run: Pass) -> None:
-        self._run, self._before = weakref.proxy(run), self._now() if self._interleaves else None
+        self._run, self._before = weakref.proxy(run), self._now() if self.interleaves else None
         run.on_hand_over = self._note_hand_over
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:

@@ -40,6 +40,7 @@ class Lockstep(Pass):
         last_read: By the name of each Remote that was read on this rank: the last stage that did.
         borrowed: For each rank that this process plays, the weights that it read, by their index.
         obstacle: Why staggered stages could not run this program.
+        log: The events, if the pass hashes its operands.
     """
 
     def __init__(self, pipeline: Any, number: Hashable) -> None:
@@ -48,6 +49,7 @@ class Lockstep(Pass):
         self.last_read: dict[Hashable, int] = {}
         self.borrowed: list[set[Any]] = [set() for _ in range(self.stages.ranks)]
         self.obstacle: str | None = None
+        self.log: list[Event] = []
         self._is_over = False
         self._at_work = 0
         self._backward: int | None = None
@@ -95,12 +97,16 @@ class Lockstep(Pass):
     # Events
 
     def tell(self, event: Event) -> None:
+        if self.operands is not None and event.kind != FETCH:
+            self.log.append(event)
         if not (self._is_over or self.stages.plays_all):
             self._exchange(pickle.dumps(event))
 
     def hear(self) -> Event:
         while (event := pickle.loads(self._exchange(b"")[self.active_rank])).kind == FETCH:
             self._move(event.about)
+        if self.operands is not None:
+            self.log.append(event)
         return event
 
     def _exchange(self, message: bytes) -> list[bytes]:

@@ -31,20 +31,24 @@ from shardwise.base import swapping, torch_private
 from shardwise.base.arguments import Args, Kwargs, leaves, map_leaves
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.comm.job.faults import CommunicationError
+from shardwise.models.data import losses
 from shardwise.models.data.contents import GENERATORS
 from shardwise.models.pp import hooks, outcome, writes
+from shardwise.models.pp.operands import Operands, differ
 from shardwise.models.pp.remote import Description, Key, Remote
 from shardwise.models.pp.weights import slots_in
 from shardwise.models.surroundings import BufferChange, Change, State, Surroundings, follow
 from shardwise.tensor.dtensor import DTensor
 
 RETURN, ERROR, HOOK, HOOK_END, FETCH = "return", "error", "hook", "end of hook", "fetch"
+_NAME_A_DEVICE = ("to", "cuda")
 
 
 class Event(NamedTuple):
     kind: str
     about: Any  # the call's label, the hook's place, or the keys to fetch with their holders
     data: bytes = b""
+    operands: int | None = None  # a hash of the call's plain ones
 
 
 class Told(NamedTuple):
@@ -54,6 +58,7 @@ class Told(NamedTuple):
     description: Description
     family: Key
     is_anchored: bool
+    origin_of_number: Any
 
 
 class Call:
@@ -65,6 +70,8 @@ class Call:
         self.paths: dict[int, Any] = {}
         self.known: dict[int, Remote] = {}  # by the id of the value: those that it has read or made
         self.watch = writes.Watch()
+        self.plain: list[Any] = []  # its numbers, and the tensors that every rank has
+        self.heard: int | None = None  # the leader's hash of those
 
 
 class Pass(abc.ABC):
@@ -72,7 +79,10 @@ class Pass(abc.ABC):
     Attributes:
         inside: The call that this rank is in. There a Remote simply stands for its value.
         forms: What its modules saw in place of their weights. A recomputation in backward must see the same.
+        operands: If the pass hashes those that each rank has made for itself.
     """
+
+    compares = False  # the operands of the calls that it follows, with the leader's
 
     def __init__(self, pipeline: Any, number: Hashable) -> None:
         self.pipeline, self.stages, self.number = pipeline, pipeline.stages, number
@@ -82,6 +92,7 @@ class Pass(abc.ABC):
         self.forms: list[swapping.Swap] = []
         self.made: weakref.WeakValueDictionary[Key, Remote] = weakref.WeakValueDictionary()
         self.on_hand_over: Callable[[], None] = lambda: None
+        self.operands: Operands | None = None
         self._counts: Counter[str] = Counter()
         self._in_hook = 0
         self._drawn_on: dict[Any, int] = {}  # for a generator of the model's own, the first stage that drew from it
@@ -150,14 +161,22 @@ class Pass(abc.ABC):
                 raise ShardwiseRuntimeError(f"A hook on stage {self.active} calls {label}, which is on stage {stage}.")
             self.hand_over(stage, leaves((args, kwargs), Remote))
         call = Call(label, self.count(label), module, args, kwargs)
+        if self.operands is not None and (module is not None or label.rpartition(".")[2] not in _NAME_A_DEVICE):
+            call.plain = self.operands.among(args, kwargs)
         result, changes, written, states = self._lead(call, function) if self.leads else self._follow(call)
         for change in changes:
             self.apply(change, call)
         for write in written:
             write.apply(self)
+        if call.heard is not None and self.compares and self._hash(call) != call.heard:
+            raise differ(label)
         if states and not self.leads:
             outcome.set_random_state(states, self.stages.mesh.device)
         return result
+
+    def _hash(self, call: Call) -> int | None:
+        """After the call, since a tensor that it fills may have come from `torch.empty`."""
+        return None if self.operands is None else self.operands.hash(call.plain, (call.label, call.number))
 
     def apply(self, change: Change | BufferChange | State, call: Call) -> None:
         if isinstance(change, BufferChange):
@@ -213,13 +232,14 @@ class Pass(abc.ABC):
             writes.refuse_foreign_gradients(before, call)
             written, after = call.watch.writes(self, call), outcome.random_state(device)
             data = self._dumps((result, changes, written, after if after != states else None), call)
+            operands = self._hash(call)
         except Exception as error:
             if not isinstance(error, CommunicationError):
                 self.tell(Event(ERROR, call.label, outcome.dump_error(error, self.active)))
             raise
         finally:
             self.inside = outer
-        self.tell(Event(RETURN, call.label, data))
+        self.tell(Event(RETURN, call.label, data, operands))
         return self._loads(data, call)
 
     def _follow(self, call: Call) -> Any:
@@ -229,6 +249,7 @@ class Pass(abc.ABC):
             raise self._divergence(f"calls {call.label}", event)
         if event.kind == ERROR:
             raise pickle.loads(event.data)
+        call.heard = event.operands
         return self._loads(event.data, call)
 
     def _divergence(self, doing: str, event: Event) -> ShardwiseRuntimeError:
@@ -275,7 +296,8 @@ class Pass(abc.ABC):
     def _run_hook(self, hook: Callable[..., Any], module: nn.Module, given: Args) -> Any:
         self._in_hook += 1
         try:
-            return hook(module, *given)
+            with losses.in_a_hook():
+                return hook(module, *given)
         finally:
             self._in_hook -= 1
 
@@ -298,7 +320,7 @@ class Pass(abc.ABC):
                     return None
                 remote = self._remote_for(tensor, call)
             description = remote.description if remote.value is None else Description.of(remote.value)
-            return Told(remote.key, description, remote.family, remote.is_anchored)
+            return Told(remote.key, description, remote.family, remote.is_anchored, remote.origin_of_number)
 
         try:
             return outcome.dumps(value, describe, call.paths, self.pipeline.names)
@@ -316,6 +338,7 @@ class Pass(abc.ABC):
             )
         position = self.count(f"{call.label} {call.number}")
         remote = self.new_remote((call.label, call.number, position), Description.of(tensor), self.active_rank)
+        remote.origin_of_number = losses.note_number(remote.key[1], tensor, call.known)
         remote.value, call.known[id(tensor)] = tensor, remote
         call.watch.find_family(remote)
         return remote
@@ -326,6 +349,7 @@ class Pass(abc.ABC):
             if remote is None:
                 remote = self._register(Remote.make(self.pipeline, told.key, told.description, self.active_rank))
                 remote.family, remote.is_anchored = told.family, told.is_anchored
+                remote.origin_of_number = told.origin_of_number
             remote.redescribe(told.description)
             if remote.requires_grad and remote.weight is None:
                 remote.origin = self

@@ -44,13 +44,16 @@ _running = _Running()
 class Pipeline:
     """
     Attributes:
+        compiles: `parallelize` has compiled the blocks.
         remotes: All that are alive, by key.
         routes: What `forward_backward` has learned, by the kind of call.
         is_searching: `generate` is running, whose search reorders the KV cache between calls of the model.
     """
 
-    def __init__(self, placement: Placement, param_dtype: torch.dtype | None) -> None:
-        self.placement, self.param_dtype = placement, param_dtype
+    compiles = False
+
+    def __init__(self, placement: Placement, param_dtype: torch.dtype | None, compiles: bool) -> None:
+        self.placement, self.param_dtype, self.compiles = placement, param_dtype, compiles
         self.model, self.stages = placement.model, placement.stages
         self.numbers = 0
         self.__setstate__({})
@@ -59,7 +62,8 @@ class Pipeline:
             vars(module)[_PIPELINE] = self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("placement", "param_dtype", "model", "stages", "numbers")}
+        names = "placement", "param_dtype", "compiles", "model", "stages", "numbers"
+        return {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -197,8 +201,11 @@ class Pipeline:
         if not run.tracks:  # a tied head then takes the activation, which is smaller than its weight
             stage = self.placement.home_of.get(module, stage)
         name = self.names[module]
-        with losses.inside_a_stage(may_hold_loss=name == self.placement.plan.stages[-1][-1]):
+        with losses.inside_a_stage(name, name == self.placement.plan.stages[-1][-1], lambda: self._is_compiled(module)):
             return run.call(name, stage, function, module, args, kwargs)
+
+    def _is_compiled(self, module: nn.Module) -> bool:
+        return self.compiles or any(map(torch_private.is_compiled, module.modules()))
 
     def operate(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """Of an operator on a Remote."""

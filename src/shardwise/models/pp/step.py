@@ -18,14 +18,14 @@ from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.base.scope import Scope, scoped
 from shardwise.comm.collectives.link import Link, link_between
 from shardwise.comm.job.faults import CommunicationError
-from shardwise.models.pp import outcome, schedule
+from shardwise.models.pp import operands, outcome, schedule
 from shardwise.models.pp.glue import Glue
 from shardwise.models.pp.lockstep import Lockstep
 from shardwise.models.pp.pipeline import Pipeline
 from shardwise.models.pp.remote import Remote
 from shardwise.models.pp.schedule import Action
 from shardwise.models.pp.streams import Streams
-from shardwise.models.pp.turns import Gradients, Message, Route, Strayed, Turn, TurnOver
+from shardwise.models.pp.turns import Gradients, Message, Replay, Route, Strayed, Turn, TurnOver
 from shardwise.models.pp.weights import CopiedBuffers, share_gradients
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import local_of
@@ -33,9 +33,16 @@ from shardwise.tensor.inner import local_of
 Loss = Callable[[], Tensor]  # runs the model on one microbatch, and weighs its loss
 
 
-def explore(pipeline: Pipeline, glue: Glue, loss: Callable[[], Any]) -> tuple[Any, Route | str]:
-    """Runs a microbatch's forward in lockstep. Returns its losses, and its route or else why it has none."""
+def explore(
+    pipeline: Pipeline, glue: Glue, loss: Callable[[], Any], has_run: bool, has_more: bool
+) -> tuple[Any, Route | str]:
+    """Runs a microbatch's forward in lockstep. Returns its losses, and its route or else why it has none.
+
+    If it `has_run` in part, or the step `has_more` and a rank runs the loss's code twice for each, that is checked.
+    """
+    may_repeat = (has_run or (has_more and glue.interleaves)) and not pipeline.stages.plays_all
     with pipeline.lockstep() as run:
+        run.operands = operands.Operands() if may_repeat else None
         glue.watch(run)
         with contextlib.nullcontext() if any(map(torch_private.is_compiled, pipeline.names)) else glue:
             result = loss()
@@ -49,7 +56,28 @@ def explore(pipeline: Pipeline, glue: Glue, loss: Callable[[], Any]) -> tuple[An
     route = next(filter(None, obstacles), None) or Route(
         last_read, [lists[rank] for rank, lists in enumerate(borrowed)]
     )
-    return map_leaves(run.publish, result, Remote), route
+    losses = map_leaves(run.publish, result, Remote)
+    if may_repeat and (has_run or isinstance(route, Route)):
+        _replay(pipeline, run, loss)
+    run.operands, run.log = None, []
+    return losses, route
+
+
+def _replay(pipeline: Pipeline, run: Lockstep, loss: Callable[[], Any]) -> None:
+    """A turn ends early, so it does not show what it has advanced for later calls. Only a whole second run does."""
+    replay, error = Replay(pipeline, run.number, 0, Route({}, []), run.log, {}), b""
+    assert run.operands is not None and replay.operands is not None
+    try:
+        with pipeline.running(replay), contextlib.suppress(Strayed):
+            loss()
+        if place := operands.first_unequal(*(operands.read(x.samples) for x in (run.operands, replay.operands))):
+            raise operands.differ(place[0][0])
+    except ShardwiseRuntimeError as found:
+        error = pickle.dumps(found)
+    finally:
+        replay.finish()
+    for each in filter(None, pipeline.stages.mesh.everyone.exchange(error, "of a microbatch's second run")):
+        raise pickle.loads(each)
 
 
 class Step:
@@ -72,6 +100,7 @@ class Step:
         self._glue = glue
         self._total: Any = 0
         self._strayed: dict[int, str] = {}
+        self._samples: list[dict[Any, Tensor]] = [{} for _ in range(self._last + 1)]  # by stage
         self._error: tuple[Exception, int] | None = None
         self._lent: list[dict[int, Callable[[], Tensor]]] = [{} for _ in range(self.stages.ranks)]
         self._links: dict[tuple[int, bool], Link] = {}  # between a rank and the next, forwards and backwards
@@ -106,7 +135,17 @@ class Step:
         stages.turn_to(None)
         buffers.share(stages)
         share_gradients(self.pipeline.weights, stages)
+        self._compare_samples()
         return self._agree()
+
+    def _compare_samples(self) -> None:
+        """Of the plain operands on an accelerator. The others were compared in their turns."""
+        if self.stages.mesh.device_type not in ("cpu", "meta"):
+            own = pickle.dumps([operands.read(samples) for samples in self._samples if samples])
+            tables = [x for each in self.stages.line.exchange(own, "of plain operands") for x in pickle.loads(each)]
+            whole = max(tables, key=len, default={})
+            if place := next(filter(None, (operands.first_unequal(table, whole) for table in tables)), None):
+                self._error = self._error or (operands.differ(place[0][0]), self._last)
 
     def _actions(self) -> list[Action]:
         """This rank's. A process that plays all ranks takes theirs in the order in which they would start."""
@@ -182,6 +221,8 @@ class Step:
                 self._strayed[microbatch] = str(strayed)
             except Exception as error:
                 self._fail(error, stage)
+            for place, sample in turn.operands.samples.items() if turn.operands else ():
+                self._samples[stage][*place, microbatch] = sample
             turn.finish()
         return sent
 

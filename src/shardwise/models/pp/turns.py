@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from shardwise.base import swapping
+from shardwise.models.pp.operands import Operands
 from shardwise.models.pp.passes import Call, Event, Pass
 from shardwise.models.pp.remote import Key, Remote
 from shardwise.models.surroundings import BufferChange, Change, State
@@ -85,12 +86,15 @@ class _Collect(torch.autograd.Function):
 
 
 class Turn(Pass):
+    compares = True
+
     def __init__(
         self, pipeline: Any, number: Hashable, stage: int, route: Route, log: list[Event], arrived: dict[Key, Tensor]
     ) -> None:
         super().__init__(pipeline, number)
         self.stage, self._route, self._arrived = stage, route, arrived
         self.log, self._unheard = log, collections.deque(log)
+        self.operands = None if self.stages.plays_all else Operands()
         self.gradients = Gradients(self.stages.mesh.device)
         self.sent: dict[Key, Tensor] = {}
         self.lent: dict[int, Any] = {}  # by a weight's index: makes the value that all microbatches share
@@ -173,7 +177,7 @@ class Turn(Pass):
         """Only what backward needs stays."""
         for change in reversed(self.undo):
             change.apply()
-        self.undo, self.log, self._arrived = [], [], {}
+        self.undo, self.log, self._arrived, self.operands = [], [], {}, None
         self.sent = {key: local for key, local in self.sent.items() if local.requires_grad}
 
     def backward(self, roots: list[Tensor], gradients: list[Any]) -> None:
@@ -181,3 +185,24 @@ class Turn(Pass):
             with swapping.swapped(self.forms):
                 torch.autograd.backward(roots, gradients)
         self.sent, self.forms = {}, []
+
+
+class Replay(Turn):
+    """Follows a whole pass from its log. No block runs, and the model keeps what that pass has left in it."""
+
+    leads = False
+
+    def hand_over(self, stage: int, operands: Sequence[Remote]) -> None:
+        self.active = stage
+
+    def need_all_stages(self, reason: str) -> None:
+        pass
+
+    def _register(self, remote: Remote) -> Remote:
+        self.made[remote.key] = remote
+        return remote
+
+    def apply(self, change: Change | BufferChange | State, call: Call) -> None:
+        if not isinstance(change, BufferChange):
+            self.undo.append(change.undoing())
+            change.apply()

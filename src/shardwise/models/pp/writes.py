@@ -79,7 +79,7 @@ class RemoteWrite(NamedTuple):
     def apply(self, run: Any) -> None:
         for remote in run.pipeline.relatives(self.family, run):
             is_valid = remote.key in self.valid or remote.weight is not None
-            remote.holders = {run.active_rank} if is_valid else set()
+            remote.holders, remote.origin_of_number = {run.active_rank} if is_valid else set(), None
             if remote.key in self.valid:
                 remote.redescribe(self.valid[remote.key])
             if not (remote.key in self.valid and run.leads):
