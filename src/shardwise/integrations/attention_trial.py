@@ -53,7 +53,7 @@ class Call(NamedTuple):
         # Functions repeat each key head as often as the module says, which is less often if a group is sharded.
         if (group := query.shape[1] // key.shape[1]) != self.group and hasattr(module, "num_key_value_groups"):
             module = copy.copy(module)
-            module.num_key_value_groups = group
+            vars(module)["num_key_value_groups"] = group
         mask = [options.pop("attention_mask")] if self.is_mask_positional else []
         output, *rest = self.function(module, query, key, value, *mask, **options)
         return output.unflatten(2, (query.shape[1], -1)) if output.ndim == 3 else output, *rest
@@ -70,7 +70,7 @@ class _Sizes(NamedTuple):
 def is_right_on_shards(call: Call) -> bool:
     """Each layer has a trial for each kind of call. One serves all lengths between two powers of two."""
     query, key, _ = call.tensors
-    sizes = _Sizes(*query.shape[:3], key.shape[2])
+    sizes = _Sizes(query.shape[0], query.shape[1], query.shape[2], key.shape[2])
     if query.is_meta or not all(sizes):
         return True
     shard = _shard_of(call)
@@ -109,7 +109,7 @@ def _passes(call: Call, sizes: _Sizes, shard: tuple[int, int, int]) -> bool:
         _outside_checkpoints(),
     ):
         for each in dict.fromkeys([sizes, *(_Sizes(*sizes[:2], *lengths) for lengths in ends)]):
-            for tried in _affordable(call, each, shard[1]):
+            for tried in _affordable(call, each, shard[2]):
                 verdict = _compare(call, tried, shard)
                 if verdict is False or (verdict is None and each == sizes and tried[2:] == sizes[2:]):
                     return False
@@ -123,11 +123,11 @@ def _outside_checkpoints() -> contextlib.AbstractContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
 
 
-def _affordable(call: Call, sizes: _Sizes, own_heads: int) -> list[_Sizes]:
-    """All rows and heads with few tokens, and all tokens with about as many heads as a rank has."""
+def _affordable(call: Call, sizes: _Sizes, fewest_heads: int) -> list[_Sizes]:
+    """All rows and heads with few tokens, and all tokens with few rows and heads."""
     if math.prod(sizes) <= _SCORES:
         return [sizes]
-    heads = min(sizes.heads, 2 * call.group) if own_heads < sizes.heads else sizes.heads
+    heads = min(sizes.heads, 2 * call.group) if fewest_heads < sizes.heads else sizes.heads
     if "offsets" in call.roles:  # they fix the rows and the tokens
         return [sizes._replace(heads=heads)]
     short = sizes._replace(queries=min(sizes.queries, _SHORT), keys=min(sizes.keys, _SHORT))
@@ -177,7 +177,7 @@ class _Inputs:
     def _option(self, name: str, x: Tensor, role: str | None) -> Tensor:
         sizes, query = self._sizes, self._call.tensors[0]
         if role == "offsets" or not x.ndim:
-            return x.detach().full_tensor() if isinstance(x, DTensor) else x.detach()
+            return x.full_tensor().detach() if isinstance(x, DTensor) else x.detach()
         if role == "heads":
             return self._like(x, (sizes.heads,))
         has_keys = x.shape[-1] != query.shape[2] or name == "attention_mask" or role == "scores"
@@ -198,7 +198,7 @@ class _Inputs:
                 others[index] = x[heads] if role == "heads" else x[:, heads]
         output, *rest = self._call.on(*tensors, *others)
         results = [output := output.transpose(1, 2), *leaves(rest)]
-        if output.requires_grad:
+        with contextlib.suppress(RuntimeError):  # it has no graph, or its kernel has no backward
             gradient = self._part(self._gradient, rows, heads).to(output.dtype)
             gradients = torch.autograd.grad(output, tensors, gradient, materialize_grads=True)
             results += gradients if len(heads) % self._call.group == 0 else gradients[:1]
@@ -213,7 +213,7 @@ class _Inputs:
         """A kernel may round otherwise for other sizes."""
         for found, expected in zip(self.results(rows, heads), whole):
             expected = self._part(expected, rows, heads).float()
-            tolerance = max(1e-4, 4 * torch.finfo(found.dtype).eps, 4 * torch.finfo(whole[0].dtype).eps)
+            tolerance = max(1e-4, 2 * torch.finfo(found.dtype).eps, 2 * torch.finfo(whole[0].dtype).eps)
             if found.shape != expected.shape or not (found - expected).norm() <= tolerance * (expected.norm() + 1e-2):
                 return False
         return True

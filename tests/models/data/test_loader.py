@@ -321,6 +321,7 @@ DEPENDS_ON_ORDER = {
     "a global": lambda data, index: READS,
     "a log": lambda data, index: len(data.log),
     "an iterator": lambda data, index: next(data.ticks),
+    "a vocabulary": lambda data, index: data.cache.setdefault(index, len(data.cache)),
     "a tensor": lambda data, index: data.tally.add_(index + 1),
 }
 

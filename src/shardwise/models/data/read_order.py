@@ -13,7 +13,7 @@ import itertools
 import math
 import re
 import types
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -79,6 +79,12 @@ class State:
     def logs(self) -> list[list[Any]]:
         """The lists that have grown since."""
         return [value for value, length in self._marks if isinstance(value, list) and list.__len__(value) > length]
+
+    def numberings(self) -> list[tuple[dict[Any, Any], dict[Any, int]]]:
+        """The dicts that have gained only integers since, each with those entries."""
+        grown = [(x, len(x) - size) for x, size in self._marks if type(x) in (dict, defaultdict) and len(x) > size]
+        gains = [(x, dict(itertools.islice(reversed(x.items()), count))) for x, count in grown]
+        return [(x, new) for x, new in gains if all(type(number) is int for number in new.values())]
 
     def take_back_accounts(self) -> None:
         """Of the numbers and the lists."""
@@ -160,6 +166,8 @@ class Trials:
                     return True
                 if set(map(_place, state.counters())) <= set(map(_place, self._counters)):
                     return False
+            if any(_numbers_by_arrival(*each, lambda: differs(0)) for each in self._state.numberings()):
+                return True
             if any(map(differs, wanted)):  # that ends with the last row, so a cursor is back where it was
                 return True
             self._counters, logs = state.counters(), state.logs()
@@ -180,6 +188,21 @@ class Trials:
             with contextlib.suppress(LookupError):  # it was a position in a ring
                 return differs(position)
         return differs(position)
+
+
+def _numbers_by_arrival(table: dict[Any, Any], new: dict[Any, int], differs: Callable[[], bool]) -> bool:
+    """A vocabulary that grows looks like a cache. But had another word come first, the new ones had other numbers."""
+    for key in new:
+        del table[key]
+    size, table[object()] = len(table), len(table)
+    try:
+        return differs() and any(table.get(key, number) != number for key, number in new.items())
+    except Exception:  # it is no such table
+        return False
+    finally:
+        while len(table) > size:
+            table.popitem()
+        table.update(new)
 
 
 def _place(slot: _Slot) -> tuple[int, Any]:

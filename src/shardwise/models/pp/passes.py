@@ -161,7 +161,7 @@ class Pass(abc.ABC):
                 raise ShardwiseRuntimeError(f"A hook on stage {self.active} calls {label}, which is on stage {stage}.")
             self.hand_over(stage, leaves((args, kwargs), Remote))
         call = Call(label, self.count(label), module, args, kwargs)
-        if self.operands is not None and (module is not None or label.rpartition(".")[2] not in _NAME_A_DEVICE):
+        if self.operands is not None and (module is not None or label not in _NAME_A_DEVICE):
             call.plain = self.operands.among(args, kwargs)
         result, changes, written, states = self._lead(call, function) if self.leads else self._follow(call)
         for change in changes:

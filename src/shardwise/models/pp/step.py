@@ -143,9 +143,9 @@ class Step:
         if self.stages.mesh.device_type not in ("cpu", "meta"):
             own = pickle.dumps([operands.read(samples) for samples in self._samples if samples])
             tables = [x for each in self.stages.line.exchange(own, "of plain operands") for x in pickle.loads(each)]
-            whole = max(tables, key=len, default={})
+            whole: dict[Any, list[float]] = max(tables, key=len, default={})
             if place := next(filter(None, (operands.first_unequal(table, whole) for table in tables)), None):
-                self._error = self._error or (operands.differ(place[0][0]), self._last)
+                self._error = self._error or (operands.differ(place[0][0][0]), self._last)
 
     def _actions(self) -> list[Action]:
         """This rank's. A process that plays all ranks takes theirs in the order in which they would start."""
@@ -222,7 +222,7 @@ class Step:
             except Exception as error:
                 self._fail(error, stage)
             for place, sample in turn.operands.samples.items() if turn.operands else ():
-                self._samples[stage][*place, microbatch] = sample
+                self._samples[stage][place, microbatch] = sample
             turn.finish()
         return sent
 
