@@ -8,6 +8,7 @@ changes the dataset has one, since its rows may start to depend on the order at 
 from __future__ import annotations
 
 import contextlib
+import copy
 import ctypes
 import itertools
 import math
@@ -60,6 +61,19 @@ class State:
         self._slots = [(slot, slot.get()) for value in found for slot in _slots(value)]
         self._marks = [(value, mark) for value in found if (mark := _mark(value)) is not None]
         self.is_opaque = any(isinstance(value, _OPAQUE) for value in found)
+
+    def renewed(self, dataset: Any) -> State:
+        """The state now. The search is slow, and finds the same objects unless there are new slots or values."""
+        slots = [(slot, slot.get()) for slot, _ in self._slots]
+        if any(now is not old and not _is_number(now) for (_, now), (_, old) in zip(slots, self._slots)):
+            return State(dataset)
+        marks = [(value, _mark(value)) for value, _ in self._marks]
+        resized = [(x, old) for (x, now), (_, old) in zip(marks, self._marks) if type(old) is int and now != old]
+        if any(old < contents.WIDTH or hasattr(x, "__dict__") for x, old in resized):
+            return State(dataset)
+        state = copy.copy(self)
+        state._slots, state._marks = slots, marks
+        return state
 
     def has_changed(self) -> bool:
         is_written = any(_mark(value) != mark for value, mark in self._marks)
@@ -137,10 +151,12 @@ class Trials:
         return vars(self) | {"_state": None, "_counters": None}  # a worker has its own copy of the dataset
 
     def before_batch(self) -> None:
-        """What changes between batches, as by `set_epoch`, is the same on all ranks. It may switch a counter on."""
+        """What changes between batches, as by `set_epoch`, is the same on all ranks, and calls for no trial."""
         self._batches += 1
-        if self._state is None or self._state.has_changed():
-            self._state, self._counters = State(self._dataset), None
+        if self._state is None:
+            self._state = State(self._dataset)
+        elif self._state.has_changed():
+            self._state = self._state.renewed(self._dataset)
 
     def is_suspect(self) -> bool:
         """Whether this batch may have changed the dataset."""
@@ -154,7 +170,7 @@ class Trials:
         assert self._state is not None
         if not (rows and self.is_suspect()):
             return False
-        state, last = State(self._dataset), len(rows) - 1
+        state, last = self._state.renewed(self._dataset), len(rows) - 1
         wanted = {position: row_data.digest(rows[position]) for position in (0, last)}
 
         def differs(position: int) -> bool:
@@ -174,7 +190,7 @@ class Trials:
             return bool(self._counters or logs) and self._differs_ahead(differs, last, logs)
         finally:  # the dataset's own accounts do not show the trial
             state.take_back_accounts()
-            self._state = State(self._dataset) if state.has_changed() else state
+            self._state = state.renewed(self._dataset)
 
     def _differs_ahead(self, differs: Callable[[int], bool], position: int, logs: list[list[Any]]) -> bool:
         """One process would have counted `parts` times as far, and twice that before the next long trial."""
