@@ -264,3 +264,26 @@ def test_an_unmarked_write_in_inference_mode_reaches_a_view_that_needed_communic
         view = x.view(3, 4)
         AddsUnmarked.apply(x)
         same(view, torch.ones(3, 4))
+
+
+class AddsUnseen(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.data.add_(1) * 2
+
+
+@on_ranks(2)
+def test_a_write_to_a_shards_raw_memory_outdates_views_and_gathers(mesh):
+    def reads_twice(x, weight):
+        x = x * 1
+        before = (x @ weight).detach()
+        AddsUnseen.apply(x)
+        return before + x @ weight
+
+    shardwise.register_rule(AddsUnseen, "...->...")
+    x = place(torch.zeros(12), mesh, Shard(0))
+    view = x.view(3, 4)
+    for count in (1.0, 2.0):
+        AddsUnseen.apply(x)
+        same(view, torch.full((3, 4), count))
+    check(mesh, reads_twice, leaf(4, 6), torch.randn(6, 40))

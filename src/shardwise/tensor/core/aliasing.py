@@ -75,9 +75,13 @@ def cell_of(tensor: DTensor) -> Cell:
 
 def lend(tensor: DTensor) -> None:
     """To be called before the user gets the memory of the local tensor. One rank may do so alone."""
-    cell = tensor._cell or cell_of(tensor)
-    cell.lent = True
-    for watch in cell.watches or ():
+    (tensor._cell or cell_of(tensor)).lent = True
+    lend_once(tensor)
+
+
+def lend_once(tensor: DTensor) -> None:
+    """`lend`, to a kernel that keeps nothing. Only the copies that exist now are compared, at their next use."""
+    for watch in (tensor._cell and tensor._cell.watches) or ():
         watch.start()
 
 

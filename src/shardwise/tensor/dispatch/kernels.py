@@ -117,11 +117,13 @@ class _KernelPlan(LocalPlan):
 
         def on_shards(_: Any, local: list[Tensor], *unused: Any) -> Any:
             shards.extend(local)
+            for index in lent:
+                aliasing.lend_once(operands[index])
             if watched:
                 raw_writes.append(RawWrites(self._kind_of(function), {i: local[i] for i in watched}))
             return kernel(*local)
 
-        watched = self._watched(operands) if isinstance(function.what, type) else []
+        watched, lent = self._exposed(operands) if isinstance(function.what, type) else ([], [])
         result = super().run(kernel, on_shards, operands, args, kwargs)
         for index in written:
             self._pass_on(operands[index], shards[index], self.operands[index], self.solution.targets[index])
@@ -141,11 +143,12 @@ class _KernelPlan(LocalPlan):
         flags = [x.requires_grad if isinstance(x, Tensor) else x is True for x in given.arguments]
         return given.what, self.mesh.key, self.moved, torch.is_grad_enabled(), *flags
 
-    def _watched(self, operands: list[Any]) -> list[int]:
-        """The operands that would miss a write to their shard's raw memory."""
+    def _exposed(self, operands: list[Any]) -> tuple[list[int], list[int]]:
+        """For writes to raw memory: the operands of which the kernel has a copy, and the DTensors that it has as is."""
         if phase.lowering or transforms.is_active() or any(x.is_meta for x in operands):
-            return []
-        return [i for i, x in enumerate(operands) if i in self.moved or getattr(x, "_mirror", None) is not None]
+            return [], []
+        copied = [i for i, x in enumerate(operands) if i in self.moved or getattr(x, "_mirror", None) is not None]
+        return copied, [i for i, x in enumerate(operands) if type(x) is DTensor and i not in copied]
 
     def _pass_on(self, target: Tensor, shard: Tensor, operand: Operand, layout: Any) -> None:
         """Makes a write to `shard` one to `target`."""
