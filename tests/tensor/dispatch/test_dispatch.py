@@ -133,9 +133,18 @@ def test_sums_and_factories_compute_in_the_dtype_of_out(mesh):
     for function in (
         lambda x, out: torch.sum(x, 0, out=out),
         lambda x, out: torch.prod(x, 0, out=out),
+        lambda x, out: torch.var(x * torch.eye(3, 4).half(), 0, out=out),
         lambda x, out: torch.cumsum(x[0], 0, out=out),
         lambda x, out: torch.randn(4, out=out, generator=torch.Generator().manual_seed(0)),
     ):
         wanted = torch.zeros(4, dtype=torch.float64)
         out = place(wanted.clone(), mesh, Shard(0))
         same(function(place(plain, mesh, Shard(1)), out), function(plain, wanted))
+
+
+@on_ranks(2)
+def test_autocast_leaves_a_call_with_out_alone(mesh):
+    a, b = torch.randn(4, 6), torch.randn(6, 4)
+    out = place(torch.zeros(4, 4), mesh, Shard(0))
+    with torch.autocast("cpu"):
+        same(torch.mm(place(a, mesh, Shard(1)), b, out=out), torch.mm(a, b, out=torch.zeros(4, 4)))

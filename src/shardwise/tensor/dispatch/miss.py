@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from shardwise.base.arguments import Args, Kwargs, leaves, map_leaves, passing
 from shardwise.base.modes import state
 from shardwise.base.scope import Scope, scoped
 from shardwise.base.text import name_of
+from shardwise.rules.tools.dtypes import is_autocast
 from shardwise.tensor.core import rebinding
 from shardwise.tensor.dispatch import audit, bindings, plan_cache, planning, steps, wrappers
 from shardwise.tensor.dispatch.interception import Interception, NeedsWholeOperands
@@ -20,6 +22,7 @@ from shardwise.tensor.dtensor import DTensor, SparseDTensor
 
 # Given `out=`, these compute in its dtype. Other operators only cast their result to it.
 _ACCUMULATE_IN_OUT = ("sum", "nansum", "mean", "nanmean", "prod", "cumsum", "cumprod")
+_CAST_TO_OUT = ("var", "std")  # likewise, and have no `dtype` argument
 
 
 @scoped(lambda call: audit.scope_of(call.function, call.operands))
@@ -114,7 +117,11 @@ def _run_with_out(function: Any, args: Args, kwargs: Kwargs) -> Any:
         raise errors.ShardwiseRuntimeError(
             f"{name_of(function)} with out= has no gradient, but an operand requires one. Leave out out=."
         )
-    results = leaves(function(*args, **options))
+    if name_of(function) in _CAST_TO_OUT and targets[0].is_floating_point():
+        args, options = map_leaves(lambda x: x.to(targets[0].dtype) if x.is_floating_point() else x, (args, options))
+    cast = next(filter(is_autocast, leaves((args, options))), None)  # autocast leaves a call with `out=` alone
+    with nullcontext() if cast is None else torch.autocast(cast.device.type, enabled=False):
+        results = leaves(function(*args, **options))
     for target, result in zip(targets, results):
         if not torch.can_cast(result.dtype, target.dtype):
             raise errors.ShardwiseRuntimeError(
