@@ -237,3 +237,12 @@ def test_no_gradient_is_lost_in_a_write_from_unsharded_parameters(mesh):
     merged = layer.bias.clone().add_(layer.adapter(torch.ones(5)))
     with pytest.raises(ShardwiseError, match="backward cannot pass"):
         merged.sum().backward()
+
+
+@on_ranks(2)
+def test_a_write_to_the_full_tensor_leaves_its_gradient_averaged(mesh):
+    layer = fully_shard(nn.Linear(4, 4), mesh=mesh)
+    weight = layer.weight.full_tensor()
+    weight *= mesh.rank + 1
+    weight.sum().backward()
+    same(layer.weight.grad, torch.full((4, 4), 1.5))

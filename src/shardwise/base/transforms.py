@@ -148,9 +148,12 @@ def _entered_outside(context: contextlib.AbstractContextManager[None]) -> Iterat
         call_outside(context.__exit__, None, None, None)
 
 
-def changing_gradient(tensor: Tensor, change: Callable[[Any], Any]) -> Tensor:
-    """An alias of a tracked tensor, whose gradient passes through `change`. A hook would reach one level only."""
-    if is_active():
+def changing_gradient(tensor: Tensor, change: Callable[[Any], Any], may_be_written: bool = False) -> Tensor:
+    """An alias of a tracked tensor, whose gradient passes through `change`.
+
+    A hook is quicker than a node, but it reaches one level of a transform only, and a write to the alias drops it.
+    """
+    if may_be_written or is_active():
         return _ChangeGradient.apply(tensor, change)
     alias = tensor.view_as(tensor)
     alias.register_hook(change)

@@ -198,7 +198,7 @@ class DTensor(Tensor):
         """This rank's shard. Shares memory, and is differentiable. One rank may call it alone.
 
         If the ranks go on to do different work with a replica, pass `Partial()` in `grad_placements`
-        for that mesh dim, so that their gradients are summed.
+        for that mesh dim, so that their gradients are summed. Do not write to that result: take its `clone()`.
         """
         return self._to_local(grad_placements)
 

@@ -181,3 +181,35 @@ def test_writes_in_inference_mode(mesh):
         same(view, torch.full((2, 6), 3.0))
         local_map(lambda piece: piece.mul_(2), COLUMNS)(x)
         same(view, torch.full((2, 6), 6.0))
+
+
+@on_ranks(2)
+def test_a_write_to_an_argument_whose_gradient_is_summed(mesh):
+    def doubling(x, w):
+        return x @ w.mul_(2)
+
+    def clamping(x, w):
+        with torch.no_grad():
+            w.clamp_(-1, 1)
+        return x.mul_(2) @ w
+
+    x, w = randn(4, 3), randn(3, 5)
+    rows = place(x, mesh, *ROWS)
+    for weight, gradients in ((w, None), (place(w, mesh, *ALL), None), (place(w, mesh, *ALL), (ROWS, TERMS))):
+        with pytest.raises(RuntimeError, match="being modified inplace" if gradients else "wrong gradient"):
+            local_map(doubling, ROWS, in_grad_placements=gradients)(rows, weight * 1)
+    for gradients in (None, (ROWS, TERMS)):
+        mapped = local_map(clamping, ROWS, in_grad_placements=gradients)
+        check(mesh, lambda x, w: (mapped(x := x * 1, w), x), x, w, placements=(ROWS, ALL))  # noqa: B023
+
+
+@on_ranks(2)
+def test_in_placements_in_compiled_code(mesh):
+    def writing(x):
+        x = x * 1
+        return doubling(x) + x
+
+    doubling = local_map(lambda piece: piece.mul_(2) + 1, ROWS, (ROWS,), redistribute_inputs=True)
+    x = torch.randn(4, 3)
+    for placements in (ROWS, COLUMNS):
+        same(torch.compile(writing, backend="aot_eager")(place(x, mesh, *placements)), x * 4 + 1)

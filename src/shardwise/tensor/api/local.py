@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from shardwise.base.scope import Scope, moves_tensor, scoped
 from shardwise.comm.job.caller import remember_site
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.comm.redistribute import graph_ops
-from shardwise.comm.redistribute.moves import between
+from shardwise.comm.redistribute.moves import Move, between
 from shardwise.layout import runs
 from shardwise.layout import sharding as shardings
 from shardwise.layout.layout import Layout, Shape
@@ -91,7 +91,7 @@ def from_local(
     spec = make_spec(mesh, layout, strides, local.dtype, local.device)
     if transforms.tracks(local):
         if grad_placements is not None:
-            local = _regraded(local, spec, layout.dual(), _gradient_layout(spec, grad_placements))
+            local = _regraded(local, _between(spec, layout.dual(), _gradient_layout(spec, grad_placements)))
         if any(op != "sum" for _, op in layout.partial):
             local = _as_term(local, spec)
     tensor = aliasing.wrap_exposed(local, spec)
@@ -125,9 +125,10 @@ def differentiable_shard(tensor: DTensor, grad_placements: Sequence[Placement] |
         return local.detach()  # an object of its own, as in `from_local`
     averaged = spec.layout.mesh.size(axis for axis, op in spec.layout.partial if op == "avg")
     if averaged > 1:  # undoes `_Term`, so that a round trip keeps the gradient
-        local = transforms.changing_gradient(local, lambda gradient: gradient * averaged)
+        local = _regraded(local, lambda gradient: gradient * averaged, is_read_only=not local.is_leaf)
     if grad_placements is not None or spec.layout.reduced:
-        local = _regraded(local, spec, _gradient_layout(spec, grad_placements), spec.layout.dual())
+        move = _between(spec, _gradient_layout(spec, grad_placements), spec.layout.dual())
+        local = _regraded(local, move, is_read_only=grad_placements is not None and not local.is_leaf)
     elif spec.layout.is_replicated:
         return local
     return closures.note_shard(local, spec if grad_placements is None else None)
@@ -255,11 +256,17 @@ def _first_replica(local: Tensor, mesh: DeviceMesh, layout: Layout) -> Tensor:
     return local
 
 
-def _regraded(local: Tensor, spec: Spec, arriving: Layout, leaving: Layout) -> Tensor:
-    if not transforms.is_active():
-        return _Regrade.apply(local, spec, arriving, leaving)
-    move = between(arriving, leaving, spec.mesh.rank, spec.device, spec.device)
-    return transforms.changing_gradient(local, move) if move else local.view_as(local)
+def _between(spec: Spec, arriving: Layout, leaving: Layout) -> Move | None:
+    return between(arriving, leaving, spec.mesh.rank, spec.device, spec.device)
+
+
+def _regraded(local: Tensor, change: Callable[[Tensor], Tensor] | None, is_read_only: bool = False) -> Tensor:
+    """An alias whose gradient passes through `change`. A write to it would be missing from the graph of `local`."""
+    if change is None:
+        return local.view_as(local)
+    if transforms.is_active():
+        return transforms.changing_gradient(local, change)
+    return _Regrade.apply(local, change, is_read_only)
 
 
 def _as_term(local: Tensor, spec: Spec) -> Tensor:
@@ -273,17 +280,17 @@ def _as_term(local: Tensor, spec: Spec) -> Tensor:
 
 
 class _Regrade(torch.autograd.Function):
-    """The identity, with a gradient that arrives in one layout and leaves in another."""
+    """The identity, with a gradient that is changed, as from one layout to another."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, spec: Spec, arriving: Layout, leaving: Layout) -> Tensor:
-        ctx.move = between(arriving, leaving, spec.mesh.rank, spec.device, spec.device)
+    def forward(ctx: Any, local: Tensor, change: Callable[[Tensor], Tensor], is_read_only: bool) -> Tensor:
+        ctx.change = change
         remember_site(ctx)
-        return local.detach()
+        return local.view_as(local) if is_read_only else local.detach()  # autograd forbids writing to such a view
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.move(gradient) if ctx.move else gradient, None, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.change(gradient), None, None
 
 
 class _Term(torch.autograd.Function):

@@ -17,13 +17,13 @@ from shardwise.comm.redistribute.moves import between
 from shardwise.layout import runs
 from shardwise.layout import sharding as shardings
 from shardwise.layout.layout import Layout
-from shardwise.layout.placements import Placement, Replicate, from_pytorch, to_layout
+from shardwise.layout.placements import Placement, Replicate, from_pytorch, normalize, to_layout
 from shardwise.tensor.api import closures
 from shardwise.tensor.api.local import differentiable_shard
 from shardwise.tensor.core import aliasing, history, reading
 from shardwise.tensor.core.meshes import given_or_current, layout_on
 from shardwise.tensor.core.watch import RawWrites, counting_writes
-from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.dtensor import DTensor, held_by
 
 Placements = Sequence[Placement] | None
 
@@ -87,7 +87,7 @@ def local_map(
         if in_grad_placements is None and torch.is_grad_enabled():
             local = list(map(sums.reduced, inputs, local, needed))
             kwargs = {name: x if isinstance(x, DTensor) else sums.reduced(x, x, None) for name, x in kwargs.items()}
-        sums.note_writable([shard for x, shard in zip(inputs, local) if isinstance(x, DTensor)])
+        sums.note_writable(inputs, local)
         sums.note_arguments([x for x in (*local, *kwargs.values()) if not isinstance(x, DTensor)])
         results, shape = torch_private.tree_flatten(sums.call(func, structure.unflatten(local), kwargs))
         sums.check_writes()
@@ -144,6 +144,13 @@ def _one_each(name: str, placements: Sequence[Placements] | None, values: list[A
 def _laid_out(x: Any, placements: Placements, may_move: bool) -> Any:
     if not isinstance(x, DTensor) or placements is None:
         return x
+    if torch.compiler.is_dynamo_compiling() and x.placements == normalize(placements, x.device_mesh.grid, x.shape):
+        return x
+    return _redistribute_input(x, placements, may_move)
+
+
+@torch_private.breaks_the_graph  # in a graph, a write to the copy could not be passed on
+def _redistribute_input(x: DTensor, placements: Sequence[Placement], may_move: bool) -> DTensor:
     wanted = to_layout(placements, x.device_mesh.grid, x.shape)
     if x._layout.partial == wanted.partial and all(map(_serves_as, x._layout.shardings, wanted.shardings)):
         return x
@@ -254,15 +261,31 @@ class _Sums:
         self._arguments = [x for x in local if isinstance(x, Tensor) and x.requires_grad]
         self._edges = [] if torch.compiler.is_dynamo_compiling() else closures.edges_to(self._arguments)
 
-    def note_writable(self, shards: list[Tensor]) -> None:
+    def note_writable(self, inputs: list[Any], local: list[Any]) -> None:
         is_watched = torch.is_grad_enabled() and not torch.compiler.is_compiling() and not transforms.is_active()
-        self._writable = [(x, x.requires_grad, aliasing.version_of(x)) for x in shards] if is_watched else []
+        pairs = [(x, shard) for x, shard in zip(inputs, local) if isinstance(x, Tensor)] if is_watched else []
+        self._writable = [
+            (shard, shard.requires_grad, aliasing.version_of(shard)) for x, shard in pairs if isinstance(x, DTensor)
+        ]
+        # Those whose gradient is summed on its way out have a graph of their own, which a write does not leave.
+        self._detours = [
+            (shard, shard.grad_fn)
+            for x, shard in pairs
+            if shard.requires_grad and torch_private.base_of(shard) is not torch_private.base_of(held_by(x))
+        ]
 
     def check_writes(self) -> None:
         """A write to an argument is one more way out of the function."""
         for shard, had_graph, version in self._writable:
             if shard.requires_grad and aliasing.version_of(shard) != version:
                 closures.check_written(shard, had_graph, self._root, self._split_axes(), self._edges)
+        for shard, node in self._detours:
+            if shard.grad_fn is not node:
+                raise ShardwiseRuntimeError(
+                    f"A local_map function wrote to an argument, of local shape {tuple(shard.shape)}, whose gradient "
+                    "is summed over the ranks. Later uses of that tensor would get a wrong gradient. "
+                    "Write to a clone(), and return that if it is needed."
+                )
 
     def _split_axes(self) -> tuple[int, ...]:
         return tuple([axis for axis in sorted(self._split) if self._root.shape[axis] > 1])

@@ -118,9 +118,10 @@ def read_averaging(shared: DTensor, read: Callable[..., Tensor], placements: Seq
     `placements` are those of that tensor; None for a whole one.
     """
     mesh, axes = shared.device_mesh, _batch_axes_of(shared, shared._spec)
-    placements = placements or [Replicate()] * mesh.ndim
+    is_whole, placements = placements is None, placements or [Replicate()] * mesh.ndim
     local = read(shared, [Partial() if axis in axes else placement for axis, placement in enumerate(placements)])
-    return averaging(local, _divisor(transforms.innermost(local), mesh.grid.size(axes)))
+    count = _divisor(transforms.innermost(local), mesh.grid.size(axes))
+    return transforms.changing_gradient(local, functools.partial(averaged, count), may_be_written=is_whole)
 
 
 def averaging(local: Tensor, count: float) -> Tensor:
