@@ -1,6 +1,7 @@
 """Blocks that read and change state beside their operands, under recomputation and in a pipeline."""
 
 import gc
+import itertools
 import random
 import types
 import warnings
@@ -198,6 +199,54 @@ def test_a_large_argument_that_was_written_to_cannot_be_recomputed(mesh):
     loss = parallelize(Model(), mesh, activation_checkpointing=True)(**batch())["loss"]
     with pytest.raises(ShardwiseError, match="written to in place"):
         loss.backward()
+
+
+class ThroughData(Plain):
+    class block(Block):
+        def forward(self, x, scale):
+            scale.data.add_(0.2)
+            return super().forward(x * scale)
+
+    def body(self, x):
+        scale = torch.ones(WIDTH)
+        for block in self.blocks:
+            x, scale = block(x, scale), scale.clone()
+        return x
+
+
+class AverageInAParameter(Plain):
+    class block(Block):
+        def __init__(self):
+            super().__init__()
+            self.mean = nn.Parameter(torch.zeros(WIDTH), requires_grad=False)
+
+        def forward(self, x):
+            self.mean.data.lerp_(x.detach().mean((0, 1)), 0.1)
+            return super().forward(x - self.mean)
+
+
+COUNT = itertools.count(1)
+
+
+class GlobalCount(Plain):
+    class block(Block):
+        def forward(self, x):
+            return super().forward(x * (next(COUNT) % 11 + 1))
+
+
+@pytest.mark.parametrize("program", [ThroughData, AverageInAParameter, GlobalCount])
+@on_ranks(2, names=("dp",))
+def test_a_recomputation_that_gives_other_values_raises(mesh, program):
+    loss = parallelize(program(), mesh, activation_checkpointing=True)(**batch())["loss"]
+    with pytest.raises(ShardwiseError, match="recomputed a block with other values"):
+        loss.backward()
+
+
+@on_ranks(2, names=("pp",))
+def test_a_write_through_data_reaches_the_other_stages(mesh):
+    model, reference = twins(ThroughData(), mesh)
+    for inputs in [batch()] * 5:
+        same(model(**inputs)["loss"], reference(**inputs)["loss"])
 
 
 @pytest.mark.parametrize("dim", ["dp", "pp"])

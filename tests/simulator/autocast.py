@@ -57,7 +57,10 @@ def policies():
         "PROMOTE": _promote,
     }
     norms = dict.fromkeys([torch.ops.aten.norm.Scalar, torch.ops.aten.norm.ScalarOpt_dim], _append_dtype)
-    return {op: policy for name, policy in by_list.items() for op in listed(name)} | norms
+    found = {op: policy for name, policy in by_list.items() for op in listed(name)} | norms
+    if hasattr(torch.ops.aten, "linalg_matrix_sqrth"):  # in a newer torch, whose header does not list it
+        found[torch.ops.aten.linalg_matrix_sqrth.default] = by_list["FP32"]
+    return found
 
 
 def _kernel(policy, op, *args, **kwargs):

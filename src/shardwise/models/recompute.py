@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from shardwise.base import torch_private, transforms
 from shardwise.base.arguments import Args, Kwargs
 from shardwise.models import selective
+from shardwise.models.repetition import Repetition
 from shardwise.models.snapshot import Snapshot
 
 _THEIR_CHECKPOINT, _THEIR_HOOKS = "_gradient_checkpointing_func", "_require_grads_hooks"  # in Transformers
@@ -91,11 +92,13 @@ def _from_snapshot(checkpointed: Callable[..., Any], call: Any, args: Args, bloc
     bound = list(_bound_to(call))
     block = next((x for x in (block, *bound) if isinstance(x, nn.Module)), None)
     runs, before = itertools.count(), Snapshot(block, args, [x for x in bound if type(x) is dict])
+    repetition = Repetition(block)
 
     def run(*args: Any) -> Any:
         if not next(runs):
-            return call(*args)
-        with before.reinstated(args) as restored:
+            with repetition.forward():
+                return call(*args)
+        with before.reinstated(args) as restored, repetition.recomputation():
             return call(*restored)
 
     result = checkpointed(run, *args)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import weakref
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise.base import memory, torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
@@ -16,11 +18,19 @@ from shardwise.tensor.inner import held_by, local_of, stamp_of, writing
 
 # These update their running statistics without advancing a version.
 _KEEP_STATISTICS = ("batch_norm", "instance_norm")
+_FIRST_CALLS = 3
+
+# For each module, how many more of its calls are searched for writes through `.data`. That waits for an accelerator.
+_searches: weakref.WeakKeyDictionary[nn.Module, float] = weakref.WeakKeyDictionary()
 
 
 def _storage(tensor: Tensor) -> int:
     local = held_by(tensor)
     return torch_private.identity_of(local.untyped_storage()) if local.layout is torch.strided else id(local)
+
+
+def _is_plain_data(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_meta
 
 
 def shares_memory(first: Tensor, second: Tensor) -> bool:
@@ -30,7 +40,8 @@ def shares_memory(first: Tensor, second: Tensor) -> bool:
 class Watch:
     """The tensors that a call can reach, on the leader: values of Remotes, and tensors that every rank has."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: nn.Module | None) -> None:
+        self._module, self._digests = module, dict[int, bytes]()
         self._seen: dict[int, tuple[Tensor, Remote | None, object]] = {}
         self._owners: dict[int, Remote | None] = {}  # by storage
 
@@ -38,6 +49,16 @@ class Watch:
         if id(tensor) not in self._seen and not tensor.is_nested:
             self._seen[id(tensor)] = tensor, remote, stamp_of(tensor)
             self._owners.setdefault(_storage(tensor), remote)
+            if self._module is not None and _searches.get(self._module, _FIRST_CALLS) and _is_plain_data(tensor):
+                self._digests[id(tensor)] = memory.digest(tensor)
+
+    def _hidden_writes(self) -> set[int]:
+        """No version shows these. A module that has made one is searched in all its calls."""
+        found = {key for key, digest in self._digests.items() if memory.digest(self._seen[key][0]) != digest}
+        found = {key for key in found if stamp_of(self._seen[key][0]) == self._seen[key][2]}
+        if self._module is not None and (left := _searches.get(self._module, _FIRST_CALLS)):
+            _searches[self._module] = math.inf if found else left - 1
+        return found
 
     def find_family(self, new: Remote) -> None:
         """A view belongs with what it views."""
@@ -50,10 +71,13 @@ class Watch:
 
     def writes(self, run: Any, call: Any) -> list[Any]:
         hides_writes = call.module is None and any(name in call.label for name in _KEEP_STATISTICS)
+        hidden = self._hidden_writes()
         written = [
             (tensor, remote)
             for tensor, remote, stamp in self._seen.values()
-            if stamp_of(tensor) != stamp or (hides_writes and remote is None and tensor.ndim == 1)
+            if stamp_of(tensor) != stamp
+            or id(tensor) in hidden
+            or (hides_writes and remote is None and tensor.ndim == 1)
         ]
         return [
             _of_remote(remote, run, call) if remote is not None else _of_plain(x, run, call) for x, remote in written

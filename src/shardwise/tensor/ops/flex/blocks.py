@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask
 
 from shardwise.layout.runs import Runs
 from shardwise.rules.tools.constants import constant
@@ -75,6 +74,8 @@ def local_blocks(mask: tuple[Any, ...], batch: Any, heads: Any, tiles: Tiles | N
     by_query = [local(table, (batch, heads, tiles and tiles.blocks)) for table in mask[_BY_QUERY]]
     by_key, more = ([local(table, (batch, heads)) for table in mask[part]] for part in (_BY_KEY, MORE))
     if tiles and mask[3].shape[-2] > 1 and by_key[0] is not None:  # backward's tables name query blocks
+        from torch.nn.attention.flex_attention import BlockMask  # which a newer torch makes import SymPy
+
         rebuilt: Any = BlockMask.from_kv_blocks(*by_query).as_tuple()
         by_key = rebuilt[_BY_KEY]
     has_length = tiles and mask[0] > 1  # without a mask, both lengths are 1
