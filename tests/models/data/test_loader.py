@@ -3,6 +3,8 @@ import functools
 import itertools
 import os
 import random
+import site
+import sys
 import types
 from unittest import mock
 
@@ -483,6 +485,20 @@ def test_a_dataset_that_draws_is_not_advanced_by_the_read_that_shows_it():
     with pytest.raises(ShardwiseError, match="shardwise_rowwise = False"):
         list(shardwise.distribute_loader(DataLoader(data, 8), model))
     check_batches(lambda: DataLoader(Stateful(lambda *row: from_an_open_shard(*row) + random.random()), 8), model)
+
+
+@on_ranks(4)
+def test_a_generator_that_a_library_hides_raises():
+    library = types.ModuleType("imaging")
+    library.__file__, library.noise = f"{site.getsitepackages()[0]}/imaging.py", random.Random(0).random
+
+    class Noisy(Dataset):
+        def __getitem__(self, index):
+            return index + library.noise()
+
+    loader = shardwise.distribute_loader(DataLoader(Noisy(), 8, sampler=range(16)), model_on("dp=4"))
+    with mock.patch.dict(sys.modules, imaging=library), pytest.raises(ShardwiseError, match="own generator"):
+        list(loader)
 
 
 class Centered(Texts):

@@ -137,8 +137,9 @@ class Collation:
         if any(report.depends_on_order for report in reports):
             raise ShardwiseValueError(
                 f"A row of this {type(self._reader.dataset).__name__} came out differently when it was read again, so "
-                "it depends on the rows before it, as with a counter. Each rank reads only its own, and would get "
-                f"other values than one process. Set dataset.{row_data.ROWWISE} = False to have every rank read all."
+                "it depends on the rows before it, as with a counter or a library's own generator. Each rank reads "
+                f"only its own, and would get other values than one process. Set dataset.{row_data.ROWWISE} = False to "
+                "have every rank read all, or to True to accept other random draws."
             )
         return reports
 

@@ -19,6 +19,8 @@ GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.G
 _DEPTH, WIDTH = 8, 32  # the search must not visit each of a million rows
 _SHARED = (*GENERATORS, Iterator, list, dict, set)  # of a library's globals and class attributes, only these count
 _LIBRARIES = (*site.getsitepackages(), site.getusersitepackages())
+# Their random draws are from the global generators, if they make any.
+_KNOWN = {"torch", "torchvision", "numpy", "PIL", "pandas", "pyarrow", "datasets", "tokenizers", "transformers"}
 
 
 def of(dataset: Any) -> list[Any]:
@@ -73,6 +75,13 @@ def _names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
     inner = [_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     loaded = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
     return loaded + [x for each, _ in inner for x in each], [*code.co_names, *(x for _, each in inner for x in each)]
+
+
+def is_of_unknown_library(value: Any) -> bool:
+    """Such a module, function or object may keep a generator or other state out of sight, as OpenCV does."""
+    module = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
+    package = module.partition(".")[0] if isinstance(module, str) else "builtins"
+    return package not in _KNOWN and package not in sys.stdlib_module_names and not _is_own(module)
 
 
 def _is_own(module: Any) -> bool:

@@ -61,6 +61,7 @@ class State:
         self._slots = [(slot, slot.get()) for value in found for slot in _slots(value)]
         self._marks = [(value, mark) for value in found if (mark := _mark(value)) is not None]
         self.is_opaque = any(isinstance(value, _OPAQUE) for value in found)
+        self.uses_a_library = any(map(contents.is_of_unknown_library, found))
 
     def renewed(self, dataset: Any) -> State:
         """The state now. The search is slow, and finds the same objects unless there are new slots or values."""
@@ -160,13 +161,18 @@ class Trials:
 
     def is_suspect(self) -> bool:
         """Whether this batch may have changed the dataset."""
-        return self._state is not None and (self._state.is_opaque or self._state.has_changed())
+        state = self._state
+        return state is not None and (
+            state.is_opaque or (state.uses_a_library and self._is_long) or state.has_changed()
+        )
+
+    @property
+    def _is_long(self) -> bool:
+        """The first batches have long trials, and later ones at doubling intervals. The others read only one row."""
+        return self._batches <= _FIRST_TRIALS or self._batches.bit_count() == 1
 
     def depends_on_order(self, read: Callable[[int], Any], rows: list[Any]) -> bool:
-        """`rows` have just been read, and `read` reads one again by its position.
-
-        The first batches have long trials, and later ones at doubling intervals. The others read only one row.
-        """
+        """`rows` have just been read, and `read` reads one again by its position."""
         assert self._state is not None
         if not (rows and self.is_suspect()):
             return False
@@ -177,7 +183,7 @@ class Trials:
             return row_data.digest(read(position)) != wanted[position]
 
         try:
-            if self._counters is not None and self._batches > _FIRST_TRIALS and self._batches.bit_count() > 1:
+            if self._counters is not None and not self._is_long:
                 if self._differs_ahead(differs, last, []):
                     return True
                 if set(map(_place, state.counters())) <= set(map(_place, self._counters)):
