@@ -100,7 +100,8 @@ def group_norm(call: Call) -> Rule | Function:
 
     def across_ranks(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **_: Any) -> Any:
         result, mean, variance = standardized(input.unflatten(1, (groups, -1)), list(range(2, x.ndim + 1)), eps)
-        result = affine(result.flatten(1, 2), weight, bias, x.ndim - 2).to(result_dtype(op, input))
+        is_view = weight is None and bias is None  # a write to one would drop its hooks
+        result = affine(result.flatten(1, 2), weight, bias, x.ndim - 2).to(result_dtype(op, input), copy=is_view)
         result = in_order(result, image_order(x))
         if not native:
             return result

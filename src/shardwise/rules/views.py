@@ -61,7 +61,9 @@ def reshape(call: Call) -> Rule | None:
         shape: Any = site.shape(new) or [()]  # PyTorch reads sizes quicker one by one than in a tuple
         if is_view:
             return lambda x, *args: x.view(*shape)
-        return lambda x, *args: x.clone(memory_format=torch.contiguous_format).view(*shape)
+        # As in PyTorch, a copy is no view to autograd: a write to one would drop its hooks.
+        sizes, unsafe_view = site.shape(new), torch.ops.aten._unsafe_view.default
+        return lambda x, *args: unsafe_view(x.clone(memory_format=torch.contiguous_format), sizes)
 
     return _view(x, old, new, sizes=sizes, unread=call.operands[1:], kernel=kernel)
 

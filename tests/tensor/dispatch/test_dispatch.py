@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -148,3 +150,20 @@ def test_autocast_leaves_a_call_with_out_alone(mesh):
     out = place(torch.zeros(4, 4), mesh, Shard(0))
     with torch.autocast("cpu"):
         same(torch.mm(place(a, mesh, Shard(1)), b, out=out), torch.mm(a, b, out=torch.zeros(4, 4)))
+
+
+@on_ranks(2)
+def test_a_hook_on_a_result_outlasts_a_write_to_it(mesh):
+    def hooked(function, x):
+        result = function(x)
+        result.register_hook(lambda gradient: gradient * 2)
+        return result.relu_()
+
+    weight = torch.randn(4, 4, 3, 3)
+    for function in (
+        lambda x: torch.conv2d(x, weight, padding=1),
+        lambda x: torch.group_norm(x, 2),
+        lambda x: x.max(2).values,
+        lambda x: x.mT.reshape(-1),
+    ):
+        check(mesh, functools.partial(hooked, function), torch.randn(2, 4, 6, 6, requires_grad=True), atol=1e-4)

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.base import torch_private
+from shardwise.base import torch_private, transforms
 from shardwise.base.arguments import Args, Kwargs, invoke, leaves, map_leaves, substitute
 from shardwise.base.dispatch_state import without_modes
+from shardwise.base.lowering import phase
 from shardwise.base.schema import schema_of
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout.layout import Layout
@@ -128,11 +129,23 @@ def ruled_plan(call: Call, mesh: DeviceMesh, rule: Rule) -> OperatorPlan:
     if rule.then is None:
         return _local_plan(call, mesh, rule)
     first, then = _local_plan(call, mesh, rule), rule.then
+    is_new = not (call.is_view or schema_of(call.op).written)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        return then(first.run(first.function, invoke, leaves((args, kwargs)), args, kwargs), *args, **kwargs)
+        result = then(first.run(first.function, invoke, leaves((args, kwargs)), args, kwargs), *args, **kwargs)
+        if is_new and torch.is_grad_enabled() and not (phase.lowering or transforms.is_active()):
+            for tensor in leaves(result, DTensor):
+                _hide_view(tensor)
+        return result
 
     return OperatorPlan(run)
+
+
+def _hide_view(result: DTensor) -> None:
+    """A rule may end in a view where the operator does not. A write to a view would drop its hooks."""
+    local = result._local
+    if local.requires_grad and torch_private.base_of(local) is not local:
+        result._local = transforms.changing_gradient(local, lambda gradient: gradient, may_be_written=True)
 
 
 def _local_plan(call: Call, mesh: DeviceMesh, rule: Rule) -> OperatorPlan:
