@@ -63,6 +63,7 @@ _PATHS = {
     # Kernels
     "flash_attention": "torch:ops.aten._scaled_dot_product_flash_attention.default",
     "efficient_attention": "torch:ops.aten._efficient_attention_forward.default",
+    "preserving_version": "torch.autograd.grad_mode:_unsafe_preserve_version_counter",
     "flex_attention": "torch._higher_order_ops.flex_attention:flex_attention",
     "assert_async": "torch:_assert_async",
     "chunk_cat": "torch:_chunk_cat",

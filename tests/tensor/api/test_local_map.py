@@ -194,10 +194,13 @@ def test_a_write_to_an_argument_whose_gradient_is_summed(mesh):
         return x.mul_(2) @ w
 
     x, w = randn(4, 3), randn(3, 5)
-    rows = place(x, mesh, *ROWS)
-    for weight, gradients in ((w, None), (place(w, mesh, *ALL), None), (place(w, mesh, *ALL), (ROWS, TERMS))):
-        with pytest.raises(RuntimeError, match="being modified inplace" if gradients else "wrong gradient"):
-            local_map(doubling, ROWS, in_grad_placements=gradients)(rows, weight * 1)
+    for function in (local_map(doubling, ROWS), local_map(lambda x, w: x @ w.tanh_(), ROWS)):
+        check(mesh, lambda x, w: (function(x, w := w * 1), w.sin()), x, w, placements=(ROWS, ALL))  # noqa: B023
+        check(mesh, lambda x, w: (function(x, (w := w * 1)[:, 1:]), w.sin()), x, w, placements=(ROWS, ALL))  # noqa: B023
+        check(mesh, lambda x, w: function(x, w * 1), x, w, placements=(ROWS, ALL))  # noqa: B023
+    rows, declared = place(x, mesh, *ROWS), local_map(doubling, ROWS, in_grad_placements=(ROWS, TERMS))
+    with pytest.raises(RuntimeError, match="being modified inplace"):
+        declared(rows, place(w, mesh, *ALL) * 1)
     for gradients in (None, (ROWS, TERMS)):
         mapped = local_map(clamping, ROWS, in_grad_placements=gradients)
         check(mesh, lambda x, w: (mapped(x := x * 1, w), x), x, w, placements=(ROWS, ALL))  # noqa: B023

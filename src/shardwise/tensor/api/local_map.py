@@ -231,6 +231,7 @@ class _Sums:
         self._split = {axis for layout in layouts if layout for axis in layout.sharded_axes + layout.partial_axes}
         self._split.update(*map(self._split_by, declared))
         self._summed: set[int] = set()
+        self._origins: list[tuple[Tensor, Tensor, int]] = []  # what `reduced` gave, for what, and for how many ranks
         self._communicated = False
 
     def _split_by(self, placements: Placements) -> set[int]:
@@ -255,7 +256,9 @@ class _Sums:
         self._summed.update(axes)
         source = Layout.replicated(self._root.grid, local.shape)  # all ranks along `axes` have the same shard
         move: Any = between(source, source._replace(reduced=axes), self._root.rank, local.device, local.device)
-        return move(local)
+        summed = move(local)
+        self._origins.append((summed, local, self._root.grid.size(axes)))
+        return summed
 
     def note_arguments(self, local: list[Any]) -> None:
         self._arguments = [x for x in local if isinstance(x, Tensor) and x.requires_grad]
@@ -269,7 +272,7 @@ class _Sums:
         ]
         # Those whose gradient is summed on its way out have a graph of their own, which a write does not leave.
         self._detours = [
-            (shard, shard.grad_fn)
+            (shard, shard.grad_fn, torch_private.base_of(held_by(x)))
             for x, shard in pairs
             if shard.requires_grad and torch_private.base_of(shard) is not torch_private.base_of(held_by(x))
         ]
@@ -279,8 +282,14 @@ class _Sums:
         for shard, had_graph, version in self._writable:
             if shard.requires_grad and aliasing.version_of(shard) != version:
                 closures.check_written(shard, had_graph, self._root, self._split_axes(), self._edges)
-        for shard, node in self._detours:
-            if shard.grad_fn is not node:
+        for shard, node, base in self._detours:
+            if shard.grad_fn is node:
+                continue
+            origin, ranks = next(((x, ranks) for summed, x, ranks in self._origins if summed is shard), (shard, 0))
+            if torch_private.base_of(origin) is base:
+                with torch_private.preserving_version(origin):  # the function may have saved what it wrote
+                    _Rejoin.apply(origin, shard, ranks)
+            else:
                 raise ShardwiseRuntimeError(
                     f"A local_map function wrote to an argument, of local shape {tuple(shard.shape)}, whose gradient "
                     "is summed over the ranks. Later uses of that tensor would get a wrong gradient. "
@@ -321,6 +330,20 @@ class _Sums:
             return _refusing(result, "the function communicates, and returns a replicated result")
         count = self._root.grid.size(repeated)
         return transforms.changing_gradient(result, lambda gradient: gradient / count).clone()  # it may be written
+
+
+class _Rejoin(torch.autograd.Function):
+    """Puts a write to `shard` into the graph of `origin`, which has the same memory. All `ranks` have made it."""
+
+    @staticmethod
+    def forward(ctx: Any, origin: Tensor, shard: Tensor, ranks: int) -> Tensor:
+        ctx.mark_dirty(origin)
+        ctx.ranks = ranks
+        return origin
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        return torch.zeros_like(gradient), gradient / ctx.ranks, None
 
 
 def _refusing(tensor: Tensor, reason: str) -> Tensor:
