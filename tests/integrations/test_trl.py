@@ -46,7 +46,7 @@ def trainer_for(method, layout, folder, adapter=None, **options):
         extra["peft_config"] = peft.LoraConfig(r=3, target_modules=["q_proj", "down_proj"])
     if method == "SFT":
         data = dataset("prompt", "completion")
-    elif method == "DPO":
+    elif method in ("DPO", "KTO"):
         data = dataset("prompt", "chosen", "rejected")
         extra["ref_model"] = None if adapter else model_for(layout)
     else:
@@ -82,6 +82,7 @@ def check(method, layout, folder, options, want):
         ("SFT", "fully_shard", {"adapter": "after"}),
         ("DPO", "dp=2,tp=2", {"gradient_accumulation_steps": 2}),
         ("DPO", "fully_shard", {"adapter": "before", "precompute_ref_log_probs": True}),
+        ("KTO", "dp=2,tp=2", {}),
         ("GRPO", "dp=2,tp=2", {"gradient_accumulation_steps": 2}),
         ("GRPO", "tp=4", {"generation_batch_size": 16}),
         ("GRPO", "fully_shard", {"adapter": "before", "beta": 0.1, "num_iterations": 2}),

@@ -12,6 +12,12 @@ from shardwise.models.data.batches import BatchLayout
 class WithReference(trainer.Adapted):
     """DPO and KTO."""
 
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, *rest: Any, **options: Any) -> Any:
+        """KTO pairs the rows within each batch here, before the trainer has an Accelerator."""
+        if self._layout is not None:
+            self._count_whole_batches(args, self._layout)
+        return super()._prepare_dataset(dataset, processing_class, args, *rest, **options)
+
     def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
         """Every rank has all the values, and writes its own cache: that of a dataset in memory is not shared."""
         if self._layout is None:
