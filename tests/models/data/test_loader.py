@@ -536,3 +536,19 @@ def test_a_program_may_change_its_loader_between_epochs():
     wraps = functools.partial(shardwise.distribute_loader, model=model_on("dp=4")), lambda loader: loader
     same(*(run(wrap, Noise(noisy=()), sampler=DistributedSampler(range(9), 1, 0)) for wrap in wraps))
     same(*(torch.manual_seed(0) and run(wrap, Stream()) for wrap in wraps))
+
+
+class NoiseStream(IterableDataset):
+    def __iter__(self):
+        return iter(torch.rand(6, 1))
+
+
+@on_ranks(4)
+def test_loaders_that_run_side_by_side_draw_as_in_one_process():
+    model = spread(nn.Linear(1, 1), "dp=4")
+    rows = torch.arange(10.0)[:, None]
+    loaders = [DataLoader(rows, 4, shuffle=True), DataLoader(NoiseStream(), 4), DataLoader(rows, 5, shuffle=True)]
+    torch.manual_seed(0)
+    want = list(zip(*loaders))
+    torch.manual_seed(dist.get_rank())
+    same(list(zip(*[shardwise.distribute_loader(loader, model) for loader in loaders])), want)

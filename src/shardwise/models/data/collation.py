@@ -68,8 +68,13 @@ class Collation:
         self._reads_whole_batches = False  # on some rank, and in this process, so reading may draw
 
     def batches(self, loader: Iterable[Any], sampler_may_draw: bool) -> Iterator[Any]:
-        """One epoch. Every loader draws at its start, and `sampler_may_draw` says whether this one may do so later."""
-        reads, may_draw = (read for each in [loader] for read in each), True
+        """One epoch. A loader draws in `iter` and for its first batch, and later too if `sampler_may_draw`."""
+        self._reader.has_first_ranks_generators = True
+        with generators.of_first_rank(self._group):
+            return self._batches(iter(loader), sampler_may_draw)
+
+    def _batches(self, reads: Iterator[Any], sampler_may_draw: bool) -> Iterator[Any]:
+        may_draw = True
         while (batch := self._next(reads, may_draw or self._reads_whole_batches)) is not END:
             may_draw = sampler_may_draw
             yield batch

@@ -81,7 +81,10 @@ class DistributedLoader(DataLoader[Any]):
         return len(self._original)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        batches = self._batches()
+        """No generator: a DataLoader draws its seed here, and others may draw before its first batch, as in `zip`."""
+        return self._for_the_model(self._batches())
+
+    def _for_the_model(self, batches: Iterator[Any]) -> Iterator[Any]:
         with contextlib.nullcontext() if self._model is None else whole_batches(self._model):
             while (batch := self._next(batches)) is not END:
                 yield batch
@@ -98,17 +101,21 @@ class DistributedLoader(DataLoader[Any]):
         is_reused = type(x) is Tensor and not self.pin_memory and x.is_pinned()  # perhaps, by whoever pinned it
         return x.to(self._layout.mesh.device) if is_reused else to_device(x, self._layout.mesh.device)
 
+    @scoped(lambda self: Scope(mesh=self._layout.mesh))
     def _batches(self) -> Iterator[Any]:
         """A stream has to be read to be skipped, and a subclass that iterates in its own way is left to do so."""
         is_indexed = self.batch_sampler is not None and not isinstance(self.dataset, IterableDataset)
         if is_indexed and type(self._original).__iter__ is DataLoader.__iter__:
             collation, inner = self._persistent or self._indexed()
-            yield from collation.batches(inner, _may_draw(self.batch_sampler))
-            return
-        group, batches, may_draw = self._layout.mesh.everyone, itertools.chain(self._original, [END]), True
+            return collation.batches(inner, _may_draw(self.batch_sampler))
+        with generators.of_first_rank(self._layout.mesh.everyone):
+            return self._whole_batches(iter(self._original))
+
+    def _whole_batches(self, batches: Iterator[Any]) -> Iterator[Any]:
+        group, may_draw = self._layout.mesh.everyone, True
         while True:
             with generators.of_first_rank(group) if may_draw else contextlib.nullcontext():
-                batch = next(batches)
+                batch = next(batches, END)
             check_same(batch, group)  # a stream may also end sooner on one rank
             is_stock = type(self._original).__iter__ is DataLoader.__iter__
             may_draw = not (is_stock and self.num_workers and isinstance(self.dataset, IterableDataset))
