@@ -104,6 +104,17 @@ def test_parts_of_a_checkpoint(tmp_path):
 
 
 @on_ranks(4)
+def test_loose_parameters_come_back_trainable_and_tied(tmp_path):
+    fabric, _, _ = start("dp=4")
+    scale = nn.Parameter(torch.ones(2))
+    fabric.save(tmp_path / "loose", {"scale": scale, "tied": [scale], "leaf": torch.ones(2, requires_grad=True)})
+    rest = fabric.load(tmp_path / "loose", state := {"scale": None})
+    assert isinstance(state["scale"], nn.Parameter) and rest["tied"][0] is state["scale"]
+    assert state["scale"].requires_grad and rest["leaf"].requires_grad
+    same(state["scale"], scale)
+
+
+@on_ranks(4)
 def test_values_that_differ_by_rank():
     fabric, _, _ = start("dp=4")
     own = float(fabric.global_rank)

@@ -278,6 +278,40 @@ def test_averaged_weights_resume(tmp_path):
     check_averaged("dp=2,tp=2", tmp_path / "got", averaged(None, tmp_path / "want"))
 
 
+EDITS = {
+    "dropped": lambda saved: saved["state"].pop(1),
+    "emptied": lambda saved: saved["state"].clear(),
+    "replaced": lambda saved: saved["state"][1].update(step=torch.tensor(0.0), exp_avg=torch.ones(12, 6)),
+    "options": lambda saved: saved["param_groups"][0].update(betas=[0.5, 0.6], lr=torch.tensor(0.01)),
+}
+
+
+def resumed(layout, folder, edit):
+    model, trainer = start(layout, folder, enable_progress_bar=False)
+    model.on_load_checkpoint = lambda checkpoint: edit(checkpoint["optimizer_states"][0])
+    trainer.fit(model, loader(layout, 8), ckpt_path=folder / "first.ckpt")
+    return model.state_dict()
+
+
+def edited(layout, folder):
+    model, trainer = start(layout, folder, max_epochs=1, enable_progress_bar=False)
+    trainer.fit(model, loader(layout, 8))
+    trainer.save_checkpoint(folder / "first.ckpt")
+    return {name: resumed(layout, folder, edit) for name, edit in EDITS.items()}
+
+
+@on_ranks(4)
+def check_edited(folder, want):
+    same(edited("dp=4", folder), want)
+    for edit in (lambda own: own["exp_avg"].zero_(), lambda own: own.update(exp_avg=own["exp_avg"] / 2)):
+        with pytest.raises(ShardwiseError, match=r"'exp_avg'.*on_train_start"):
+            resumed("dp=4", folder, lambda saved, edit=edit: edit(saved["state"][1]))
+
+
+def test_a_hook_may_edit_the_optimizers_state(tmp_path):
+    check_edited(tmp_path / "got", edited(None, tmp_path / "want"))
+
+
 @on_ranks(4)
 def check_ddp(package, folder, want):
     library = importlib.import_module(package)

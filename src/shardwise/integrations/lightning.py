@@ -45,7 +45,7 @@ class ShardwiseStrategy(OneProgram, ParallelStrategy):
     def __init__(self, mesh: DeviceMesh | Mapping[str, int] | None = None) -> None:
         super().__init__(mesh)
         self._run = contextlib.ExitStack()
-        self._resumed_from: Any = None
+        self._unread: folders.UnreadOptimizers | None = None
         self._requeue: tuple[int, Any] | None = None  # a signal, and Lightning's handler for it
 
     def setup_environment(self) -> None:
@@ -124,26 +124,18 @@ class ShardwiseStrategy(OneProgram, ParallelStrategy):
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         """The optimizers do not exist yet, so their tensors are read later."""
-        path = self.broadcast(checkpoint_path)
-        self._resumed_from = path if self.reduce_boolean_decision(folders.is_ours(path), all=False) else None
-        if self._resumed_from is None:
+        path, self._unread = self.broadcast(checkpoint_path), None
+        if not self.reduce_boolean_decision(folders.is_ours(path), all=False):
             return super().load_checkpoint(path, weights_only)
         outline = self._read_outline(path, weights_only)
+        self._unread = folders.UnreadOptimizers(outline, _OPTIMIZERS, path)
         now = {key: value for key, value in outline.items() if key != _OPTIMIZERS}
         return outline | folders.filled(now, path, self.lightning_module.state_dict())
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        if self._resumed_from is None:
+        if self._unread is None:
             return super().load_optimizer_state_dict(checkpoint)
-        # `on_load_checkpoint` may have dropped optimizers, emptied their state or changed their options.
-        optimizers = self.optimizers[: len(checkpoint[_OPTIMIZERS])]
-        if optimizers:
-            folders.load_part({_OPTIMIZERS: optimizers}, self._resumed_from)
-        for optimizer, wanted in zip(optimizers, checkpoint[_OPTIMIZERS]):
-            if not wanted["state"]:
-                optimizer.state.clear()
-            for group, options in zip(optimizer.param_groups, wanted["param_groups"]):
-                group.update({key: x for key, x in options.items() if isinstance(x, int | float | tuple)})
+        self._unread.load_into(self.optimizers, checkpoint[_OPTIMIZERS])
 
 
 def _with_plain_scalars(outputs: Any) -> Any:

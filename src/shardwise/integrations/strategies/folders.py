@@ -13,12 +13,12 @@ import os
 import pickle
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise.base.arguments import rebuild
 from shardwise.base.errors import ShardwiseValueError
@@ -27,7 +27,9 @@ from shardwise.checkpoint import loading, saving
 from shardwise.checkpoint.coordinator import Coordinator
 from shardwise.checkpoint.errors import CheckpointError
 from shardwise.checkpoint.format import manifest
+from shardwise.checkpoint.state import optimizers as optimizer_state
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.inner import writes_to
 
 SHARDED = "shardwise sharded"  # Fabric's note of the keys under which it saved modules and optimizers
 _OUTLINE = "lightning outline"
@@ -49,6 +51,20 @@ def mapped(function: Callable[[Tensor, Any], Any], value: Any, key: Any = None) 
     return value
 
 
+def _with_blanks(make: Callable[[Tensor, Any], Tensor], value: Any) -> Any:
+    """As `mapped`, but keeps what a pickle would: ties, `requires_grad` and the class `Parameter`."""
+    made: dict[int, Tensor] = {}
+
+    def blank(old: Tensor, key: Any) -> Tensor:
+        if id(old) not in made:
+            new = make(old, key)
+            new = nn.Parameter(new, False) if isinstance(old, nn.Parameter) else new
+            made[id(old)] = new.requires_grad_(old.requires_grad)
+        return made[id(old)]
+
+    return mapped(blank, value)
+
+
 def is_ours(path: Any) -> bool:
     return isinstance(path, str | os.PathLike) and os.path.isfile(os.path.join(path, manifest.NAME))
 
@@ -57,7 +73,7 @@ def write(checkpoint: dict[str, Any], path: Any, write_file: Callable[[Any, Path
     """`share` gives every rank the first one's value."""
     coordinator, outline = (
         Coordinator(),
-        mapped(lambda x, _: torch.empty(x.shape, dtype=x.dtype, device="meta"), checkpoint),
+        _with_blanks(lambda x, _: torch.empty(x.shape, dtype=x.dtype, device="meta"), checkpoint),
     )
 
     def as_bytes() -> bytes:
@@ -131,7 +147,7 @@ def filled(outline: dict[str, Any], path: Any, like: Mapping[str, Any]) -> dict[
             return torch.empty_like(own, dtype=saved.dtype)
         return torch.empty_like(saved, device="cpu")
 
-    checkpoint = mapped(empty, outline)
+    checkpoint = _with_blanks(empty, outline)
     load_part(_tensors(checkpoint) or {}, path)
     return checkpoint
 
@@ -143,3 +159,47 @@ def load_part(state: dict[str, Any], path: Any) -> None:
             f"{path} lacks {listed(unfit)}, or has them for other parameters or in other shapes. Resume with the model "
             "and the optimizers that were saved."
         )
+
+
+class UnreadOptimizers:
+    """The outlines of optimizers that do not exist yet. Until they do, `on_load_checkpoint` may edit those."""
+
+    def __init__(self, outline: dict[str, Any], key: str, path: Any) -> None:
+        self._key, self._path = key, path
+        # It holds each meta tensor, so that no other gets its id.
+        self._places = {id(x): (x, writes_to(x), place) for place, x in _by_place(outline.get(key))}
+
+    def load_into(self, optimizers: Sequence[torch.optim.Optimizer], edited: Sequence[dict[str, Any]]) -> None:
+        """Each gets its edited outline, with the saved values in place of the meta tensors."""
+        optimizers = list(optimizers[: len(edited)])
+        if not optimizers:
+            return
+        load_part({self._key: optimizers}, self._path)
+        saved = dict(_by_place([optimizer.state_dict() for optimizer in optimizers]))
+
+        def value_of(x: Tensor, key: Any) -> Tensor:
+            if not x.is_meta:
+                return x
+            _, writes, place = self._places.get(id(x), (None, None, None))
+            if place not in saved or writes != writes_to(x):
+                raise CheckpointError(
+                    f"on_load_checkpoint has changed, computed or moved an optimizer's {key!r}, which has no values "
+                    f"there: it is read from {self._path} once the optimizer exists. Delete it, put a real tensor in "
+                    "its place, or change optimizer.state in on_train_start."
+                )
+            return saved[place]
+
+        for optimizer, wanted in zip(optimizers, mapped(value_of, edited)):
+            numbers = [number for group in wanted["param_groups"] for number in group["params"]]
+            positions = {number: position for position, number in enumerate(numbers)}
+            state = {positions.get(number, number): own for number, own in wanted["state"].items()}
+            groups = list(map(dict, wanted["param_groups"]))
+            optimizer_state.load(optimizer, {**wanted, "state": state, "param_groups": groups})
+
+
+def _by_place(value: Any, *place: Any) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
+    if isinstance(value, Tensor):
+        yield place, value
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _by_place(item, *place, key)
