@@ -216,6 +216,11 @@ TORCH = [
         "load_state_dict(assign=True) would replace sharded parameters, and lose their layouts and ties.",
     ),
     Patch(
+        "torch.nn.modules.module:Module.load_state_dict",
+        f"{_STATE}:refuse_to_untie",
+        "Since the ties stay, load_state_dict(assign=True) would lose one of two values for a tied weight.",
+    ),
+    Patch(
         "torch.nn.modules.module:Module.to_empty",
         "shardwise.checkpoint.state.unset:to_empty",
         "Buffers that no checkpoint holds would stay garbage after a load, unnoticed. This only takes note of them.",

@@ -63,7 +63,6 @@ _PATHS = {
     # Kernels
     "flash_attention": "torch:ops.aten._scaled_dot_product_flash_attention.default",
     "efficient_attention": "torch:ops.aten._efficient_attention_forward.default",
-    "preserving_version": "torch.autograd.grad_mode:_unsafe_preserve_version_counter",
     "flex_attention": "torch._higher_order_ops.flex_attention:flex_attention",
     "assert_async": "torch:_assert_async",
     "chunk_cat": "torch:_chunk_cat",
@@ -75,6 +74,7 @@ _PATHS = {
     "newton_schulz": "torch.optim._muon:_zeropower_via_newtonschulz",
     "muon_learning_rate": "torch.optim._muon:_adjust_lr",
     # The autograd engine
+    "preserving_version": "torch.autograd.grad_mode:_unsafe_preserve_version_counter",
     "backward_id": "torch._C:_current_graph_task_id",
     "accumulates_everywhere": "torch.autograd:_is_checkpoint_valid",  # false under `grad` and `inputs=`
     "will_execute": "torch._C:_will_engine_execute_node",

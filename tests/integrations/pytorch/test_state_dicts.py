@@ -190,6 +190,18 @@ def test_assigning_to_an_unsharded_model(mesh, way):
         check_goes_on_as((model, optimizer), run_of())
 
 
+@on_ranks(2, names=("dp",))
+def test_assigning_two_values_to_a_tied_weight_raises(mesh):
+    untied = nn.Sequential(nn.Linear(4, 3), nn.Linear(4, 3))
+    model = nn.Sequential(nn.Linear(4, 3), nn.Linear(4, 3))
+    model[1].weight = model[0].weight
+    before = copy.deepcopy(model.state_dict())
+    shardwise.fully_shard(model, mesh=mesh)
+    with pytest.raises(ShardwiseError, match=r"'0\.weight' and '1\.weight' are one"):
+        model.load_state_dict(untied.state_dict(), assign=True)
+    same(model.state_dict(), before)
+
+
 def to_stage(mesh, x):
     state = {"sharded": place(x, mesh, Shard(0), Shard(1)), "scalar": place(x[0, 0], mesh, Replicate(), Replicate())}
     state |= {"runs": place(x, mesh, Shard(1), Replicate()).flatten(), "empty": place(x[:1], mesh["tp"], Shard(0))}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -51,6 +51,29 @@ def _like(whole: Tensor, model: DTensor, src_data_rank: int | None = None) -> DT
 def _fits(whole: Any, model: Any) -> bool:
     """Anything else is left to `load_state_dict`, which reports a wrong shape."""
     return isinstance(model, DTensor) and _is_plain(whole) and whole.shape == model.shape
+
+
+def refuse_to_untie(original: Original, module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps `load_state_dict`. With `assign=True`, one device would give each name of a tied weight its own value."""
+    assigns = kwargs.get("assign", args[1] if len(args) > 1 else False) and isinstance(state_dict, Mapping)
+    first_names: dict[int, str] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False) if assigns else ():
+        if isinstance(parameter, DTensor) and isinstance(state_dict.get(name), Tensor):
+            first = first_names.setdefault(id(parameter), name)
+            if _differ(state_dict[first], state_dict[name]):
+                raise ShardwiseRuntimeError(
+                    f"{first!r} and {name!r} are one sharded parameter, and the state dict has different values for "
+                    "them. assign=True keeps such a tie, so nothing was loaded. Untie them before you shard the model."
+                )
+    return original(module, state_dict, *args, **kwargs)
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
+    """Different shapes are left to `load_state_dict`."""
+    if first is second or first.is_meta or second.is_meta or first.shape != second.shape:
+        return False
+    first, second = (formats.values_of(x).detach() for x in (first, second))
+    return not torch.isclose(first, second.to(first.device, first.dtype), 0, 0, equal_nan=True).all()
 
 
 def assign_in_place(original: Original, module: nn.Module, *args: Any, **kwargs: Any) -> None:
