@@ -97,3 +97,14 @@ def test_sparse_adam_beside_the_styles_with_a_divide_factor(mesh):
         for each in (model, reference):
             torch.optim.SparseAdam(each.table.parameters(), eps=1e-4).step()
         same(model.state_dict(), reference.state_dict())
+
+
+def normalize(table, args):
+    table.weight.data = nn.functional.normalize(table.weight.data)
+
+
+@on_ranks(2)
+def test_an_assignment_to_the_data_of_a_table_reaches_the_shard(mesh):
+    reference = Summing(nn.Embedding(ROWS, WIDTH))
+    reference.table.register_forward_pre_hook(normalize)
+    check_step(sharded(reference, mesh), reference, [(ids_of(3),), (ids_of(2),)], mesh.get_rank())

@@ -201,6 +201,11 @@ def test_a_write_to_a_gathered_weight_is_refused(mesh):
     )
     with pytest.raises(ShardwiseError, match=r"torch\.func\.vmap cannot follow a write"):
         func.vmap(model)(torch.ones(3, 2))
+    for write in (lambda w: w.data.mul_(2), lambda w: setattr(w, "data", w.data * 2)):
+        layer = shardwise.fully_shard(nn.Linear(2, 2), mesh=mesh)
+        layer.register_forward_pre_hook(lambda self, _, write=write: (write(self.weight), None)[1])
+        with pytest.raises(ShardwiseError, match="a write to a parameter"):
+            func.functional_call(layer, {"bias": torch.ones(2)}, (torch.ones(3, 2),))
 
 
 @pytest.mark.parametrize(

@@ -246,3 +246,12 @@ def test_freezing_a_copy_freezes_its_parameter(mesh, has_style):
     model.unshard()
     with pytest.raises(ShardwiseError, match="was frozen when its module was unsharded"):
         model[0].weight.requires_grad_().sum().backward()
+
+
+@on_ranks(2)
+def test_a_write_through_numpy_reaches_the_shard(mesh):
+    model = shardwise.fully_shard(nn.Linear(3, 3), mesh=mesh)
+    model.unshard()
+    model.weight.detach().numpy()[:] = 5
+    model.reshard()
+    same(model.weight, torch.full((3, 3), 5.0))

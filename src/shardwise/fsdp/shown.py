@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise.base import formats, swapping, torch_private
+from shardwise.base import formats, memory, swapping, torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.fsdp import substitutes
 from shardwise.fsdp.buckets import Member
@@ -28,6 +28,12 @@ def shown_for(parameter: Tensor | None) -> Shown | None:
     return _shown.get(id(parameter))
 
 
+def _stamp_with_values(copy: Tensor) -> object:
+    """On the host the values count too, since no counter sees a write through `.numpy()`."""
+    is_on_host = copy.is_cpu and not isinstance(copy, DTensor)
+    return substitutes.stamp(copy), memory.digest(copy) if is_on_host else None
+
+
 class Shown:
     """Units that share the parameter share this too. It is hidden once the shard is written to, as by an optimizer."""
 
@@ -40,7 +46,7 @@ class Shown:
             vars(substitute).update({name: getattr(member.parameter, name) for name in _REGISTERS})
         else:
             substitute.__class__ = _ShownParameter
-        self._stamp, self._shard_state = substitutes.stamp(substitute), state_of(member.parameter)
+        self._stamp, self._shard_state = _stamp_with_values(substitute), state_of(member.parameter)
         self._swaps = [(slot.owner, slot.name, substitute) for slot in slots]
         swapping.swap_in(self._swaps)
         _shown[id(member.parameter)] = self
@@ -58,7 +64,7 @@ class Shown:
             del _shown[id(self.member.parameter)]
 
     def is_edited(self) -> bool:
-        return substitutes.stamp(self.substitute) != self._stamp
+        return _stamp_with_values(self.substitute) != self._stamp
 
     def is_outdated(self) -> bool:
         return state_of(self.member.parameter) != self._shard_state

@@ -29,6 +29,7 @@ from shardwise.tensor.inner import (
     held_by,
     history,
     local_of,
+    memory_id,
     set_table,
     spec_of,
     writes_to,
@@ -75,7 +76,6 @@ class Loan:
 
     def __init__(self, member: Member, precision: MixedPrecisionPolicy, divisor: float | None, tag: int) -> None:
         self._member, self._precision, self._divisor, self._tag = member, precision, divisor, tag
-        self._writes_kept = 0
 
     def substitute(self) -> DTensor:
         parameter, sharding, dtype = self._member.parameter, self._member.sharding, self._member.dtype
@@ -86,6 +86,7 @@ class Loan:
         shown = history.copied(arriving(self._data, spec, local_of(parameter)), parameter)
         vars(shown).update(attributes_of(parameter))
         set_table(shown, self._for_lookup)
+        self._kept = memory_id(shown), writes_to(shown)
         return shown
 
     def _data(self) -> Tensor:
@@ -109,9 +110,9 @@ class Loan:
         return Table(member.parameter, member.dtype, member.reduce_dtype, rows, gather)
 
     def keep_edits(self, shown: DTensor) -> None:
-        if writes_to(shown) == self._writes_kept:
+        if (now := (memory_id(shown), writes_to(shown))) == self._kept:
             return
-        self._writes_kept = writes_to(shown)
+        self._kept = now
         if not self._member.sharding.own_batches:
             substitutes.write_back([self._member], [shown], self._tag)
             return

@@ -26,7 +26,7 @@ from shardwise.fsdp.slots import Slot
 from shardwise.fsdp.unit import Unit
 from shardwise.tensor.core import own_batches
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import held_by, local_of, version_of
+from shardwise.tensor.inner import held_by, local_of
 
 
 def is_needed(unit: Unit) -> bool:
@@ -46,15 +46,15 @@ def run(unit: Unit, function: Callable[..., Any], args: Any, kwargs: Any) -> Any
     if unit.scheme.own_batches and unit.is_root:
         _refuse_mixing_samples(unit, containers.tensors_in((args, kwargs)))
     shown = _substitutes(unit, list({id(parameter): (slot, parameter) for slot, parameter in slots}.values()))
-    copies = [held_by(shown[id(parameter)]) for _, parameter in slots if shown[id(parameter)] is not parameter]
-    versions = list(map(version_of, copies))
+    copies = [shown[id(parameter)] for _, parameter in slots if shown[id(parameter)] is not parameter]
+    stamps = list(map(substitutes.stamp, copies))
     with contextlib.ExitStack() as stack:
         stack.enter_context(swapping.swapped([(slot.owner, slot.name, shown[id(each)]) for slot, each in slots]))
         unit.users += 1
         stack.callback(lambda: setattr(unit, "users", unit.users - 1))
         args, kwargs = stack.enter_context(casting.cast_meanwhile((args, kwargs), *unit.input_dtype_and_device()))
         output = function(*args, **kwargs)
-    if versions != list(map(version_of, copies)):
+    if stamps != list(map(substitutes.stamp, copies)):
         raise transforms.refusal(
             f"a write to a parameter in the forward of a sharded {type(unit.modules[0]).__name__}",
             "Change the parameter before the transform.",

@@ -5,7 +5,7 @@
 | know how it is laid out | `spec_of`, `layout_of`, `is_whole`, `is_mirrored` |
 | read its values | `local_of`, `relayout`, `conform`, `whole` |
 | write them | `with writing(x) as local`, or `exposed` if the write comes later |
-| notice that another has | `stamp_of`, `writes_to`, or `state_of` to notice `x.data = y` too |
+| notice that another has | `stamp_of`, `writes_to`, `memory_id` for `x.data = y`, or `state_of` for both |
 | be told when another does | `on_next_write` |
 | keep a result until then | `remembered`, or `remembered_move` if it takes a collective |
 | ask about its memory or its autograd leaf | `held_by` |
@@ -68,6 +68,7 @@ __all__ = [
     "is_whole",
     "layout_of",
     "local_of",
+    "memory_id",
     "moved",
     "native_apply",
     "on_next_write",
@@ -161,6 +162,11 @@ def stamp_of(tensor: Tensor) -> tuple[Any, ...]:
 def writes_to(tensor: Tensor) -> int:
     """Counts the operators that have written to it. All ranks agree on this, so it may decide on a collective."""
     return aliasing.cell_of(tensor).writes if isinstance(tensor, DTensor) else version_of(tensor)
+
+
+def memory_id(tensor: DTensor) -> object:
+    """Equal for it and its views, until an assignment to `.data`, which is not a write. It fetches no data."""
+    return aliasing.cell_of(tensor)
 
 
 def on_next_write(tensor: DTensor, key: Hashable, listener: Callable[[], None]) -> None:
