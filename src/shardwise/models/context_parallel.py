@@ -13,6 +13,7 @@ from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout.placements import Shard
 from shardwise.layout.sharding import zigzag
 from shardwise.models import entry, inputs
+from shardwise.parallel import write_back
 from shardwise.parallel.activations import arranged, distributed, in_order_of, on_mesh
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import held_by, history, layout_of, relayout, spec_of, wrap
@@ -26,6 +27,7 @@ def shard_sequence(blocks: Iterable[nn.Module], mesh: DeviceMesh, sequence_dim: 
     where = mesh, mesh.axis("cp"), sequence_dim
     for block in blocks:
         block.register_forward_pre_hook(functools.partial(_shard_hidden_states, *where))
+        write_back.install(block)
     return functools.partial(_shard_input, *where)
 
 
@@ -36,7 +38,7 @@ def _shard_input(mesh: DeviceMesh, axis: int, dim: int, name: str, x: Tensor) ->
 
 def _shard_hidden_states(mesh: DeviceMesh, axis: int, dim: int, block: nn.Module, args: Args) -> Any:
     if args and isinstance(args[0], Tensor) and args[0].ndim == 3 and args[0].is_floating_point():
-        return _sharded(args[0], mesh, axis, dim), *args[1:]
+        return write_back.in_place_of(args[0], _sharded(args[0], mesh, axis, dim)), *args[1:]
     return None
 
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,7 @@ from shardwise.layout.layout import Layout, summed_over
 from shardwise.parallel.activations import meeting
 from shardwise.tensor.core.spec import Spec
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import local_of, spec_of, view_of
+from shardwise.tensor.inner import attributes_of, local_of, memory_id, set_grad_keeper, spec_of, view_of
 
 Slot = tuple[nn.Module, str]
 
@@ -73,11 +73,15 @@ class Bucket:
         taken: list[Any] = [entry for entry in shown if self._takes(entry[2])]
         aliases = _reduced_aliases(list({id(parameter): parameter for *_, parameter in taken}.values()), self.mesh)
         swaps = [(owner, name, aliases[id(parameter)]) for owner, name, parameter in taken]
+        memories = [memory_id(alias) for *_, alias in swaps]
         try:  # not `swapped`: where this frame runs under `torch.compile`, Dynamo would compile those of contextlib
             swap_in(swaps)
             return forward(*args, **kwargs)
         finally:
             swap_out(swaps)
+            for (*_, parameter), (*_, alias), before in zip(taken, swaps, memories):
+                if memory_id(alias) is not before:  # the forward has assigned to `.data`
+                    parameter.data = alias.data
 
     def _swap_in(self, module: nn.Module, args: Any) -> None:
         """Models that were pickled earlier have this hook and the next. The first call wraps their forward."""
@@ -106,6 +110,21 @@ def _reduced(spec: Spec, key: MeshKey) -> tuple[Spec, tuple[int, ...]] | None:
     return (spec.with_layout(layout._replace(reduced=tuple(sorted(layout.reduced + axes)))), axes) if axes else None
 
 
+class _GradientOf(NamedTuple):
+    """An alias's `.grad` is its parameter's."""
+
+    parameter: DTensor
+
+    def get(self) -> Tensor | None:
+        return self.parameter.grad
+
+    def set(self, value: Tensor | None) -> None:
+        self.parameter.grad = value
+
+    def before_requires_grad(self, local: Tensor, value: bool) -> None:
+        """PyTorch refuses to freeze the alias, which is no leaf."""
+
+
 def _reduced_aliases(parameters: list[DTensor], mesh: DeviceMesh) -> dict[int, DTensor]:
     """By the parameter's id. Buckets are filled by global sizes, so that all ranks fill them alike."""
     buckets: dict[tuple[Any, ...], list[tuple[DTensor, Spec]]] = defaultdict(list)
@@ -121,7 +140,9 @@ def _reduced_aliases(parameters: list[DTensor], mesh: DeviceMesh) -> dict[int, D
         transit = Transit(shards, functools.partial(_summed, on, axes, device), may_lack=True)
         reduced = transit.arrive(shards, hurries=background.is_worth_hiding(size, device))
         for (parameter, spec), shard in zip(members, reduced):
-            aliases[id(parameter)] = view_of(parameter, shard, spec)
+            alias = aliases[id(parameter)] = view_of(parameter, shard, spec)
+            vars(alias).update(attributes_of(parameter))
+            set_grad_keeper(alias, _GradientOf(parameter))
     return aliases
 
 

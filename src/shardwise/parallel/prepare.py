@@ -13,6 +13,7 @@ from shardwise.base import checks
 from shardwise.base.errors import ShardwiseAssertionError, ShardwiseValueError
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout.placements import Placement
+from shardwise.parallel import write_back
 from shardwise.parallel.activations import arranged, distributed, handed_out
 from shardwise.parallel.styles import ParallelStyle, checked_placement
 
@@ -53,11 +54,15 @@ class PrepareModuleInput(ParallelStyle):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         module.register_forward_pre_hook(functools.partial(self._prepare, device_mesh), with_kwargs=True)
+        write_back.install(module)
         return module
 
     def _prepare(self, tp_mesh: DeviceMesh, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         def prepared(value: Any, change: Change) -> Any:
-            return _changed(value, change, tp_mesh, self.use_local_output, reduced=not self.use_local_output)
+            if change[0] is None or not isinstance(value, Tensor) or self.use_local_output:
+                return _changed(value, change, tp_mesh, self.use_local_output)
+            x = distributed(value, tp_mesh, change[0])
+            return write_back.in_place_of(x, _changed(x, change, tp_mesh, False, reduced=True))
 
         if self._positional:
             _check_count(module, "positional inputs", args, self._positional)

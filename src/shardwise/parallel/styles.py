@@ -19,7 +19,7 @@ from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout import sharding as shardings
 from shardwise.layout.placements import CustomShard, Placement, Shard, from_pytorch
 from shardwise.layout.sharding import DimSharding
-from shardwise.parallel import weights
+from shardwise.parallel import weights, write_back
 from shardwise.parallel.activations import (
     REPLICATE,
     arranged,
@@ -193,6 +193,7 @@ class SequenceParallel(ParallelStyle):
         for parameter in module.parameters():
             weights.lay_out(parameter, device_mesh, self.src_data_rank)
         module.register_forward_pre_hook(functools.partial(_shard_sequence, device_mesh, Shard(self.sequence_dim)))
+        write_back.install(module)
         if self.use_local_output:
             module.register_forward_hook(_to_local)
         return module
@@ -277,7 +278,8 @@ def _shard_sequence(tp_mesh: DeviceMesh, along: Shard, module: nn.Module, args: 
         raise ShardwiseValueError(
             f"This {type(module).__name__} is SequenceParallel, so its first positional argument must be a tensor."
         )
-    return arranged(distributed(args[0], tp_mesh, along), tp_mesh, along), *args[1:]
+    x = distributed(args[0], tp_mesh, along)
+    return write_back.in_place_of(x, arranged(x, tp_mesh, along)), *args[1:]
 
 
 def _to_local(module: nn.Module, args: Any, output: Any) -> Any:
