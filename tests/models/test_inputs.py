@@ -206,3 +206,34 @@ def test_class_names(mesh):
     check_training(each, model, [zoo.batch("llama")])
     layer = copy.deepcopy(fully_shard(nn.Linear(2, 2), mesh=mesh))
     assert (type(layer).__name__, layer._get_name()) == ("FSDPLinear", "Linear")
+
+
+@on_ranks(2, names=("dp",))
+def test_other_changes_to_arguments_reach_the_caller(mesh):
+    def read(batch):
+        batch.state.data = batch.state.data + 1
+        batch.attack.data.clamp_(-0.1, 0.1)
+        batch.hidden.detach_()
+        batch.queue.move_to_end("a")
+        del batch.once
+        return (batch.attack + batch.state) * batch.state.scale
+
+    def run(model):
+        torch.manual_seed(0)
+        attack, state = torch.randn(4, 3, requires_grad=True), torch.randn(4, 3)
+        state.scale, queue = 3, collections.OrderedDict(a=torch.ones(4), b=torch.ones(4))
+        batch = types.SimpleNamespace(attack=attack, state=state, hidden=attack * 2, queue=queue, once=1)
+        (model(batch).sum() + batch.hidden.sum()).backward()
+        assert list(queue) == ["b", "a"] and not hasattr(batch, "once")
+        return attack, attack.grad, state
+
+    same(*map(run, twins(Reader(read), mesh)))
+
+
+@on_ranks(2, names=("dp",))
+def test_a_write_to_inputs_that_overlap_is_refused(mesh):
+    model, reference = twins(Reader(lambda pair: pair[0].mul_(2) + pair[1]), mesh)
+    ours, theirs = torch.ones(4, 6), torch.ones(4, 6)
+    same((model((ours[:, :3], ours[:, 3:])), ours), (reference((theirs[:, :3], theirs[:, 3:])), theirs))
+    with pytest.raises(shardwise.ShardwiseError, match="shares memory with another input"):
+        model((ours[:, :3], ours[:, 2:5]))
