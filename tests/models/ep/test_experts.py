@@ -286,3 +286,19 @@ def test_a_choice_of_no_expert_is_refused_on_every_rank(mesh):
     model = shardwise.parallelize(Mixture(shift=-1, shunned=(2, 3)), mesh)
     with pytest.raises(IndexError, match="outside 0 to 3"):
         model(torch.randn(1, 5, WIDTH))
+
+
+class SpareStack(Stack):
+    def __init__(self, count):
+        super().__init__(count)
+        self.spare = nn.Parameter(torch.ones(count, 2))
+
+
+@on_ranks(4)
+def test_an_unused_parameter_has_no_gradient_on_a_rank_without_experts():
+    model, reference = twins(Mixture(SpareStack, count=3), mesh_of(ep=4))
+    x = torch.randn(3, 5, WIDTH)
+    for each in (model, reference):
+        each(x)["loss"].backward()
+    assert model.mixture.spare.grad is None
+    same(*[[p.grad for p in each.parameters()] for each in (model, reference)])

@@ -129,9 +129,9 @@ class _Layer:
         return own
 
     def _compute(self, module: nn.Module, own: dict[str, Tensor], tokens: Tensor, *routing: Tensor) -> Tensor:
-        """A rank without tokens or without experts stays in the graph, or its backward would skip the collectives."""
+        """A rank without tokens or experts makes one up. Its graph, and so its backward, must be like the others'."""
         if not self.shares[self.mesh.group(self.axes).index]:
-            return tokens + sum(local_of(parameter).sum() for parameter in own.values())
+            own = {name: _with_an_expert(parameter) for name, parameter in own.items()}
         count = len(tokens)
         if not count:
             tokens, routing = _with_a_row(tokens), tuple(map(_with_a_row, routing))
@@ -143,6 +143,10 @@ class _Layer:
 def _with_a_row(x: Tensor) -> Tensor:
     """A token of ones for the first expert. Zeros could make a norm's gradient NaN."""
     return torch.cat([x, x.new_full((1, x.shape[1]), int(x.is_floating_point()))])
+
+
+def _with_an_expert(empty: Tensor) -> Tensor:
+    return torch.cat([empty, empty.detach().sum(0, keepdim=True)])  # of zeros, in the same layout
 
 
 def _is_routing(arguments: list[Any]) -> bool:
