@@ -237,3 +237,16 @@ def test_a_write_to_inputs_that_overlap_is_refused(mesh):
     same((model((ours[:, :3], ours[:, 3:])), ours), (reference((theirs[:, :3], theirs[:, 3:])), theirs))
     with pytest.raises(shardwise.ShardwiseError, match="shares memory with another input"):
         model((ours[:, :3], ours[:, 2:5]))
+
+
+@on_ranks(2, names=("dp",))
+def test_an_input_under_another_name(mesh):
+    class Adding(Reader):
+        def forward(self, x):
+            return x.add_(1)
+
+    model, state = parallelize(Adding(None), mesh), torch.zeros(4, 3)
+    model(state).mul_(2).add_(1)
+    same(state, torch.full((4, 3), 3.0))
+    with pytest.warns(UserWarning, match="under another name"):
+        parallelize(Reader(lambda x: state.add_(1) + x), mesh)(state)

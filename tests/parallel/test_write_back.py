@@ -57,6 +57,31 @@ def test_the_caller_sees_a_write_to_a_moved_input(mesh, way):
     check_steps(model, reference, torch.randn(2, 6))
 
 
+@on_ranks(2, names=("cp",))
+def test_a_write_to_a_returned_input_reaches_it(mesh):
+    class Chained(Reusing):
+        def forward(self, x):
+            first = hidden = self.first(x).unflatten(1, (5, 6)).clone()
+            for layer in self.layers:
+                hidden = layer(hidden)
+            return (first * hidden).sum()
+
+    reference = Chained()
+    check_steps(shardwise.parallelize(copy.deepcopy(reference), mesh), reference, torch.randn(2, 6))
+
+
+@on_ranks(2)
+def test_a_linear_layer_of_the_users_may_write_to_its_input(mesh):
+    class Clamping(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.relu_())
+
+    layer, x = copy.deepcopy(reference := Clamping(6, 4)), torch.randn(4, 6)
+    sharded = shardwise.distribute_tensor(x.clone(), mesh, [Shard(0)])
+    with torch.no_grad():
+        same((shardwise.parallelize_module(layer, mesh, ColwiseParallel())(sharded), sharded), (reference(x), x))
+
+
 class Constrained(nn.Module):
     def __init__(self):
         super().__init__()

@@ -175,7 +175,7 @@ class Entry:
             self.pipeline.admit_within(values)
         keywords = {name: x for (name, _), x in zip(named[len(args) :], values[len(args) :])}
         output = method(*values[: len(args)], **{name: keywords[name] for name in kwargs})
-        substitution.carry_back()
+        substitution.carry_back(output)
         return output
 
     def generate(self, method: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:

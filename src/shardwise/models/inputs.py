@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import types
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from shardwise.base.text import show_type
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout import sharding as shardings
 from shardwise.layout.mesh import Axes
+from shardwise.parallel import write_back
 from shardwise.parallel.activations import distributed, in_order_of, on_mesh
 from shardwise.tensor.compile.nodes import one_node
 from shardwise.tensor.core.meshes import layout_on
@@ -65,15 +67,27 @@ class _Copy(NamedTuple):
     writes: int
     memory: object
     required_grad: bool
+    writes_to_original: int
 
     @staticmethod
     def of(original: Tensor, new: Tensor) -> _Copy:
         if not isinstance(new, DTensor):
-            return _Copy(original, new, writes_to(new), None, new.requires_grad)
+            return _Copy(original, new, writes_to(new), None, new.requires_grad, writes_to(original))
         if isinstance(original, DTensor) or type(original) is Tensor:
             attributes = attributes_of(original) if isinstance(original, DTensor) else vars(original)
             vars(new).update({name: value for name, value in attributes.items() if not name.startswith("_")})
-        return _Copy(original, new, writes_to(new), memory_id(new), new.requires_grad)
+        return _Copy(original, new, writes_to(new), memory_id(new), new.requires_grad, writes_to(original))
+
+    def warn_if_outdated(self) -> None:
+        """No error, since it is right if the model had done with its argument, as when it stores a new state."""
+        if writes_to(self.original) != self.writes_to_original and writes_to(self.new) == self.writes:
+            warnings.warn(
+                f"An input of shape {tuple(self.original.shape)} was written to during the model's call under another "
+                "name, as a buffer or a cache. The model has a sharded copy as its argument, so if it read that "
+                "afterwards, it got the old values. Use one name for the tensor, or pass a clone() if the old values "
+                "are meant.",
+                stacklevel=2,
+            )
 
     def carry_back(self, arguments: Sequence[Tensor]) -> None:
         original, new = self.original, self.new
@@ -148,10 +162,14 @@ class Substitution:
                 self._containers.append((value, twin, _entries(twin)))
         return self._done[id(value)]
 
-    def carry_back(self) -> None:
+    def carry_back(self, output: Any) -> None:
         """The caller sees what the model wrote to a tensor or put into a container, as on one device."""
         for each in self._tensors:
+            each.warn_if_outdated()
+        for each in self._tensors:
             each.carry_back(self._seen)
+            if isinstance(each.new, DTensor):
+                write_back.follow_if_returned(each.original, each.new, output)
         for original, twin, before in self._containers:
             now = _entries(twin)
             if list(now) != list(before) or any(before[key] is not x for key, x in now.items()):

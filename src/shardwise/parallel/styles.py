@@ -15,6 +15,7 @@ from shardwise.base import checks, formats, torch_private
 from shardwise.base.arguments import Args, Kwargs, map_leaves
 from shardwise.base.errors import ShardwiseNotImplementedError, ShardwiseTypeError, ShardwiseValueError
 from shardwise.comm.collectives import background
+from shardwise.comm.job.caller import is_users
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout import sharding as shardings
 from shardwise.layout.placements import CustomShard, Placement, Shard, from_pytorch
@@ -228,7 +229,15 @@ def _take_sum(tp_mesh: DeviceMesh, module: nn.Module, args: Args, out: Any) -> A
 
 
 def _map_input(module: nn.Module, function: Callable[..., Tensor], *options: Any) -> None:
+    if is_users(getattr(getattr(type(module).forward, "__code__", None), "co_filename", "")):  # it may write
+        function = functools.partial(_in_place_of, function)
+        write_back.install(module)
     module.register_forward_pre_hook(functools.partial(_on_input, function, options), with_kwargs=True)
+
+
+def _in_place_of(function: Callable[..., Tensor], x: Tensor, *options: Any) -> Tensor:
+    moved = function(x, *options)
+    return write_back.in_place_of(x, moved) if moved.shape == x.shape else moved  # else `x` is this rank's shard
 
 
 def _on_input(function: Callable[..., Tensor], options: Args, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardwise.base import containers
 from shardwise.base.arguments import Args, Kwargs
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import writes_to
+from shardwise.tensor.inner import on_next_write, writes_to
 
 T = TypeVar("T", bound=Tensor)
 
@@ -36,5 +39,23 @@ def _write_back(module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> N
         while isinstance(copy, DTensor) and copy in _originals:  # two hooks may have moved it
             original, writes = _originals.pop(copy)
             if writes_to(copy) != writes:
-                original.copy_(copy if isinstance(original, DTensor) else copy.full_tensor())
+                _pass_on(original, copy)
+            follow_if_returned(original, copy, output)
             copy = original
+
+
+def follow_if_returned(original: Tensor, copy: DTensor, output: Any) -> None:
+    """On one device such a result is the input itself, so a later write to it must reach that too."""
+    if any(x is copy for x in containers.tensors_in(output)):
+        _listen(original, weakref.ref(copy))
+
+
+def _listen(original: Tensor, reference: weakref.ref[DTensor], is_written: bool = False) -> None:
+    if (copy := reference()) is not None:
+        if is_written:
+            _pass_on(original, copy)
+        on_next_write(copy, id(original), functools.partial(_listen, original, reference, True))
+
+
+def _pass_on(original: Tensor, copy: DTensor) -> None:
+    original.copy_(copy if isinstance(original, DTensor) else copy.full_tensor())
