@@ -19,7 +19,7 @@ PATCHES = patches.TORCH + patches.LIBRARIES + patches.LIGHTNING
 def test_the_pinned_library_has_the_target(patch):
     try:
         target = pkgutil.resolve_name(patch.target)
-    except AttributeError:
+    except (AttributeError, ModuleNotFoundError):
         if patch.target.startswith("torch.") and torch.__version__ < (2, 13):
             pytest.skip("This torch is older than the function.")
         raise
