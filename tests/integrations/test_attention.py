@@ -212,3 +212,63 @@ def test_flex_attention(sizes, inputs):
     model, reference = spread(llama("flex_attention"), **sizes)
     with with_backward(), torch.compiler.set_stance(force_backend="eager"):
         same(step(model, **inputs), step(reference, **inputs))
+
+
+@on_ranks(2)
+def test_a_head_is_knocked_out_after_calls_that_left_all_alone():
+    def ablating(module, query, *args, head=None, **kwargs):
+        output, weights = eager_attention_forward(module, query, *args, **kwargs)
+        for index in (head, getattr(module, "ablated", None), getattr(module.config, "ablated", None), *chosen):
+            if index is not None:
+                output = output * (torch.arange(query.shape[1]) != index)[:, None]
+        return output, weights
+
+    for way in ("argument", "module", "config", "closure"):
+        chosen, ids = [], torch.randint(16, (2, 4))
+        models = spread(llama(registered(ablating)), tp=2)
+        same(*(each(ids, head=None).logits for each in models))
+        for each in models if way in ("module", "config") else ():
+            (each.config if way == "config" else each.model.layers[0].self_attn).ablated = 0
+        chosen += [0] * (way == "closure")
+        same(*(each(ids, head=0 if way == "argument" else None).logits for each in models))
+
+
+@pytest.mark.parametrize("sizes", [{"tp": 2}, {"dp": 2}], ids=str)
+@on_ranks(2)
+def test_a_function_that_keeps_what_it_computes_keeps_the_global_values(sizes):
+    ways = [
+        lambda module, weights, kept: kept["all"].append(weights.detach()),
+        lambda module, weights, kept: kept.update(peak=weights[..., -1, :].max().item()),
+        lambda module, weights, kept: kept["total"].add_(weights.detach().square().sum().item()),
+    ]
+    kept = {}
+    for keep in ways:
+
+        def keeping(module, *args, keep=keep, **kwargs):
+            output, weights = eager_attention_forward(module, *args, **kwargs)
+            keep(module, weights, kept)
+            kept["calls"] += 1
+            return output, weights
+
+        results = []
+        for model in spread(llama(registered(keeping)), **sizes):
+            kept.update(all=[], total=torch.zeros(()), calls=0)
+            results.append((step(model), dict(kept)))
+            kept.clear()
+        same(*results)
+
+
+@on_ranks(2)
+def test_a_cache_and_a_counter_cost_neither_the_shards_nor_further_trials():
+    def caching(module, query, key, value, mask, **kwargs):
+        if (length := query.shape[2]) not in masks:
+            masks[length] = torch.full((length, length), -torch.inf).triu(1)
+        seen.append(type(query))
+        return eager_attention_forward(module, query, key, value, masks[length], **kwargs)
+
+    masks, seen = {}, []
+    model, reference = spread(llama(registered(caching)), dp=2)
+    step(model), step(model)
+    assert seen == [torch.Tensor] * 2
+    model.zero_grad()
+    same(step(model), step(reference))

@@ -1,7 +1,8 @@
 """Finding out whether an attention function gives on shards what it gives on the whole.
 
 It may compute from a head's index or the number of heads, as ALiBi does, or mix heads or rows. So it is called on
-random tensors, whole and in parts, and the results and gradients must agree. Every rank makes the same trial.
+random tensors, whole and in parts, and the results and gradients must agree. Nor may it keep what it computes, such as
+attention maps, since those would be one rank's. Every rank makes the same trial.
 """
 
 from __future__ import annotations
@@ -19,14 +20,32 @@ from torch import Tensor, nn
 from shardwise.base import torch_private
 from shardwise.base.arguments import leaves, substitute
 from shardwise.base.dispatch_state import without_modes
+from shardwise.integrations.variables import Variables
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import layout_of
 
 _SCORES = 2**24  # a trial with more would take too much memory, and is made as two smaller ones
 _SHORT = 16  # tokens in the one of those that has all rows and heads
 _NO_DROPOUT = 1e-12  # takes the function's path for dropout, and drops nothing
+_PER_BATCH = ("max_length", "max_seqlen", "num_items")  # how the names begin of numbers that describe a batch
 
-_verdicts: weakref.WeakKeyDictionary[nn.Module, dict[Any, bool]] = weakref.WeakKeyDictionary()
+
+class _Passed(NamedTuple):
+    """A trial holds for as long as these stay as they were. Either may name a head to leave out."""
+
+    settings: dict[str, Any]
+    variables: Variables
+
+
+_TRIALS = "_shardwise_trials"  # the module holds them, since their variables hold the module
+_recording: weakref.WeakSet[Any] = weakref.WeakSet()  # the functions that keep what they compute
+
+
+class _Trials(dict[Any, _Passed | None]):
+    """By the kind of call. None is a failure, and final."""
+
+    def __reduce__(self) -> Any:
+        return dict, ()  # a copy of the module has other variables
 
 
 class Call(NamedTuple):
@@ -73,16 +92,27 @@ def is_right_on_shards(call: Call) -> bool:
     sizes = _Sizes(query.shape[0], query.shape[1], query.shape[2], key.shape[2])
     if query.is_meta or not all(sizes):
         return True
+    if call.function in _recording:
+        return False
     shard = _shard_of(call)
     flags = [
         (name, x.dtype if isinstance(x, Tensor) else x is not None and bool(x)) for name, x in call.options.items()
     ]
     lengths = (sizes.queries - 1).bit_length(), (sizes.keys - 1).bit_length()
     mode = call.module.training, torch.is_grad_enabled() and query.requires_grad, query.dtype
-    kind, known = (call.function, *sizes[:2], shard, *lengths, *mode, *flags), _verdicts.setdefault(call.module, {})
-    if kind not in known:
-        known[kind] = without_modes(_passes, call, sizes, shard)
-    return known[kind]
+    kind = call.function, *sizes[:2], shard, *lengths, *mode, *flags
+    if not isinstance(known := vars(call.module).get(_TRIALS), _Trials):
+        known = vars(call.module)[_TRIALS] = _Trials()
+    settings = {
+        name: copy.copy(x)
+        for name, x in call.options.items()
+        if not (isinstance(x, Tensor) or name.startswith(_PER_BATCH))
+    }
+    last = known.get(kind)
+    if kind not in known or (last is not None and (last.settings != settings or last.variables.have_changed())):
+        variables = without_modes(_try, call, sizes, shard)
+        known[kind] = None if variables is None else _Passed(settings, variables)
+    return known[kind] is not None
 
 
 def _shard_of(call: Call) -> tuple[int, int, int]:
@@ -98,22 +128,43 @@ def _shard_of(call: Call) -> tuple[int, int, int]:
     return rows, heads, heads if keeps_heads else math.gcd(heads, call.group)
 
 
-def _passes(call: Call, sizes: _Sizes, shard: tuple[int, int, int]) -> bool:
+def _try(call: Call, sizes: _Sizes, shard: tuple[int, int, int]) -> Variables | None:
+    """The function's variables if it passes. What the trial wrote to them is taken back."""
     if call.options.get("dropout"):
         call = call._replace(options=call.options | {"dropout": _NO_DROPOUT})
-    high = [1 << (length - 1).bit_length() for length in sizes[2:]]
-    ends = [] if "offsets" in call.roles else [high, [length // 2 + 1 for length in high]]
-    device = call.tensors[0].device
+    device, variables = call.tensors[0].device, Variables(call.function, call.module)
     with (
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
         _outside_checkpoints(),
     ):
-        for each in dict.fromkeys([sizes, *(_Sizes(*sizes[:2], *lengths) for lengths in ends)]):
-            for tried in _affordable(call, each, shard[2]):
-                verdict = _compare(call, tried, shard)
-                if verdict is False or (verdict is None and each == sizes and tried[2:] == sizes[2:]):
-                    return False
+        passes = _passes(call, sizes, shard)
+        if variables.have_gained_data() and _records(call, _affordable(call, sizes, shard[2])[0]):
+            _recording.add(call.function)
+    variables.restore()
+    return variables if passes and call.function not in _recording else None
+
+
+def _passes(call: Call, sizes: _Sizes, shard: tuple[int, int, int]) -> bool:
+    high = [1 << (length - 1).bit_length() for length in sizes[2:]]
+    ends = [] if "offsets" in call.roles else [high, [length // 2 + 1 for length in high]]
+    for each in dict.fromkeys([sizes, *(_Sizes(*sizes[:2], *lengths) for lengths in ends)]):
+        for tried in _affordable(call, each, shard[2]):
+            verdict = _compare(call, tried, shard)
+            if verdict is False or (verdict is None and each == sizes and tried[2:] == sizes[2:]):
+                return False
     return True
+
+
+def _records(call: Call, sizes: _Sizes) -> bool:
+    """Unlike a cache, a record also gains data when a call is repeated."""
+    inputs, whole = _Inputs(call, sizes), [torch.arange(count, device="cpu") for count in sizes[:2]]
+    try:
+        inputs.results(*whole)
+        variables = Variables(call.function, call.module)
+        inputs.results(*whole)
+    except Exception:  # it has failed the trial too
+        return False
+    return variables.have_gained_data()
 
 
 def _outside_checkpoints() -> contextlib.AbstractContextManager[Any]:

@@ -55,24 +55,24 @@ def _parts(value: Any) -> Iterable[Any]:
 
 def _of_own_classes(kind: type) -> list[Any]:
     """The methods and attributes that the program's own classes give it, apart from the likes of `__init__`."""
-    own = [base for base in kind.__mro__ if _is_own(base.__module__)]
+    own = [base for base in kind.__mro__ if is_own(base.__module__)]
     return [x for base in own for name, x in vars(base).items() if not name.startswith("__")]
 
 
 def _named_by(function: types.FunctionType) -> list[Any]:
     """The globals that it reads. For one of the program's own modules, those attributes that it may read."""
-    loaded, names = _names_in(function.__code__)
+    loaded, names = names_in(function.__code__)
     found = [function.__globals__.get(name) for name in loaded]
-    if not _is_own(function.__globals__.get("__name__")):
+    if not is_own(function.__globals__.get("__name__")):
         return [x for x in found if isinstance(x, _SHARED)]
-    modules = [x for x in found if isinstance(x, types.ModuleType) and _is_own(x.__name__)]
+    modules = [x for x in found if isinstance(x, types.ModuleType) and is_own(x.__name__)]
     return found + [vars(module).get(name) for module in modules for name in names]
 
 
 @functools.lru_cache(1024)
-def _names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
+def names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
     """Those of globals, and all. A lambda or a comprehension in it has code of its own."""
-    inner = [_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
+    inner = [names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     loaded = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
     return loaded + [x for each, _ in inner for x in each], [*code.co_names, *(x for _, each in inner for x in each)]
 
@@ -81,10 +81,10 @@ def is_of_unknown_library(value: Any) -> bool:
     """Such a module, function or object may keep a generator or other state out of sight, as OpenCV does."""
     module = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
     package = module.partition(".")[0] if isinstance(module, str) else "builtins"
-    return package not in _KNOWN and package not in sys.stdlib_module_names and not _is_own(module)
+    return package not in _KNOWN and package not in sys.stdlib_module_names and not is_own(module)
 
 
-def _is_own(module: Any) -> bool:
+def is_own(module: Any) -> bool:
     """Whether the module of this name is the program's. A search through a library's code would find too much."""
     if not isinstance(module, str) or module.partition(".")[0] in sys.stdlib_module_names:
         return False
