@@ -76,6 +76,14 @@ def test_a_loop_equals_one_process_and_resumes_on_another_mesh(first, second, op
     check(second, tmp_path / "plain", want, options | {"resume": True})
 
 
+@on_ranks(4)
+def test_a_repeated_loss_is_cut_to_the_rows_of_the_last_batch():
+    accelerator, rows = new_accelerator(shardwise.adapt(Accelerator)), torch.arange(11.0)
+    loader = DataLoader(rows, batch_sampler=BatchSampler(range(11), 2, False))
+    loader = accelerator.prepare(model_for("dp=4"), loader)[1]
+    same(torch.cat([accelerator.gather_for_metrics(x.mean().repeat(8)) for x in loader]).mean(), rows.mean())
+
+
 @pytest.mark.parametrize("cpu", [True, False])
 @on_ranks(4)
 def test_free_functions_give_global_values_until_a_stock_accelerator_takes_over(cpu):

@@ -157,6 +157,30 @@ def test_predictions_are_whole_and_in_order(tmp_path):
     check_prediction(tmp_path, tuple(trainer_for(None, tmp_path).predict(texts(7))))
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(texts(7))
+
+
+class Estimated(Stream):
+    def __len__(self):
+        return 9
+
+
+def evaluated_on_streams(layout, folder):
+    trainer = trainer_for(layout, folder)
+    return [[trainer.evaluate(kind())[key] for key in ("eval_loss", "eval_rows")] for kind in (Stream, Estimated)]
+
+
+@on_ranks(4)
+def check_streams(folder, want):
+    same(evaluated_on_streams("dp=2,tp=2", folder), want)
+
+
+def test_the_short_last_batch_of_a_stream_counts_by_its_rows(tmp_path):
+    check_streams(tmp_path, evaluated_on_streams(None, tmp_path))
+
+
 class Counted(list):
     def __init__(self, rows):
         super().__init__(rows)

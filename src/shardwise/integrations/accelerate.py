@@ -19,9 +19,9 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.state import AcceleratorState
-from accelerate.utils import recursively_apply
+from accelerate.utils import find_batch_size, recursively_apply
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.checkpoint import loading, saving
@@ -112,13 +112,30 @@ def take_over(accelerator: Any, layout: BatchLayout, kind: type[OneProgram]) -> 
     accelerator.batch_layout = layout
     free_functions.follow(layout.mesh.root)
     accelerator.dataloader_config = copy.copy(accelerator.dataloader_config)
+    accelerator._would_dispatch = accelerator.dataloader_config.dispatch_batches
     accelerator.dataloader_config.dispatch_batches = False  # no rank reads for the others
+
+
+class _CountingLoader(DistributedLoader):
+    """Notes the last batch's size, as Accelerate's dispatcher would. `gather_for_metrics` cuts its values to it."""
+
+    def __init__(self, prepared: Any, layout: BatchLayout) -> None:
+        super().__init__(prepared.base_dataloader, layout)
+        vars(self)["_prepared"] = prepared
+
+    def _for_the_model(self, batches: Iterator[Any]) -> Iterator[Any]:
+        batch = None
+        for batch in super()._for_the_model(batches):
+            yield batch
+        with contextlib.suppress(TypeError, ValueError, IndexError):  # it has no rows to count
+            self._prepared.remainder = find_batch_size(batch)  # in time, since Accelerate reads one batch ahead
 
 
 class OneProgram(Accelerator):
     batch_layout: BatchLayout
     _models: list[nn.Module]
     _optimizers: list[Any]
+    _would_dispatch: bool | None  # the user's `dispatch_batches`, which by default is on for streams
     _keeps_whole_batches = False  # a Trainer holds them only while it runs
     _gets_whole_batches = False  # whether a loader's batch size counts the rows of all ranks
 
@@ -178,7 +195,9 @@ class OneProgram(Accelerator):
         """Accelerate's own loader stays around ours, for its epochs, its seeds and its look-ahead."""
         inner = getattr(prepared, "base_dataloader", None)
         if inner is not None and not (isinstance(inner, DistributedLoader) or prepared.use_stateful_dataloader):
-            prepared.base_dataloader = DistributedLoader(inner, self.batch_layout)
+            is_stream, layout = isinstance(inner.dataset, IterableDataset), self.batch_layout
+            counts = is_stream if self._would_dispatch is None else self._would_dispatch
+            prepared.base_dataloader = _CountingLoader(prepared, layout) if counts else DistributedLoader(inner, layout)
         return prepared
 
     def save_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:

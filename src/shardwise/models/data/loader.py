@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
 from shardwise.base.memory import HOST
@@ -188,6 +188,8 @@ class _Merged:
     def __init__(self, batch_sampler: Any, count: int) -> None:
         self.unmerged, self._count = batch_sampler, count
         self.drop_last = bool(getattr(batch_sampler, "drop_last", False))
+        if getattr(type(batch_sampler), "__iter__", None) is BatchSampler.__iter__:
+            self.batch_size = batch_sampler.batch_size * count  # Accelerate reckons the last batch's size from it
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.unmerged, name) if name in self._SHOWN else super().__getattribute__(name)
