@@ -303,7 +303,8 @@ def edited(layout, folder):
 @on_ranks(4)
 def check_edited(folder, want):
     same(edited("dp=4", folder), want)
-    for edit in (lambda own: own["exp_avg"].zero_(), lambda own: own.update(exp_avg=own["exp_avg"] / 2)):
+    writes = (lambda own: own["exp_avg"].zero_(), lambda own: own["exp_avg"].data.zero_())
+    for edit in (*writes, lambda own: own.update(exp_avg=own["exp_avg"] / 2)):
         with pytest.raises(ShardwiseError, match=r"'exp_avg'.*on_train_start"):
             resumed("dp=4", folder, lambda saved, edit=edit: edit(saved["state"][1]))
 

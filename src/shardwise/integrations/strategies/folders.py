@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise.base import torch_private
 from shardwise.base.arguments import rebuild
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.text import listed, show_type
@@ -161,6 +162,13 @@ def load_part(state: dict[str, Any], path: Any) -> None:
         )
 
 
+class _Unread(Tensor):
+    """A meta tensor that also counts the writes to its `.data`."""
+
+    __torch_function__ = torch_private.disabled_torch_function
+    data = property(Tensor.detach, Tensor.data.__set__)  # type: ignore[attr-defined]
+
+
 class UnreadOptimizers:
     """The outlines of optimizers that do not exist yet. Until they do, `on_load_checkpoint` may edit those."""
 
@@ -168,6 +176,9 @@ class UnreadOptimizers:
         self._key, self._path = key, path
         # It holds each meta tensor, so that no other gets its id.
         self._places = {id(x): (x, writes_to(x), place) for place, x in _by_place(outline.get(key))}
+        for x, *_ in self._places.values():
+            if type(x) is Tensor:
+                x.__class__ = _Unread
 
     def load_into(self, optimizers: Sequence[torch.optim.Optimizer], edited: Sequence[dict[str, Any]]) -> None:
         """Each gets its edited outline, with the saved values in place of the meta tensors."""
