@@ -172,7 +172,15 @@ def errors(model, part):
     return (model(part["x"]) - part["y"]).square()
 
 
+def by_normalized_mask(model, part):
+    mask = part["valid"].float()
+    mask /= mask.mean()
+    return (errors(model, part) * torch.where(mask.isnan(), 0, mask)).mean(1).mean()
+
+
 BY_HAND = {
+    "normalized mask": by_normalized_mask,
+    "without NaN": lambda model, part: errors(model, part).masked_fill(~part["valid"], torch.nan).nanmean(),
     "picked": lambda model, part: errors(model, part)[part["valid"]].mean(),
     "masked": lambda model, part: (errors(model, part) * part["valid"]).sum() / part["valid"].sum() * 0.5,
     "ratio": lambda model, part: (errors(model, part) * part["valid"]).mean() / part["valid"].float().mean(),
@@ -294,6 +302,12 @@ COMPOSED = {
     "means of rows": lambda x, part, w: ((z(x) * part["ids"]).sum(1) / (part["ids"].sum(1) + 1)).mean(),
     "one output": lambda x, part, w: (x[:, 0, :1] - x[:, 1, :1]).square().mean(),
     "learned scale": lambda x, part, w: 0.5 * w[0, 0].exp() * z(x).mean() - w[0, 0],
+    "norms": lambda x, part, w: entropy(x, part) + (x.norm() ** 2 + torch.dist(x, 2 * x, 1)) / len(x),
+    "one token of each row": lambda x, part, w: (
+        entropy(x, part) + z(x[torch.arange(len(x)), part["ids"][:, 0] % 2]).mean()
+    ),
+    "weights of columns": lambda x, part, w: entropy(x, part) + (x * (c := torch.arange(11.0)) / c.sum()).mean(),
+    "without NaN": lambda x, part, w: z(x).masked_fill(~counted(part), torch.nan).nanmean() + z(x).mean(),
     "penalties": lambda x, part, w: entropy(x, part) + w.abs().mean() + w.abs().sum() / 2 + (w.norm() + 1).sqrt(),
 }
 NO_MEANS = {
@@ -305,6 +319,10 @@ NO_MEANS = {
     "a sum and a penalty": lambda x, part, w: z(x).sum() + w.square().mean(),
     "a norm and a penalty": lambda x, part, w: z(x).norm() + w.square().mean(),
     "a mean and a sum": lambda x, part, w: z(x).mean() + 0.1 * x.abs().sum(),
+    "a mean and a norm": lambda x, part, w: z(x).mean() + 0.1 * x.norm(),
+    "a mean and an L1 norm": lambda x, part, w: z(x).mean() + 0.1 * torch.linalg.vector_norm(x, ord=1),
+    "a mean and a product": lambda x, part, w: z(x).mean() + 0.1 * torch.einsum("bij,bij->", x, x),
+    "a mean and a maximum": lambda x, part, w: z(x).mean() + 0.1 * x.sum(1).max(),
     "means of columns": lambda x, part, w: ((z(x) * part["ids"]).sum(0) / (part["ids"].sum(0) + 1)).mean(),
 }
 
@@ -327,6 +345,14 @@ def check_composed(parallelize=lambda model: model):
 
 def test_each_addend_of_a_loss_has_its_own_weights():
     check_composed()
+
+
+def test_a_loss_that_is_gathered_in_a_tensor_of_one_element():
+    reference, batch = nn.Sequential(nn.Embedding(11, 6), nn.Linear(6, 11)), programs.batch(rows=6)
+    model, loss_fn = copy.deepcopy(reference), functools.partial(of_logits, lambda x, part, w: entropy(x, part))
+    loss = forward_backward(model, batch, 3, lambda *both: torch.zeros(1).add_(loss_fn(*both)))
+    (expected := loss_fn(reference, batch)).backward()
+    same((loss, gradients(model)), (expected.detach(), gradients(reference)))
 
 
 @pytest.mark.parametrize("name", NO_MEANS)

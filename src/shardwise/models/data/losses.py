@@ -168,7 +168,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         if value is not None and value.is_floating_point() and not value.is_meta:
             precision = max(1e-4, 2 * torch.finfo(value.dtype).eps)
             pieces = tuple(map(self._detached, self.follower.pieces_of(loss)))
-            self._records[self.index] = Record(*self._record()[:2], value.detach().float(), precision, pieces)
+            self._records[self.index] = Record(*self._record()[:2], value.detach().float().sum(), precision, pieces)
 
     def note_number(self, name: Hashable, value: Tensor, remotes: Mapping[int, Any]) -> Origin:
         """On the stage that has computed it. `remotes` are the call's operands, by the ids of their values."""

@@ -22,7 +22,10 @@ from shardwise.base.arguments import Args, Kwargs, leaves
 from shardwise.comm.job.caller import model_line
 from shardwise.tensor.dtensor import DTensor, held_by
 
-_REDUCES = frozenset(("sum", "nansum", "mean"))
+_REDUCES = frozenset(("sum", "nansum", "mean", "nanmean"))
+_CONTRACTS = frozenset(("dot", "vdot", "inner", "matmul", "einsum", "tensordot", "linalg_vecdot"))
+_NORMS = {"norm": 1, "linalg_norm": 1, "linalg_vector_norm": 1, "dist": 2}  # where each takes its order
+_EXTREMES = frozenset(("max", "min", "amax", "amin", "logsumexp"))
 _MULTIPLIES = frozenset(("mul", "rmul", "imul", "multiply"))
 _DIVIDES = frozenset(("div", "truediv", "itruediv", "divide", "true_divide"))
 _NEGATES = frozenset(("neg", "negative"))
@@ -31,6 +34,7 @@ _KEEPS = frozenset(
     "to cpu float double half bfloat16 type type_as clone contiguous view view_as reshape squeeze unsqueeze flatten "  # noqa: SIM905
     "requires_grad".split()
 )
+_GUARDS = frozenset(("clamp", "clamp_min", "clip", "nan_to_num", "masked_fill", "where"))  # against 0 and NaN
 _PICKS = frozenset(("getitem", "masked_select", "index_select"))
 _SPREADS = frozenset(("var", "std"))
 _UPDATES = frozenset(("add_", "sub_", "mul_", "div_", "__iadd__", "__isub__", "__imul__", "__itruediv__"))
@@ -58,6 +62,7 @@ class Piece(NamedTuple):
         has_rows: A divisor is a multiple of the microbatch's rows.
         is_columnwise: It began as one sum for each column, as a statistic does.
         guess: The line that divides by that multiple, if it could be a constant.
+        order: Of a norm, which is a sum again when it is raised to that power.
     """
 
     kind: Literal["sum", "mean", "opaque", "bent", "statistic", "inner"]
@@ -70,6 +75,7 @@ class Piece(NamedTuple):
     is_columnwise: bool = False
     guess: str | None = None
     origin: Origin | None = None
+    order: float | None = None
 
     def over_rows(self, is_guess: bool) -> Piece:
         return self if self.has_rows else self._replace(has_rows=True, guess=model_line() if is_guess else None)
@@ -82,7 +88,7 @@ class Piece(NamedTuple):
         is_reduction = self.kind in ("sum", "mean", "bent", "inner") and not self.is_columnwise
         if self.kind == "opaque" and not self.factors:  # as unknown as it was
             return self._replace(origin=None)
-        return self._replace(kind="bent" if is_reduction else "statistic")
+        return self._replace(kind="bent" if is_reduction else "statistic", order=None)
 
     def mapped(self, function: Callable[[Any], Any]) -> Piece:
         factors = tuple((function(x), exponent) for x, exponent in self.factors)
@@ -146,6 +152,9 @@ class Follower:
         self._counts = _Notes()  # numbers without a gradient that the microbatch's values have given
         self._read_counts: set[float] = set()
         self._inner = _Notes()  # the pieces that went into a tensor of many numbers
+        self._totals = _Notes()  # sums and means without a gradient
+        self._divisors = _Notes()  # the totals that a tensor has been divided by, as in `mask / mask.mean()`
+        self._all_positions = _Notes()  # `arange(rows)`, which picks every row
         self.is_paused = self.is_in_stage = False
 
     def in_stage(self) -> Follower:
@@ -202,14 +211,20 @@ class Follower:
                 self._mix(args[0], [x for x in (args[0], args[-1]) if self._find(x) or self._inner.of(x)])
                 self._pieces.put(args[0], ())
             return
+        if name == "arange":
+            self._all_positions.put(result, result.numel() == self._rows)
         if self.picked or name in _PICKS:
             self._follow_picks(name, args, result)
+        if self._totals or name in _REDUCES:
+            self._follow_totals(name, args, result)
         is_number = result.numel() == 1
         if not result.requires_grad:
             if is_number and any(map(self._is_count, leaves(args))):
                 self.note_count(result)
         elif name in _REDUCES and isinstance(first, Tensor) and first.ndim:
             self._reduce(name, first, args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis")), result)
+        elif not result.ndim and (operand := self._collapsed(name, args)) is not None:
+            self._collapse(name, operand, _order_of(name, args, kwargs), result)
         elif is_number or self._pieces or self._statistics or self._inner:
             operands = [x for x in leaves((args, kwargs)) if x.requires_grad]
             if not is_number:
@@ -236,12 +251,45 @@ class Follower:
         if not (result.ndim and isinstance(first, Tensor) and first.ndim):
             return
         indices = leaves(args[1:]) if name in _PICKS else ()
-        if any(x.dtype is torch.bool or x.ndim == 1 for x in indices):
+        takes_all = indices and self._all_positions.of(indices[0])  # as in `x[arange(len(x)), last]`
+        if any(x.dtype is torch.bool or (x.ndim == 1 and not takes_all) for x in indices):
             self.picked.put(result, True)
             if not result.requires_grad:
                 self.note_count(result.shape[0])
         elif self.picked.of(first) and (result.ndim == 1 or result.shape[0] == first.shape[0]):
             self.picked.put(result, True)
+
+    def _follow_totals(self, name: str, args: Args, result: Tensor) -> None:
+        """Weights that add up to 1 hide what a mean is divided by. That is followed while it stays a factor."""
+        first = args[0] if args else None
+        if not result.ndim:
+            is_kept = (name in _KEEPS or name in _GUARDS or name in _ADDS) and self._totals.of(first)
+            self._totals.put(result, not result.requires_grad and (name in _REDUCES or is_kept))
+            return
+        found: tuple[Tensor, ...] = ()
+        if name in _MULTIPLIES:
+            found = tuple(total for x in args for total in self._divisors.of(x))
+        elif name in _GUARDS:
+            found = max(map(self._divisors.of, args), key=len, default=())
+        elif name in _DIVIDES and len(args) == 2:
+            found = (*self._divisors.of(first), *filter(self._totals.of, args[1:]))
+        elif name in _KEEPS or name in _NEGATES or name in _REDUCES:
+            found = self._divisors.of(first)
+        if found or result is first:
+            self._divisors.put(result, found)
+
+    def _collapsed(self, name: str, args: Args) -> Tensor | None:
+        """The operand of a call that makes one number of many, and is not named after a sum or a mean."""
+        if not (name in _CONTRACTS or name in _NORMS or name in _EXTREMES):
+            return None
+        operands = [x for x in leaves(args) if x.requires_grad and x.ndim]
+        return operands[0] if operands and not any(map(self._find, operands)) else None
+
+    def _collapse(self, name: str, operand: Tensor, order: float | None, result: Tensor) -> None:
+        self._reduce("sum", operand, None, result)
+        if name not in _CONTRACTS and order != 1:
+            bent = [x.bent()._replace(order=order if x.kind == "sum" else None) for x in self._find(result)]
+            self._pieces.put(result, tuple(bent))
 
     def _reduce(self, name: str, operand: Tensor, dims: Any, result: Tensor) -> None:
         """Reducing each row on its own is like any other work on it."""
@@ -257,12 +305,16 @@ class Follower:
             kind: Any = "statistic" if self._statistics.of(operand) else "sum"
             inner = [x._replace(kind="inner") if x.kind == "mean" else x for x in self._inner.of(operand)]
             is_counted = bool(inner or self.picked.of(operand))
-            pieces = (Piece(kind, is_counted=is_counted, is_columnwise=is_columnwise), *inner)
+            factors = tuple((total, -1) for total in self._divisors.of(operand))
+            pieces = (Piece(kind, factors=factors, is_counted=is_counted, is_columnwise=is_columnwise), *inner)
         pieces = tuple(x._replace(size=x.size * count) if x.value is None else x for x in pieces)
         if name == "mean":  # over a stack of losses, that only scales them
             pieces = tuple(
                 self._averaged(x, count, has_no_rows) if x.value is None else x.times(count, -1) for x in pieces
             )
+        elif name == "nanmean" and result.numel() == 1:
+            self.note_count(numbers := operand.isnan().logical_not().sum())
+            pieces = tuple(self._scaled(x, numbers, -1) for x in pieces)
         self._keep_reduction(result, pieces)
         has_sequence_first = result.numel() == self._rows and (self._dim or operand.shape[0] % self._rows)
         if is_columnwise and result.numel() == result.shape[-1] and not has_sequence_first:
@@ -299,6 +351,10 @@ class Follower:
             alpha = kwargs.get("alpha", 1)
             signs = (-alpha, 1) if name == "rsub" else (1, -alpha if "sub" in name else alpha)
             return [p.times(sign) for x, sign in zip(args, signs) if self._weight_of(x) for p in self.pieces_of(x)]
+        if name in ("pow", "square") and args and len(norms := self._find(args[0])) == 1:
+            power = args[1] if len(args) > 1 else kwargs.get("exponent", 2)
+            if not isinstance(power, Tensor) and power == norms[0].order and not norms[0].factors:
+                return [norms[0]._replace(kind="sum", value=result.clone(), order=None)]
         bent = [piece.bent() for x in operands for piece in self._find(x)] if result.numel() == 1 else []
         return bent or ([Piece("statistic", result)] if name in _SPREADS and not result.ndim else [])
 
@@ -330,6 +386,17 @@ class Follower:
 
 def origin_of(value: Any) -> Origin | None:
     return getattr(value, "origin_of_number", None)
+
+
+def _order_of(name: str, args: Args, kwargs: Kwargs) -> float | None:
+    """Of a norm that is a root of a sum over all elements."""
+    if name not in _NORMS:
+        return None
+    order = args[_NORMS[name]] if len(args) > _NORMS[name] else kwargs.get("p", kwargs.get("ord"))
+    if order is None or order == "fro":
+        return 2
+    is_of_matrix = name == "linalg_norm" and args and args[0].ndim == 2
+    return order if isinstance(order, int | float) and not is_of_matrix else None
 
 
 def _address_of(tensor: Tensor) -> int:
