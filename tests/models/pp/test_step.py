@@ -345,6 +345,24 @@ def test_an_auxiliary_loss_of_a_block_has_its_own_weights(mesh, way):
             forward_backward(shardwise.parallelize(with_auxiliary_loss(of_hidden, way), mesh), batches[0], 3)
 
 
+@on_ranks(2, names=("pp",))
+def test_a_batch_norm_in_the_loss_is_written_to_only_in_training(mesh):
+    def loss_fn(model, part):
+        return norm(model(part)).square().mean()
+
+    model, reference = twins(nn.Sequential(programs.Block(), programs.Block()), mesh)
+    x, norm = torch.randn(6, programs.WIDTH), nn.BatchNorm1d(programs.WIDTH, affine=False).eval()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # that the microbatches ran one after another
+        check(model, reference, x, 3, loss_fn=loss_fn)
+    found = []
+    for each in (model, reference):
+        norm = nn.BatchNorm1d(programs.WIDTH, affine=False)
+        loss_fn(each, x).backward()
+        found.append(dict(norm.state_dict()))
+    same(*found)
+
+
 def hidden_counter():
     """As in a library, whose code is not searched for state."""
     names = {"count": 0}

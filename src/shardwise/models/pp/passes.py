@@ -69,7 +69,7 @@ class Call:
         self.modules: dict[str, nn.Module] = {}
         self.paths: dict[int, Any] = {}
         self.known: dict[int, Remote] = {}  # by the id of the value: those that it has read or made
-        self.watch = writes.Watch(module)
+        self.watch = writes.Watch(label, module)
         self.plain: list[Any] = []  # its numbers, and the tensors that every rank has
         self.heard: int | None = None  # the leader's hash of those
 

@@ -40,8 +40,9 @@ def shares_memory(first: Tensor, second: Tensor) -> bool:
 class Watch:
     """The tensors that a call can reach, on the leader: values of Remotes, and tensors that every rank has."""
 
-    def __init__(self, module: nn.Module | None) -> None:
+    def __init__(self, label: str, module: nn.Module | None) -> None:
         self._module, self._digests = module, dict[int, bytes]()
+        self._keeps_statistics = module is None and any(name in label for name in _KEEP_STATISTICS)
         self._seen: dict[int, tuple[Tensor, Remote | None, object]] = {}
         self._owners: dict[int, Remote | None] = {}  # by storage
 
@@ -49,12 +50,17 @@ class Watch:
         if id(tensor) not in self._seen and not tensor.is_nested:
             self._seen[id(tensor)] = tensor, remote, stamp_of(tensor)
             self._owners.setdefault(_storage(tensor), remote)
-            if self._module is not None and _searches.get(self._module, _FIRST_CALLS) and _is_plain_data(tensor):
-                self._digests[id(tensor)] = memory.digest(tensor)
+            if self._is_searched(tensor, remote):
+                self._digests[id(tensor)] = memory.digest(local_of(tensor))
+
+    def _is_searched(self, tensor: Tensor, remote: Remote | None) -> bool:
+        if self._module is not None:
+            return bool(_searches.get(self._module, _FIRST_CALLS)) and _is_plain_data(tensor)
+        return self._keeps_statistics and remote is None and tensor.ndim == 1 and _is_plain_data(local_of(tensor))
 
     def _hidden_writes(self) -> set[int]:
         """No version shows these. A module that has made one is searched in all its calls."""
-        found = {key for key, digest in self._digests.items() if memory.digest(self._seen[key][0]) != digest}
+        found = {key for key, digest in self._digests.items() if memory.digest(local_of(self._seen[key][0])) != digest}
         found = {key for key in found if stamp_of(self._seen[key][0]) == self._seen[key][2]}
         if self._module is not None and (left := _searches.get(self._module, _FIRST_CALLS)):
             _searches[self._module] = math.inf if found else left - 1
@@ -70,14 +76,11 @@ class Watch:
             new.family, new.is_anchored, new.is_copy = base.family, base.is_anchored, base.is_copy
 
     def writes(self, run: Any, call: Any) -> list[Any]:
-        hides_writes = call.module is None and any(name in call.label for name in _KEEP_STATISTICS)
         hidden = self._hidden_writes()
         written = [
             (tensor, remote)
             for tensor, remote, stamp in self._seen.values()
-            if stamp_of(tensor) != stamp
-            or id(tensor) in hidden
-            or (hides_writes and remote is None and tensor.ndim == 1)
+            if stamp_of(tensor) != stamp or id(tensor) in hidden
         ]
         return [
             _of_remote(remote, run, call) if remote is not None else _of_plain(x, run, call) for x, remote in written
