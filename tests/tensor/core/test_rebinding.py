@@ -211,6 +211,16 @@ def parts_of_a_plain_buffer(w, plain):
     return w, other, flat
 
 
+def views_in_the_shape_of_a_dtensor(w, plain):
+    flat, gradients = plain.flatten(), plain.flatten() * 2
+    nn.utils.vector_to_parameters(flat, [w])
+    w.grad = gradients.view_as(w)
+    flat.data.add_(1)  # which no version counter sees
+    gradients.data.neg_()
+    w.square().sum().backward()
+    return w, w.grad, gradients
+
+
 def one_plain_tensor_twice(w, plain):
     other = w.detach().clone()
     w.data = other.data = plain.clone()
@@ -218,7 +228,13 @@ def one_plain_tensor_twice(w, plain):
     return w, other
 
 
-PLAIN = [plain_data_and_gradient, written_and_dropped, parts_of_a_plain_buffer, one_plain_tensor_twice]
+PLAIN = [
+    plain_data_and_gradient,
+    written_and_dropped,
+    parts_of_a_plain_buffer,
+    views_in_the_shape_of_a_dtensor,
+    one_plain_tensor_twice,
+]
 
 
 @pytest.mark.parametrize("program", PLAIN)
@@ -247,6 +263,17 @@ def test_a_tie_ends_with_the_plain_tensor(mesh):
         torch.optim.SGD(weights, 1.0, foreach=True).step()
     assert not trace.collectives and not any(storage() for storage in storages)
     same(weights, [torch.full((4, 2), -0.5)] * 3)
+
+
+@on_ranks(2)
+def test_a_dropped_vector_of_parameters_costs_nothing_later(mesh):
+    weights = [place(torch.ones(4, 2, requires_grad=True), mesh, Shard(0)) for _ in range(2)]
+    nn.utils.vector_to_parameters(torch.arange(16.0), weights)
+    with shardwise.trace() as trace, torch.no_grad():
+        for w in weights:
+            w.neg_()
+    assert not trace.collectives
+    same(weights, list(-torch.arange(16.0).view(2, 4, 2)))
 
 
 # Each takes an array of 4 x 2 floats.

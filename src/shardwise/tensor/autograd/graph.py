@@ -71,6 +71,7 @@ def set_grad(tensor: DTensor, value: Tensor | None) -> None:
         tensor._grad_wrapper = value if isinstance(value, DTensor) else None
         return
     _check_shape(value, tensor._spec)
+    value = rebinding.as_assigned(value, tensor._spec.dual())
     gradient = rebinding.alias_in_layout(value, tensor._spec.dual(), tracked=True)
     tensor._local.grad, tensor._grad_wrapper = reading.local_of(gradient), gradient
     if followed is not None:

@@ -46,6 +46,7 @@ class Cell:
     history = 0  # what those have added to the histories of these tensors
     cuts = 0  # and to their cuts
     exposed = lent = has_views = False
+    is_plain = False  # the memory is that of a plain tensor, as after `plain.view_as(dtensor)`
     watches: weakref.WeakSet[Watch] | None = None  # one for each mirror, and each memo that was communicated
     # `.data` has a version counter of its own, and so misses backward's write to a gradient. This is an alias with the
     # original counter, and its version at that time.
@@ -133,6 +134,12 @@ def wrap_exposed(local: Tensor, spec: Spec) -> DTensor:
     """`wrap`, for a shard that other code still holds."""
     tensor = wrap(local, spec)
     cell_of(tensor).exposed = True
+    return tensor
+
+
+def wrap_view_of_plain(local: Tensor, spec: Spec) -> DTensor:
+    tensor = wrap(local, spec)
+    cell_of(tensor).is_plain = True
     return tensor
 
 

@@ -111,6 +111,7 @@ def set_data(tensor: DTensor, value: Tensor) -> None:
         raise ShardwiseTypeError(f"A tensor's data has to be a tensor, not a {type(value).__name__}.")
     value = formats.values_of(value) if formats.format_of(tensor) else value
     formats.refuse_wrapper("Assigning it to a DTensor's .data", value)
+    value = as_assigned(value, tensor._spec)
     old, given, resting = tensor._spec, value, None
     if value.shape == old.shape:
         value = alias_in_layout(value, make_spec(old.mesh, old.layout, None, value.dtype, value.device), tracked=False)
@@ -144,6 +145,17 @@ def set_source(tensor: Tensor, source: Tensor) -> Tensor:
     if not tensor.is_inference():
         torch.autograd.graph.increment_version(tensor._local)
     return tensor
+
+
+def as_assigned(value: Tensor, spec: Spec) -> Tensor:
+    """The plain tensor that `value` is a view of, if it is one and `spec` needs a copy, as in `vector_to_parameters`.
+
+    A mirror would miss writes through `.data` or NumPy, and hold the whole tensor for good. A tie does neither.
+    """
+    if not isinstance(value, DTensor) or value._cell is None or not value._cell.is_plain or value._mirror is not None:
+        return value
+    is_whole = value._spec.mesh is spec.mesh and value._layout.is_replicated and value.shape == spec.shape
+    return value._local if is_whole and not spec.layout.is_replicated else value
 
 
 def alias_in_layout(value: Tensor, spec: Spec, tracked: bool) -> DTensor:

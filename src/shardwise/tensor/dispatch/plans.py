@@ -157,7 +157,7 @@ class ViewPlan(LocalPlan):
             return aliasing.view_of(base, out, spec, mirror, self.shifts.get(0))
         indices = itertools.count()
         if type(base) is not DTensor:
-            return map_leaves(lambda view: wrap(view, self.result_spec(next(indices), view)), out)
+            return map_leaves(lambda x: aliasing.wrap_view_of_plain(x, self.result_spec(next(indices), x)), out)
 
         def wrap_view(view: Tensor) -> Tensor:
             index = next(indices)
