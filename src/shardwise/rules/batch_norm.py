@@ -64,7 +64,7 @@ def _update(mean: Tensor, variance: Tensor, count: int, momentum: float, **runni
     """Moves the running statistics towards those of `count` elements."""
     unbiased = variance.detach() * count / (count - 1)
     with torch.no_grad():
-        for average, current in ((running["running_mean"], mean), (running["running_var"], unbiased)):
+        for average, current in ((running["running_mean"], mean.detach()), (running["running_var"], unbiased)):
             if average is not None:
                 average.copy_(average * (1 - momentum) + current * momentum)
 

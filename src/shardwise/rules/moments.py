@@ -58,5 +58,6 @@ def variance(call: Call) -> Rule | Function:
 
 
 def _root(spread: Tensor) -> Tensor:
-    """The square root, with the gradient of zero that `std` has at zero."""
-    return spread.masked_fill(spread == 0, 0).sqrt()
+    """The square root, with the gradient and the tangent of zero that `std` has at zero."""
+    is_zero = spread == 0
+    return spread.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0)

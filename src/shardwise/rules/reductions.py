@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from shardwise.base import transforms
 from shardwise.rules.form import Call, Dim, Function, Misfit, Rule, Site
 from shardwise.rules.registry import rule
 from shardwise.rules.tools.constants import constant
@@ -132,7 +133,7 @@ def norm(call: Call) -> Rule | Function:
 
     def by_powers(x: torch.Tensor) -> bool:
         """The norm of a shard of zeros has no second derivative, though the whole's has."""
-        return order > 1 and x.requires_grad and torch.is_grad_enabled()
+        return order > 1 and transforms.tracks(x)
 
     def of_shard(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if not by_powers(x):

@@ -205,3 +205,27 @@ def test_transforms_of_plain_tensors_still_compile():
     lending = torch.compile(lambda w: func.functional_call(layer, {"weight": w}, (x,)), backend="eager", fullgraph=True)
     same(lending(torch.eye(2)), x)
     same(torch.compile(per_sample, backend="eager", fullgraph=True)(x), x.cos())
+
+
+def normalized_twice(x):
+    running = torch.zeros(4), torch.ones(4)
+    with forward_ad.dual_level():
+        F.batch_norm(forward_ad.make_dual(x, x + 1), *running, training=True)
+        return tuple(forward_ad.unpack_dual(F.batch_norm(forward_ad.make_dual(x, x + 1), *running)))
+
+
+@on_ranks(2)
+def test_derivatives_that_requires_grad_does_not_show(mesh):
+    x = F.pad(torch.randn(2, 4), (0, 0, 0, 2))  # one shard is all zeros, where a norm has no second derivative
+    for function in (
+        func.jacfwd(func.jacfwd(torch.norm)),
+        func.hessian(lambda x: func.vmap(torch.norm, 1)(x).sum()),
+        lambda x: func.jvp(lambda x: torch.normal(x, x.exp()) * x, (x,), (x + 1,)),
+        lambda x: func.jvp(lambda x: x.std(0), (x * 0,), (x,)),
+        normalized_twice,
+    ):
+        sharded = place(x, mesh, Shard(0))
+        torch.manual_seed(0)
+        want = function(x)
+        torch.manual_seed(0)
+        same(function(sharded), want)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from shardwise.base import torch_private, transforms
-from shardwise.base.arguments import leaves
+from shardwise.base.arguments import leaves, map_leaves
 from shardwise.base.errors import ShardwiseNotImplementedError, ShardwiseRuntimeError
 from shardwise.comm.redistribute import graph_ops
 from shardwise.rules.form import Call, Function, Operand
@@ -177,16 +177,16 @@ def scaled_normal(call: Call) -> Function | None:
         return on_whole_operands(call)
 
     def run(mean: Any, std: Any = 1.0, *, generator: Generator = None) -> Tensor:
-        with torch.no_grad():
-            shaped = functools.reduce(torch.add, map(torch.empty_like, leaves((mean, std))))
-            made = torch.empty_like(shaped, memory_format=_CONTIGUOUS)
-            if isinstance(std, Tensor):
-                _require(std >= 0, "normal expects all elements of std >= 0.0.")
-                made.normal_(generator=generator).mul_(std)
-            else:
-                made.normal_(0, std, generator=generator)
-            made.add_(mean)
-        return _without_gradient(made, *leaves((mean, std)))
+        parameters = leaves((mean, std))
+        mean, std = map_leaves(Tensor.detach, (mean, std))  # `no_grad` would let a tangent through
+        shaped = functools.reduce(torch.add, map(torch.empty_like, leaves((mean, std))))
+        made = torch.empty_like(shaped, memory_format=_CONTIGUOUS)
+        if isinstance(std, Tensor):
+            _require(std >= 0, "normal expects all elements of std >= 0.0.")
+            made.normal_(generator=generator).mul_(std)
+        else:
+            made.normal_(0, std, generator=generator)
+        return _without_gradient(made.add_(mean), *parameters)
 
     return run
 
