@@ -167,3 +167,16 @@ def test_results_have_the_strides_of_one_process(mesh):
             ours, plain = layer(place(x, mesh, Shard(dim)).permute(order)), layer(x.permute(order))
             assert ours.stride() == plain.stride(), (index, order, dim)
             same(ours, plain)
+
+
+@on_ranks(2)
+def test_a_hook_outlives_a_write_to_a_result_with_channels_last(mesh):
+    def gradient(norm, x):
+        y = norm(x.requires_grad_().contiguous(memory_format=torch.channels_last))
+        y.register_hook(lambda gradient: gradient * 3)
+        y.relu_().square().sum().backward()
+        return x.grad
+
+    x = torch.randn(2, 4, 4, 3, dtype=torch.float64)
+    for norm in (lambda x: F.group_norm(x, 2), lambda x: F.batch_norm(x, None, None, training=True)):
+        same(gradient(norm, place(x, mesh, Shard(2))), gradient(norm, x.clone()))

@@ -15,6 +15,7 @@ from shardwise.layout.runs import Runs
 from shardwise.layout.sharding import WHOLE, DimSharding, Factor
 from shardwise.rules.form import Call, Derived, Dim, Function, Misfit, Operand, Rule, Site
 from shardwise.rules.registry import rule
+from shardwise.rules.tools.shapes import kept_order
 from shardwise.rules.tools.stages import layout_of, relayout
 
 aten = torch.ops.aten
@@ -25,11 +26,11 @@ def concatenation(call: Call) -> Rule:
     """Two parts sharded as [0:2 | 2:4] make one that is sharded as [0:2,4:6 | 2:4,6:8], as in a packed projection."""
     parts = [x for x in call.tensors if x.shape != (0,)] or call.tensors  # PyTorch skips these, whatever the ndim
     dim, skipped = parts[0].dim(call.dim), [x for x in call.tensors if x not in parts]
-    others = parts[0].labels([dim])
+    others, order = parts[0].labels([dim]), kept_order(*call.tensors)
     if any(x.ndim != parts[0].ndim for x in parts):
         raise Misfit
     if not any(x.is_sharded(dim) for x in parts):
-        return Rule(dict.fromkeys(parts, others), [others], unread=skipped, takes_empty=True)
+        return Rule(dict.fromkeys(parts, others), [others], unread=skipped, order=order, takes_empty=True)
     # One part carries the label. The others follow it onto the same axes, each with bounds of its own.
     leader = max((x for x in parts if x.is_sharded(dim)), key=lambda x: x.shape[dim])
 
@@ -54,7 +55,7 @@ def concatenation(call: Call) -> Rule:
         return [*others[:dim], label, *others[dim + 1 :]]
 
     dims = {x: with_dim(dim if x is leader else Derived(dim, functools.partial(sharding_of, x))) for x in parts}
-    return Rule(dims, [with_dim(Derived(dim, joined))], unread=skipped, takes_empty=True)
+    return Rule(dims, [with_dim(Derived(dim, joined))], unread=skipped, order=order, takes_empty=True)
 
 
 @rule("stack")
@@ -121,7 +122,7 @@ def constant_pad(call: Call) -> Rule | Function:
         Derived(dim, functools.partial(grown, dim)) if label is not None and any(margins.get(dim, ())) else label
         for dim, label in enumerate(dims)
     ]
-    return Rule({x: dims}, [result], kernel=kernel, takes_empty=True)
+    return Rule({x: dims}, [result], kernel=kernel, order=kept_order(x), takes_empty=True)
 
 
 @rule("_pad_circular", *(f"{mode}_pad{n}d" for mode in ("reflection", "replication") for n in (1, 2, 3)))
@@ -129,7 +130,8 @@ def pad_from_contents(call: Call) -> Rule:
     x = call.self
     margins = _margins(x, call.arguments.get("pad") or call.arguments.get("padding", ()))
     dims = x.labels([dim for dim, margin in margins.items() if any(margin)])
-    return Rule({x: dims}, [dims])
+    is_image = len(margins) == x.ndim - 2 and "circular" not in call.op.name()
+    return Rule({x: dims}, [dims], order=kept_order(x, only_on_cpu=True) if is_image else None)
 
 
 @rule("repeat")

@@ -14,7 +14,7 @@ from shardwise.layout.runs import Runs
 from shardwise.layout.sharding import DimSharding
 from shardwise.rules.form import Call, Derived, Dim, Function, Misfit, Operand, Rule, Site
 from shardwise.rules.registry import rule
-from shardwise.rules.tools.shapes import memory_order
+from shardwise.rules.tools.shapes import kept_order, memory_order
 
 aten = torch.ops.aten
 
@@ -65,7 +65,8 @@ def roll(call: Call) -> Rule | Function:
         return lambda x, *args: x.roll(local, list(totals))
 
     result = [_moved(dim, functools.partial(shifted, dim)) if totals.get(dim) else dim for dim in range(x.ndim)]
-    return Rule({x: x.labels()}, [result], kernel=kernel, takes_empty=True)
+    order = kept_order(x, only_on_cpu=True) if all(totals.values()) else None
+    return Rule({x: x.labels()}, [result], kernel=kernel, order=order, takes_empty=True)
 
 
 def _listed(value: Any) -> list[int]:
@@ -163,7 +164,8 @@ def pixel_shuffle(call: Call) -> Rule:
     sizes = {"channels": _blocks(x, -3, side * side), "block": side * side, "side": side}
     batch = x.labels()[:-3]
     result: list[Dim] = [*batch, "channels", ("height", "side"), ("width", "side")]
-    return Rule({x: [*batch, ("channels", "block"), "height", "width"]}, [result], sizes=sizes)
+    order = kept_order(x, only_on_cpu=True) if x.ndim == 4 else None
+    return Rule({x: [*batch, ("channels", "block"), "height", "width"]}, [result], sizes=sizes, order=order)
 
 
 @rule("pixel_unshuffle")
@@ -172,7 +174,8 @@ def pixel_unshuffle(call: Call) -> Rule:
     sizes = {"height": _blocks(x, -2, side), "width": _blocks(x, -1, side), "block": side * side, "side": side}
     batch = x.labels()[:-3]
     dims: list[Dim] = [*batch, "channels", ("height", "side"), ("width", "side")]
-    return Rule({x: dims}, [[*batch, ("channels", "block"), "height", "width"]], sizes=sizes)
+    order = kept_order(x, only_on_cpu=True) if x.ndim == 4 else None
+    return Rule({x: dims}, [[*batch, ("channels", "block"), "height", "width"]], sizes=sizes, order=order)
 
 
 @rule("channel_shuffle", "native_channel_shuffle")
@@ -181,7 +184,7 @@ def channel_shuffle(call: Call) -> Rule:
     sizes = {"member": _blocks(x, 1, call.groups), "group": call.groups, "place": call.groups}
     dims, result = x.labels(), x.labels()
     dims[1], result[1] = ("group", "member"), ("member", "place")
-    return Rule({x: dims}, [result], sizes=sizes)
+    return Rule({x: dims}, [result], sizes=sizes, order=kept_order(x, only_on_cpu=True))
 
 
 @rule("glu")
@@ -190,7 +193,7 @@ def glu(call: Call) -> Rule:
     x, dim = call.self, call.self.dim(call.dim)
     dims = x.labels()
     dims[dim] = ("half", dim)
-    return Rule({x: dims}, [x.labels()], sizes={"half": 2, dim: _blocks(x, dim, 2)})
+    return Rule({x: dims}, [x.labels()], sizes={"half": 2, dim: _blocks(x, dim, 2)}, order=memory_order([x], x.ndim))
 
 
 @rule(torch.Tag.view_copy)

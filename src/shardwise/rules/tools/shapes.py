@@ -1,5 +1,6 @@
 """Broadcasting, and the order of a result's dims in memory."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,6 +60,21 @@ def image_order(*operands: Operand) -> list[int] | None:
     return None
 
 
+def kept_order(*operands: Operand, only_on_cpu: bool = False) -> list[int] | None:
+    """The order of a copy that keeps channels last, if all `operands` have them so. Dropout's mask depends on it."""
+    for x in operands:
+        order = image_order(x)
+        if order is None or not x.numel or (only_on_cpu and x.device.type != "cpu"):
+            return None
+        if any(x.strides[outer] < x.strides[inner] * x.shape[inner] for outer, inner in itertools.pairwise(order)):
+            return None
+    return image_order(*operands)
+
+
 def in_order(result: torch.Tensor, order: list[int] | None) -> torch.Tensor:
-    """`result` with the strides of an `image_order`: a caller's `view` depends on them."""
-    return result.permute(order).contiguous().movedim(-1, 1) if order else result.contiguous()
+    """`result` with the strides of an `image_order`: a caller's `view` depends on them.
+
+    It must not be a view, since a write to one would drop its hooks.
+    """
+    last = torch.channels_last if result.ndim == 4 else torch.channels_last_3d
+    return result.contiguous(memory_format=last if order else torch.contiguous_format)

@@ -244,3 +244,27 @@ def test_the_counter_mode_is_suggested_once(mesh):
         for _ in range(4):
             x.uniform_()
     assert ["set_random_mode" in str(warning.message) for warning in caught] == ([] if mesh.rank else [True])
+
+
+@on_ranks(2)
+def test_dropout_after_a_copy_of_an_image_with_channels_last(mesh):
+    copies = [
+        lambda x: torch.cat([x, x], 1),
+        lambda x: torch.cat([x, x.contiguous()]),
+        lambda x: torch.cat([x.mT, x.mT]),
+        *(lambda x, mode=mode: F.pad(x, (1, 1, 1, 0), mode) for mode in ("constant", "reflect", "circular")),
+        lambda x: F.pixel_shuffle(x, 2),
+        lambda x: F.pixel_unshuffle(x, 2),
+        lambda x: F.channel_shuffle(x, 2),
+        lambda x: x.roll(1, 3),
+        lambda x: x.roll(0, 3),
+        lambda x: torch.cat([x, x[:0]]),
+        lambda x: F.glu(x, 1),
+    ]
+
+    def dropped(x):
+        return [F.dropout(copy(x.contiguous(memory_format=torch.channels_last))) for copy in copies]
+
+    x = torch.randn(2, 8, 4, 6)
+    for dim in (0, 1, 3):
+        same(seeded(dropped, place(x, mesh, Shard(dim))), seeded(dropped, x))
