@@ -524,6 +524,16 @@ def test_a_compiled_model_is_checked_or_asks_for_a_weight_fn():
         check(model, reference, batch, 2, loss_fn=masked)
 
 
+def test_a_compiled_block_is_recomputed_as_it_ran():
+    def loss_fn(model, part):
+        return torch.utils.checkpoint.checkpoint(forwards[model], part, use_reentrant=False).square().mean()
+
+    reference = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.SiLU(), nn.Linear(5, 3), nn.RMSNorm(3))
+    model = copy.deepcopy(reference)
+    forwards = {reference: reference, model: torch.compile(lambda x: model(x), backend="aot_eager")}
+    check(model, reference, torch.randn(4, 3), 2, loss_fn=loss_fn)
+
+
 def test_a_loss_that_advances_some_state_is_not_run_again():
     def loss_fn(model, part):
         return F.l1_loss(model(part["x"])[part["valid"]], part["x"][part["valid"]]) * next(scales)

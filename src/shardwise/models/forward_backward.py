@@ -27,7 +27,7 @@ from shardwise.models.pp.pipeline import Pipeline
 from shardwise.models.pp.reach import Reach, first_change
 from shardwise.models.pp.streams import Streams
 from shardwise.models.pp.turns import Route
-from shardwise.models.shares import TRIAL, Shares
+from shardwise.models.shares import TRIAL, Shares, uncompiled
 from shardwise.tensor.dtensor import DTensor
 
 LossFn = Callable[[Any, Any], Tensor]
@@ -222,14 +222,15 @@ class _Run:
     def _alone(self, index: int, is_last: bool) -> None:
         self.shares.forget(index)
         losses = self._loss(index) if self.pipeline is None else self._explore(self.pipeline, index, is_last)
-        if self.shares.values is None:
+        if shows_rule := self.shares.values is None:
             self.shares.learn(index, self.parts[index].batch)
             if self.shares.guesses:
                 self._make_uneven(index)
         if is_last:
             self._accumulation.before_last_backward([self.model])
         if (loss := self.shares.weigh(index, *losses)) is not None:
-            loss.backward(retain_graph=self._keeps_graph and not is_last)
+            with uncompiled(shows_rule):  # a checkpoint's recomputation must save what its forward saved
+                loss.backward(retain_graph=self._keeps_graph and not is_last)
             self.total = self.total + _as_plain(loss)
 
     def _explore(self, pipeline: Pipeline, index: int, is_last: bool) -> Any:

@@ -168,8 +168,7 @@ class Shares:
             part = {**part, _WHOLE_COUNT: part[_WHOLE_COUNT] * self._first[index]}
             recorder.follower.note_count(part[_WHOLE_COUNT])
         with contextlib.ExitStack() as stack:
-            if (self.values is None or index == TRIAL) and "torch._dynamo" in sys.modules:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(uncompiled(self.values is None or index == TRIAL))
             if self._checks:
                 stack.enter_context(seen_by_modes())
                 stack.enter_context(recorder.recording())
@@ -357,6 +356,12 @@ class Shares:
                 "the time, pass weight_fn=, which gives the number of labels that count in a microbatch.",
                 stacklevel=5,
             )
+
+
+def uncompiled(is_needed: bool) -> Any:
+    """A context for a part whose loss has to show."""
+    is_needed = is_needed and "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_needed else contextlib.nullcontext()
 
 
 def _identify(loss_fn: Any) -> tuple[Any, tuple[int, ...]]:
