@@ -10,7 +10,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy, size_based_auto_wrap_p
 
 from shardwise import DTensor, FSDPModule, ShardwiseError, trace
 from shardwise import FullyShardedDataParallel as FSDP
-from tests.fsdp.common import backward, check_gradients, check_training, gradients, mlp, twins, weights
+from tests.fsdp.common import Net, backward, check_gradients, check_training, gradients, mlp, twins, weights
 from tests.oracle import kinds, same
 from tests.ranks import on_ranks
 
@@ -89,3 +89,12 @@ def test_bad_options(mesh):
     for options in ({"sharding_strategy": "ALL"}, {"sharding_strategy": "HYBRID_SHARD"}, {"auto_wrap_policy": 3}):
         with pytest.raises(ShardwiseError, match=r"strategy|HYBRID_SHARD|auto_wrap_policy"):
             FSDP(mlp(), **options)
+
+
+@on_ranks(2)
+def test_inputs_keep_their_dtype_if_the_options_say_so(mesh):
+    model, reference = twins(Net(lambda self, time: self.layer(time.sin().bfloat16()), layer=nn.Linear(2, 2)))
+    options = MixedPrecision(torch.bfloat16, cast_root_forward_inputs=False)
+    wrapper = FSDP(model, device_mesh=mesh, mixed_precision=options)
+    time = torch.tensor([999.0, 701.0])  # which bfloat16 cannot hold
+    same(wrapper(time), reference.bfloat16()(time))

@@ -189,7 +189,8 @@ def _precision(given: Any) -> MixedPrecisionPolicy:
         return given or MixedPrecisionPolicy()
     if not hasattr(given, "param_dtype"):
         raise ShardwiseTypeError(f"mixed_precision takes a MixedPrecisionPolicy, and got {given!r}.")
-    return MixedPrecisionPolicy(given.param_dtype, given.reduce_dtype)
+    casts = getattr(given, "cast_root_forward_inputs", True) or getattr(given, "cast_forward_inputs", False)
+    return MixedPrecisionPolicy(given.param_dtype, given.reduce_dtype, cast_forward_inputs=bool(casts))
 
 
 def _offload(given: Any) -> OffloadPolicy:
