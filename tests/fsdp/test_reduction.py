@@ -118,6 +118,32 @@ def test_grad_includes_what_awaits_the_sum_over_replicas(mesh, use):
 
 
 @on_ranks(2)
+def test_zeroing_one_module_of_a_list_spares_the_others(mesh):
+    model, reference = twins(mlp())
+    fully_shard([model[0], model[2]], mesh=mesh)
+    fully_shard(model, mesh=mesh).set_requires_gradient_sync(False)
+    for each in (model, reference):
+        energy(each, torch.ones(3, 5)).backward()
+        each[0].zero_grad()
+    same(gradients(model), gradients(reference))
+
+
+@on_ranks(2)
+def test_hooks_after_accumulation_run_only_for_a_gradient(mesh):
+    model = Net(lambda self, x: self.used(x), used=torch.nn.Linear(5, 2), outside=torch.nn.Linear(5, 2))
+    fully_shard(model, mesh=mesh)
+    seen = []
+    for name, parameter in model.named_parameters():
+        parameter.register_post_accumulate_grad_hook(lambda _, name=name: seen.append(name))
+    model.set_requires_gradient_sync(False)
+    energy(model, torch.ones(3, 5)).backward()
+    assert not seen
+    model.set_requires_gradient_sync(True)
+    (energy(model, torch.ones(3, 5)) + model.outside.bias.sum()).backward()
+    assert sorted(seen) == ["outside.bias", "used.bias", "used.weight"]
+
+
+@on_ranks(2)
 def test_dropping_unread_gradients_sends_nothing(mesh):
     model = shard_layers(mlp(), mesh)
     model.set_requires_gradient_sync(False)

@@ -73,6 +73,34 @@ def test_checkpointing_behind_frozen_embeddings(mesh):
     check_training(*twins(reference, mesh, activation_checkpointing=True), [zoo.batch("llama")])
 
 
+@on_ranks(2, names=("dp",))
+def test_hooks_see_each_backward_in_stage_1(mesh):
+    model, reference = twins(blocks(), mesh, zero_stage=1)
+    microbatches, results = torch.randn(3, 4, 5), []
+    for each in (model, reference):
+        seen = []
+        each[0][0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        each[1][0].weight.register_post_accumulate_grad_hook(lambda p, seen=seen: seen.append(p.grad.clone()))
+        mask = each[2][0].weight.register_hook(torch.zeros_like)
+        for x in microbatches:
+            each(x).square().sum().backward()
+            mask.remove()
+        results.append((seen, [p.grad for p in each.parameters()]))
+    same(*results)
+
+
+@on_ranks(2, names=("dp",))
+def test_an_optimizer_in_backward_steps_once_for_all_microbatches(mesh):
+    model, reference = twins(blocks(), mesh)
+    for parameter in (*model.parameters(), *reference.parameters()):
+        optimizer = torch.optim.SGD([parameter], lr=0.3)
+        parameter.register_post_accumulate_grad_hook(lambda _, own=optimizer: own.step() or own.zero_grad())
+    x = torch.randn(8, 5)
+    shardwise.forward_backward(model, x, 2, lambda model, x: model(x).square().mean())
+    reference(x).square().mean().backward()
+    same(weights(model), weights(reference))
+
+
 class OnRawMemory(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):

@@ -80,8 +80,11 @@ class FSDPModule:
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Drops gradients that accumulated without sync first, since reading `.grad` would reduce them."""
         if args[0] if args else kwargs.get("set_to_none", True):
+            parts = set(self.modules())  # type: ignore[attr-defined]
             for unit in self._units(recurse=True):
-                unit.reduction.forget()
+                for slot in unit.slots:  # those of a list's other modules keep theirs
+                    if slot.owner in parts and (parameter := slot.parameter) is not None:
+                        unit.reduction.forget(parameter)
         super().zero_grad(*args, **kwargs)  # type: ignore[misc]
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
@@ -116,6 +119,7 @@ class FSDPModule:
         checks.expect_flags(requires_gradient_sync=requires_gradient_sync)
         for unit in self._units(recurse):
             unit.reduction.scatters = unit.reduction.all_reduces = requires_gradient_sync
+            unit.reduction.awaits_reading = False
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
         """While False, backward on a 2-D mesh reduce-scatters, and puts off the sum over the replicas."""

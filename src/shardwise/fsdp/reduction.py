@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from shardwise.base import torch_private
 from shardwise.comm.collectives import background
 from shardwise.fsdp import buckets, deferred
 from shardwise.fsdp.buckets import Gradients, Member
-from shardwise.tensor.inner import held_by, spec_of
+from shardwise.tensor.inner import has_gradient_hooks, held_by, spec_of
 
 # By id of the parameter. None is an entry too, so that all ranks agree on whether a flush is due.
 Accumulated = dict[int, Tensor | None]
@@ -35,6 +35,7 @@ class Reduction:
     def __init__(self, tag: int) -> None:
         self.tag = tag
         self.scatters = self.all_reduces = True
+        self.awaits_reading = False  # ZeRO stage 1: stages that are on still wait until `.grad` is read
         self.divisor: float | None = None  # by default, the number of batches
         self.only_sums = False  # asks the backend for no mean
         self.start: Start = at_once  # its unit sets this
@@ -45,20 +46,24 @@ class Reduction:
 
     @property
     def is_on(self) -> bool:
-        return self.scatters and self.all_reduces
+        return self.scatters and self.all_reduces and not self._waits(self._deferred.values())
+
+    def _waits(self, members: Iterable[Member]) -> bool:
+        """A hook counts as a reader."""
+        return self.awaits_reading and not any(has_gradient_hooks(member.parameter) for member in members)
 
     def like(self, tag: int) -> Reduction:
         """The same settings, with nothing accumulated."""
         twin = Reduction(tag)
         twin.scatters, twin.all_reduces, twin.divisor = self.scatters, self.all_reduces, self.divisor
-        twin.only_sums = self.only_sums
+        twin.only_sums, twin.awaits_reading = self.only_sums, self.awaits_reading
         return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Only the settings: models that were pickled earlier have other names for the rest, which is empty."""
         Reduction.__init__(self, state["tag"])
         self.scatters, self.all_reduces, self.divisor = state["scatters"], state["all_reduces"], state["divisor"]
-        self.only_sums = state.get("only_sums", False)
+        self.only_sums, self.awaits_reading = state.get("only_sums", False), state.get("awaits_reading", False)
 
     def has_deferred(self, parameter: Tensor) -> bool:
         return id(parameter) in self._deferred
@@ -88,7 +93,8 @@ class Reduction:
         `kept` says which gradients this backward pass adds to `.grad`. Only those accumulate, or flush.
         Any other is wanted for this pass alone, as by `autograd.grad`, and is reduced at once.
         """
-        stages_on = self.scatters or flushes, self.all_reduces or flushes
+        waits = self._waits(members)
+        stages_on = flushes or (self.scatters and not waits), flushes or (self.all_reduces and not waits)
         if not all(stages_on):
             for member, gradient in compress(zip(members, gradients), kept):
                 if gradient is not None:

@@ -19,7 +19,7 @@ def keep_weights(units: Iterable[Unit], stage: int) -> None:
     _hear_of_steps()
     for unit in units:
         unit.reshard_after_forward = unit.reshard_after_backward = False
-        unit.reduction.scatters = unit.reduction.all_reduces = stage > 1
+        unit.reduction.awaits_reading = stage == 1
 
 
 @functools.cache

@@ -21,7 +21,7 @@ from shardwise.base.scope import Scope, scoped
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout.layout import Layout
 from shardwise.layout.placements import Placement
-from shardwise.tensor.core import history
+from shardwise.tensor.core import history, leaf_hooks
 from shardwise.tensor.core.spec import Spec
 
 if TYPE_CHECKING:
@@ -387,7 +387,7 @@ class DTensor(Tensor):
         return graph.register_hook(self, hook)
 
     def register_post_accumulate_grad_hook(self, hook: Callable[[Any], None]) -> RemovableHandle:
-        return self._local.register_post_accumulate_grad_hook(lambda _: hook(self))
+        return leaf_hooks.after_accumulation(self._local, lambda: hook(self))
 
     # Copies
 

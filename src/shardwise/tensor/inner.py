@@ -32,7 +32,7 @@ from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Axes
 from shardwise.tensor.autograd.functions import observers as function_observers
 from shardwise.tensor.autograd.graph import set_grad
-from shardwise.tensor.core import aliasing, history, reading
+from shardwise.tensor.core import aliasing, history, leaf_hooks, reading
 from shardwise.tensor.core.aliasing import (
     check_unchanged,
     moved,
@@ -62,6 +62,7 @@ __all__ = [
     "function_observers",
     "grad_keeper_of",
     "handed_out_grad",
+    "has_gradient_hooks",
     "held_by",
     "history",
     "is_mirrored",
@@ -133,6 +134,12 @@ def note_no_gradient(leaf: DTensor) -> None:
     """In backward: this pass adds nothing to its `.grad`, so ranks may differ in how many such passes they make."""
     if leaf._grad_history is not None:
         leaf._grad_history.idle_pass = torch_private.backward_id()
+    leaf_hooks.skip_without_gradient(leaf._local)
+
+
+def has_gradient_hooks(leaf: DTensor) -> bool:
+    """Whether the user has registered any."""
+    return leaf_hooks.any_in(*torch_private.hooks_of(leaf._local))
 
 
 def follow_gradient_by_hand(leaf: DTensor) -> None:

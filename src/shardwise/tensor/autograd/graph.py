@@ -16,7 +16,7 @@ from shardwise.base.arguments import leaves
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.comm.collectives import subject
 from shardwise.comm.collectives.subject import Subject
-from shardwise.tensor.core import aliasing, history, reading, rebinding, ties
+from shardwise.tensor.core import aliasing, history, leaf_hooks, reading, rebinding, ties
 from shardwise.tensor.core.overrides import override
 from shardwise.tensor.core.spec import Spec
 from shardwise.tensor.dtensor import DTensor, as_sparse, is_dynamos, wrap
@@ -126,7 +126,7 @@ def register_hook(tensor: DTensor, hook: Callable[[Any], Tensor | None]) -> Remo
             note_computed(given if result is None else result)
         return unwrap_gradient(result, spec)
 
-    return reading.unwrap(tensor).register_hook(on_local)
+    return reading.unwrap(tensor).register_hook(leaf_hooks.UsersHook(on_local))
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

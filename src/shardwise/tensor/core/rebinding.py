@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from shardwise.base import formats, torch_private
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError
-from shardwise.tensor.core import aliasing, history, reading, ties
+from shardwise.tensor.core import aliasing, history, leaf_hooks, reading, ties
 from shardwise.tensor.core.meshes import endpoints
 from shardwise.tensor.core.overrides import override
 from shardwise.tensor.core.spec import Spec, make_spec, memory_order
@@ -330,7 +330,8 @@ def _carry_hooks(hooks: tuple[Any, Any], tensor: Tensor) -> None:
     if on_gradient:
         tensor.register_hook(lambda gradient: run_all(on_gradient, gradient))
     if after_accumulation:
-        tensor.register_post_accumulate_grad_hook(after)
+        is_users = leaf_hooks.any_in(after_accumulation)
+        tensor.register_post_accumulate_grad_hook(leaf_hooks.UsersHook(after) if is_users else after)
 
 
 @override(Tensor.detach_, torch.detach_)
