@@ -100,8 +100,18 @@ class Pipeline:
         return [x for x in (run.made if family[0] == run.number else self.remotes).values() if x.family == family]
 
     def catch_up(self) -> None:
-        if self.placement.catch_up():
+        if self.placement.catch_up(on_change=self._adopt_copies):
             self.routes.clear()
+
+    def _adopt_copies(self) -> None:
+        """A deep copy of a module brings a copy of the pipeline. Within this model it joins its original's stage."""
+        modules = set(self.model.modules())
+        for module in self.model.modules():
+            other = vars(module).get(_PIPELINE, self)
+            is_copy = other.model not in modules and other.placement.plan == self.placement.plan
+            if is_copy and module in other.placement.stages_of:
+                self.placement.stages_of[module] = other.placement.stages_of[module]
+                vars(module)[_PIPELINE] = self
 
     # Passes
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -131,11 +132,12 @@ class Placement:
             outline += torch_private.buffers_of(module).values()
         return [*modules, *outline]
 
-    def catch_up(self) -> bool:
+    def catch_up(self, on_change: Callable[[], None]) -> bool:
         """Places what the model has gained, such as LoRA's matrices or a new head. Returns whether there was any."""
         now, new = self._outline(), list[Weight]()
         is_same = len(now) == len(self._seen) and all(map(operator.is_, now, self._seen))
         if not (is_same and all(weight.is_settled for weight in self.weights)):
+            on_change()
             known = {weight.tensor for weight in self.weights if weight.is_settled}
             if new := [weight for weight in self._find_weights() if weight.tensor not in known]:
                 self._take_in(new)
