@@ -219,9 +219,11 @@ class Scheme:
         return [part for part in parts if not (hasattr(part, "_sharding") or self._is_derived(part))]
 
     def _is_derived(self, parameter: Tensor) -> bool:
-        """Whether it was computed from parameters that `fully_shard` has sharded, as by `weight_norm`."""
-        if not (self.own_axes and isinstance(parameter, DTensor) and parameter.device_mesh == self.mesh):
+        """Whether it was computed from sharded parameters, as by `weight_norm`, and has to be laid out anew."""
+        if not (isinstance(parameter, DTensor) and parameter.device_mesh == self.mesh):
             return False
+        if not self.own_axes:  # any other layout can stay, but no pending sum, as of rows from a sharded table
+            return bool(layout_of(parameter).partial)
         return spec_of(parameter).batch_axes == self.own_axes or not self.own_batches
 
     def _stored(self, shard: Tensor) -> Tensor:
