@@ -412,6 +412,11 @@ LIBRARIES = [
         "shardwise.integrations.adapters:inject",
         "Ranks that are seeded apart would make different adapters.",
     ),
+    Patch(
+        "peft.tuners.lora.model:LoraModel.add_weighted_adapter",
+        "shardwise.integrations.adapters:combine",
+        "It would assign a DTensor to the .data of a plain parameter.",
+    ),
     Patch("peft.peft_model:safe_save_file", *_SAVE_FILE),
     Patch("peft.peft_model:PeftModel.save_pretrained", *_SAVE_PRETRAINED),
     Patch("diffusers.models.modeling_utils:ModelMixin.save_pretrained", *_SAVE_PRETRAINED),
@@ -445,6 +450,11 @@ LIBRARIES = [
     Patch("trl.trainer.rloo_config:RLOOConfig.__post_init__", *_GENERATION),
     Patch("accelerate.accelerator:save", *_SAVE),
     Patch("accelerate.checkpointing:save", *_SAVE),
+    Patch(
+        "accelerate.accelerator:save_accelerator_state",
+        "shardwise.integrations.stock:save_state",
+        "It would leave an earlier run's shards in the folder, which would be loaded in place of its state.",
+    ),
     Patch("accelerate.utils.other:safe_save_file", *_SAVE_FILE),
     Patch(
         "accelerate.accelerator:Accelerator.prepare_model", "shardwise.integrations.stock:prepare_model", _OWN_BATCHES
@@ -463,6 +473,11 @@ LIBRARIES = [
         "transformers.trainer:Trainer._load_optimizer_and_scheduler",
         "shardwise.integrations.stock:load_optimizer",
         "It must find the shards again.",
+    ),
+    Patch(
+        "transformers.trainer_jit_checkpoint:JITCheckpointCallback.set_trainer",
+        "shardwise.integrations.stock:watch_for_pre_emption",
+        "After SIGTERM each rank would save when its own timer ends, and shards must be saved by all at once.",
     ),
 ]
 

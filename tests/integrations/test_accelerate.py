@@ -1,4 +1,5 @@
 import itertools
+import random
 
 import pytest
 import torch
@@ -74,6 +75,40 @@ def test_a_loop_equals_one_process_and_resumes_on_another_mesh(first, second, op
     same(*(load_file(folder / "final" / "model.safetensors") for folder in (tmp_path, tmp_path / "plain")))
     check(second, tmp_path, want, options | {"resume": True})
     check(second, tmp_path / "plain", want, options | {"resume": True})
+
+
+def within_an_accumulation(layout, folder, resume, lr=0.1):
+    """Saves after three microbatches, or goes on from there. The loop draws from Python's generator."""
+    accelerator = new_accelerator(shardwise.adapt(Accelerator), gradient_accumulation_steps=2)
+    model = model_for(layout)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr, momentum=0.9))
+    random.seed(int(resume))
+    if resume:
+        accelerator.load_state(folder)
+    for _ in range(3):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(**collate(texts(4))).loss * random.random())
+            optimizer.step()
+            optimizer.zero_grad()
+    if not resume:
+        accelerator.save_state(folder)
+    return whole(dict(model.state_dict()))
+
+
+@on_ranks(4)
+def check_accumulation(folder, want):
+    got = within_an_accumulation("dp=4", folder, resume=want is not None, lr=0.3)
+    if want is not None:
+        same(got, want)
+
+
+def test_a_state_passes_between_one_process_and_ranks_and_the_last_save_counts(tmp_path):
+    check_accumulation(tmp_path / "both", None)
+    within_an_accumulation(None, tmp_path / "plain", False, lr=0.3)
+    same(*(within_an_accumulation(None, tmp_path / name, True) for name in ("both", "plain")))
+    for name in ("both", "plain"):
+        within_an_accumulation(None, tmp_path / name, False)
+    check_accumulation(tmp_path / "both", within_an_accumulation(None, tmp_path / "plain", True))
 
 
 @on_ranks(4)

@@ -132,6 +132,33 @@ def test_a_run_resumes_on_another_mesh(first, second, options, tmp_path):
     same(dict(opened.state_dict()), want["weights"])
 
 
+class WarnedAt(TrainerCallback):
+    """Does what the timer of `enable_jit_checkpoint` does, some seconds after SIGTERM."""
+
+    def __init__(self, trainer, step):
+        callbacks = trainer.callback_handler.callbacks
+        self.manager = next(each.jit_manager for each in callbacks if hasattr(each, "jit_manager"))
+        self.step = step
+
+    def on_optimizer_step(self, args, state, control, **_):
+        if state.global_step + 1 == self.step:
+            self.manager._enable_checkpoint()
+
+
+@on_ranks(4)
+def check_pre_empted(layout, folder, want):
+    trainer = trainer_for(layout, folder, num_train_epochs=1, enable_jit_checkpoint=True)
+    trainer.add_callback(WarnedAt(trainer, 2 if dist.get_rank() == 1 else 3))
+    trainer.train()
+    assert trainer.state.global_step == 2 and [path.name for path in folder.iterdir()] == ["checkpoint-2"]
+    assert not (folder / "checkpoint-2" / "checkpoint-is-incomplete.txt").exists()
+    same(trained(layout, folder, True, num_train_epochs=1)["weights"], want["weights"])
+
+
+def test_all_ranks_save_at_the_step_where_one_hears_of_pre_emption(tmp_path):
+    check_pre_empted("dp=2,tp=2", tmp_path / "ours", trained(None, tmp_path / "plain", num_train_epochs=1))
+
+
 def test_the_best_model_is_loaded_and_old_checkpoints_go(tmp_path):
     options = {"max_steps": 5, "eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
     options |= {"save_total_limit": 2, "load_best_model_at_end": True, "greater_is_better": True}

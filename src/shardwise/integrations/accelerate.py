@@ -27,14 +27,14 @@ from shardwise.base.errors import ShardwiseValueError
 from shardwise.checkpoint import loading, saving
 from shardwise.checkpoint.coordinator import Coordinator
 from shardwise.checkpoint.huggingface import one_writer
+from shardwise.checkpoint.state import random_state
 from shardwise.comm.job import environment
 from shardwise.integrations import free_functions
 from shardwise.integrations.classes import mixed_in
+from shardwise.integrations.stock import SHARDS
 from shardwise.models.data.batches import BatchLayout, batch_layout, whole_batches
 from shardwise.models.data.loader import DistributedLoader, seed_workers_alike, with_merged_batches
 from shardwise.tensor.dtensor import DTensor
-
-SHARDS = "shardwise"  # the folder of the models and optimizers within a saved state
 
 
 @contextlib.contextmanager
@@ -77,7 +77,47 @@ def _in_one_process(name: str) -> Any:
     return functools.update_wrapper(method, getattr(Accelerator, name))
 
 
-class Adapted(Accelerator):
+class _Resuming(Accelerator):
+    """Loads states with shards and stock ones, whether or not its own models are distributed."""
+
+    _models: list[nn.Module]
+    _optimizers: list[Any]
+    step: int
+
+    def load_state(self, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+        if input_dir is None and self.project_configuration.automatic_checkpoint_naming:
+            saved = Path(self.project_dir, "checkpoints").glob("checkpoint_*")
+            input_dir = max(saved, key=lambda folder: int(folder.name.rpartition("_")[2]), default=None)
+        folder = Path(input_dir or "").expanduser()
+        if input_dir is None or not (folder / SHARDS).exists():
+            return self._load_stock_state(input_dir, *args, **kwargs)
+        with self._without_shards(self._load_model_state_pre_hook, with_weights=False) as state:
+            loading.load(state, folder / SHARDS)
+            super().load_state(os.fspath(folder), *args, **kwargs)
+        self.step = state["step"]
+
+    def _load_stock_state(self, *args: Any, **kwargs: Any) -> None:
+        super().load_state(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _without_shards(self, hooks: dict[int, Any], with_weights: bool) -> Iterator[dict[str, Any]]:
+        """Hides the models and optimizers from Accelerate, though not from its users' hooks, and yields them."""
+        models, optimizers, given = self._models, self._optimizers, dict(hooks)
+
+        def with_models(hook: Any, *arguments: Any) -> None:
+            weights = [[model.state_dict() for model in models]] if with_weights else []
+            hook(list(models), *weights, arguments[-1])
+
+        self._models, self._optimizers = [], []
+        hooks.update({key: functools.partial(with_models, hook) for key, hook in given.items()})
+        try:
+            yield {"models": models, "optimizers": [each.optimizer for each in optimizers], "step": self.step}
+        finally:
+            self._models, self._optimizers = models, optimizers
+            hooks.update(given)
+
+
+class Adapted(_Resuming):
     """The stock class, until it prepares a distributed model."""
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
@@ -131,10 +171,8 @@ class _CountingLoader(DistributedLoader):
             self._prepared.remainder = find_batch_size(batch)  # in time, since Accelerate reads one batch ahead
 
 
-class OneProgram(Accelerator):
+class OneProgram(_Resuming):
     batch_layout: BatchLayout
-    _models: list[nn.Module]
-    _optimizers: list[Any]
     _would_dispatch: bool | None  # the user's `dispatch_batches`, which by default is on for streams
     _keeps_whole_batches = False  # a Trainer holds them only while it runs
     _gets_whole_batches = False  # whether a loader's batch size counts the rows of all ranks
@@ -213,32 +251,9 @@ class OneProgram(Accelerator):
         saving.save(state, Path(folder, SHARDS))
         return folder
 
-    def load_state(self, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
-        """Also of a state that one stock process saved."""
-        if input_dir is None and self.project_configuration.automatic_checkpoint_naming:
-            saved = Path(self.project_dir, "checkpoints").glob("checkpoint_*")
-            input_dir = max(saved, key=lambda folder: int(folder.name.rpartition("_")[2]), default=None)
-        folder = Path(input_dir or "").expanduser()
-        if input_dir is None or not (folder / SHARDS).exists():
-            return super().load_state(input_dir, *args, **kwargs)
-        with self._without_shards(self._load_model_state_pre_hook, with_weights=False) as state:
-            loading.load(state, folder / SHARDS)
-            super().load_state(os.fspath(folder), *args, **kwargs)
-        self.step = state["step"]
-
-    @contextlib.contextmanager
-    def _without_shards(self, hooks: dict[int, Any], with_weights: bool) -> Iterator[dict[str, Any]]:
-        """Hides the models and optimizers from Accelerate, though not from its users' hooks, and yields them."""
-        models, optimizers, given = self._models, self._optimizers, dict(hooks)
-
-        def with_models(hook: Any, *arguments: Any) -> None:
-            weights = [[model.state_dict() for model in models]] if with_weights else []
-            hook(list(models), *weights, arguments[-1])
-
-        self._models, self._optimizers = [], []
-        hooks.update({key: functools.partial(with_models, hook) for key, hook in given.items()})
-        try:
-            yield {"models": models, "optimizers": [each.optimizer for each in optimizers], "step": self.step}
-        finally:
-            self._models, self._optimizers = models, optimizers
-            hooks.update(given)
+    def _load_stock_state(self, *args: Any, **kwargs: Any) -> None:
+        """Each rank looks for its step and its generators in a file of its own, and one process wrote the first's."""
+        super()._load_stock_state(*args, **kwargs)
+        mesh = self.batch_layout.mesh
+        random_state.take_first_ranks(mesh.root.everyone, mesh.device)
+        self.step = Coordinator(purpose="of Accelerate's step").exchange(self.step)[0]

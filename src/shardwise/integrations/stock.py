@@ -19,6 +19,7 @@ from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseValueError
 from shardwise.base.memory import HOST
 from shardwise.base.text import name_ranks
 from shardwise.checkpoint import loading, saving
+from shardwise.checkpoint.coordinator import Coordinator
 from shardwise.checkpoint.format import manifest
 from shardwise.checkpoint.huggingface import one_writer
 from shardwise.checkpoint.state import objects
@@ -32,6 +33,7 @@ from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import is_whole, spec_of
 
 OPTIMIZER = "optimizer"  # the folder of the optimizer's shards within a Trainer's checkpoint
+SHARDS = "shardwise"  # that of the models and optimizers within an Accelerator's state
 
 _WAY_OUT = (
     "Use shardwise.adapt(Trainer) or shardwise.adapt(Accelerator) in place of the stock class, or in Lightning the "
@@ -103,6 +105,18 @@ def refuse_to_save_shards(original: Callable[..., Any], state: Any, *args: Any, 
     return original(state, *args, **kwargs)
 
 
+def save_state(
+    original: Callable[..., Any], folder: Any, models: Any, optimizers: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """An adapted Accelerator that writes shards passes neither models nor optimizers."""
+    saved = original(folder, models, optimizers, *args, **kwargs)
+    if (models or optimizers) and Path(folder, SHARDS, manifest.NAME).exists():
+        with contextlib.suppress(FileNotFoundError):  # another rank is deleting it too
+            Path(folder, SHARDS, manifest.NAME).unlink()
+            shutil.rmtree(Path(folder, SHARDS))
+    return saved
+
+
 def save_weights(original: Callable[..., None], trainer: Any, output_dir: Any = None, state_dict: Any = None) -> None:
     if not writes_shards(objects.unwrapped(trainer.model), {"state_dict": state_dict}):
         return original(trainer, output_dir, state_dict)
@@ -133,6 +147,35 @@ def load_optimizer(original: Callable[..., None], trainer: Any, checkpoint: str 
     loading.load(_bare(trainer.optimizer), Path(checkpoint, OPTIMIZER), random_state=False)
     with _meanwhile(trainer.optimizer, "load_state_dict", lambda _: None), torch.serialization.safe_globals([adapt]):
         original(trainer, checkpoint)
+
+
+def watch_for_pre_emption(original: Callable[..., None], callback: Any, trainer: Any) -> None:
+    original(callback, trainer)
+    if callback.jit_manager is not None and any(isinstance(x, DTensor) for x in trainer.model.parameters()):
+        callback.jit_manager = _AgreedRequest(callback.jit_manager)
+
+
+class _AgreedRequest:
+    """The callback's view of the manager of `enable_jit_checkpoint`. The signal handler keeps the manager itself."""
+
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._manager, name)
+
+    @property
+    def is_checkpoint_requested(self) -> bool:
+        """On any rank."""
+        answers = Coordinator(purpose="about pre-emption").distinct(self._manager.is_checkpoint_requested)
+        return any(answer for _, answer in answers)
+
+    def execute_jit_checkpoint(self) -> None:
+        try:
+            self._manager.execute_jit_checkpoint()
+        except FileNotFoundError as error:  # the ranks end the save together, and then race to delete one marker
+            if not str(error.filename).endswith("checkpoint-is-incomplete.txt"):
+                raise
 
 
 @contextlib.contextmanager
