@@ -98,3 +98,12 @@ def test_inputs_keep_their_dtype_if_the_options_say_so(mesh):
     wrapper = FSDP(model, device_mesh=mesh, mixed_precision=options)
     time = torch.tensor([999.0, 701.0])  # which bfloat16 cannot hold
     same(wrapper(time), reference.bfloat16()(time))
+
+
+@on_ranks(2)
+def test_a_state_dict_of_rounded_weights_warns(mesh):
+    model, reference = twins(mlp())
+    wrapper = FSDP(model, device_mesh=mesh, mixed_precision=MixedPrecision(torch.bfloat16))
+    with wrapper.summon_full_params(wrapper), pytest.warns(UserWarning, match="has rounded them"):
+        wrapper.state_dict()
+    same(wrapper.state_dict(), dict(reference.state_dict()), rtol=0, atol=0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -74,6 +75,12 @@ class FSDPModule:
             raise ShardwiseRuntimeError(
                 f"This {type(self).__name__} is unsharded, and its local shards have been written to since. Its state "
                 "dict would hold the old weights. Call reshard() first."
+            )
+        if call and any(member.dtype != member.parameter.dtype for member in call.members):
+            warnings.warn(  # no gather instead, since one rank may ask alone
+                f"This {type(self).__name__} is unsharded, so its state dict holds the weights as mixed precision has "
+                "rounded them. For the stored ones, take it after reshard(), or outside summon_full_params.",
+                stacklevel=2,
             )
         return super().state_dict(*args, **kwargs)  # type: ignore[misc]
 
