@@ -178,15 +178,16 @@ def test_a_method_that_is_replaced_on_its_class_is_never_stale():
 
     block, reference, x = Block(), Block(), torch.ones(3)
     compile_blocks([block], counting())
-    changes = [(Helper, "__getitem__"), (Helper, "made"), (Base, "inherited"), (Block, "inherited")]
+    changes = [(Helper, "__getitem__"), (Helper, "made"), (Base, "inherited")]
     changes = [(*place, other) for place in (*changes, (Base, "forward"), (Block, "forward"))]
+    changes += [(Block, "inherited", lambda self, x: x * 7)]
     changes += [(Base, "__call__", other), (Block, "of_class", classmethod(other))]
     changes += [(Block, "static", staticmethod(other)), (Block, "scale", property(lambda self: 3))]
     for change in changes:
         assert torch.equal(block.forward(x), reference.forward(x))
         with mock.patch.object(*change):
             assert torch.equal(block.forward(x), reference.forward(x)), change
-    assert len(GRAPHS) == len(changes)  # both ways to replace `inherited` share one
+    assert len(GRAPHS) == 1 + len(changes)
 
 
 @pytest.mark.parametrize("wrong", ["fast", 1, None])

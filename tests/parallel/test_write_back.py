@@ -93,7 +93,7 @@ class Constrained(nn.Module):
         if self.norm.bias.grad is not None:
             self.norm.bias.grad = self.norm.bias.grad / 2
         decayed = [p for p in self.parameters() if isinstance(p, nn.Parameter)]
-        return self.norm(self.first(x)).square().sum() + sum(getattr(p, "decay", 1) * p.sum() for p in decayed)
+        return (self.norm(self.first(x)) * x).sum() + sum(getattr(p, "decay", 1) * p.sum() for p in decayed)
 
 
 @on_ranks(2)
