@@ -30,6 +30,7 @@ def with_one_row_changed(x, by):
 DIFFERENT = {
     "a sign": lambda n: torch.full((4,), 1.0 - 2 * n),
     "a zero": lambda n: torch.tensor(float(n)),
+    "every element by 4%": lambda n: drawn(0, 30, 7) * (1 + 0.04 * n),
     "a draw": lambda n: drawn(n, 3, 4).bfloat16(),
     "the order of rows": lambda n: drawn(0, 6, 4).roll(n, 0),
     "one label": lambda n: with_one_row_changed(torch.arange(1000), n),

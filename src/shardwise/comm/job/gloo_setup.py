@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import socket
+import sys
 from collections.abc import Iterator
 
 import torch.distributed as dist
@@ -16,6 +17,11 @@ MOST_FULLY_CONNECTED = 16
 
 def is_large(size: int) -> bool:
     return size > MOST_FULLY_CONNECTED
+
+
+def takes_short_messages() -> bool:
+    """Whether a message may be shorter than its receiver expects. Gloo's TCP, its default on Linux, allows that."""
+    return sys.platform == "linux" and os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP") == "TCP"
 
 
 @contextlib.contextmanager

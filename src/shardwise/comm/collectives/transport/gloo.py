@@ -3,6 +3,7 @@
 import ctypes
 import datetime
 import functools
+import mmap
 import struct
 from collections.abc import Sequence
 from itertools import compress
@@ -23,7 +24,8 @@ from shardwise.comm.job.watchdog import FIRST_LOOK_SECONDS, Watchdog
 from shardwise.comm.job.world import World
 
 _HEADER = struct.Struct("qqq8x")  # of an envelope: the seal, and a control message's length
-_ROUND_BYTES = 16 * 1024  # the room in all envelopes together, unless that leaves each less than the least
+# The room in all envelopes together: if they travel at their full size, and if only what they hold does.
+_PADDED_BYTES, _TRIMMED_BYTES = 2**14, 2**21
 _LEAST_ROOM = 192
 _STRAIGHT_BYTES = 2**18  # a shard that is worth a message of its own
 _MOST_STRAIGHT = 4  # ranks. Each step of it has an empty message for every other pair.
@@ -37,7 +39,11 @@ class GlooTransport(BackendTransport):
 
     def __init__(self, world: World, channel: str, ranks: tuple[int, ...], watchdog: Watchdog) -> None:
         self._is_large = gloo_setup.is_large(len(ranks))
-        self._room = max(_ROUND_BYTES // len(ranks) // ALIGNMENT * ALIGNMENT, _LEAST_ROOM)
+        self._trims = gloo_setup.takes_short_messages() and not self._is_large
+        room = (_TRIMMED_BYTES if self._trims else _PADDED_BYTES) // len(ranks)
+        self._room = max(room // ALIGNMENT * ALIGNMENT, _LEAST_ROOM)
+        self._step = _HEADER.size + self._room
+        self._inbox = mmap.mmap(-1, len(ranks) * self._step, access=mmap.ACCESS_COPY)  # unused pages cost nothing
         self._must_compare = False
         store = dist.PrefixStore(channel, world.store)
         never = environment.LONGEST_TIMEOUT  # the watchdog keeps time
@@ -48,7 +54,7 @@ class GlooTransport(BackendTransport):
             watchdog.call(lambda: self._gather_by_doubling(self._buffer(self.size, 1)))
 
     # Gloo ends the process if a message is longer than its receiver expects. So a call begins with a round of
-    # envelopes, whose size is fixed. Each holds a rank's seal, and its data too if that fits.
+    # envelopes, whose room is fixed. Each holds a rank's seal, and its data too if that fits.
 
     def begin(self, signature: Signature, history: int, checked: bool) -> None:
         super().begin(signature, history, checked)
@@ -56,55 +62,90 @@ class GlooTransport(BackendTransport):
 
     def agreed_group(self) -> Any:
         if self._must_compare:
-            self._send_envelope(None, 0)
+            self._gather_in_envelopes(self._buffer(0))
         return self.group
 
-    def _send_envelope(self, data: Tensor | None, length: int) -> bytearray:
-        """All ranks' envelopes. `data` is a row of bytes. The first round of a call raises if the seals differ."""
-        step, must_compare, self._must_compare = _HEADER.size + self._room, self._must_compare, False
-        envelopes = bytearray(step * self.size)
-        _HEADER.pack_into(envelopes, step * self.index, *seal(self.signature, self.history), length)
-        rows = torch.frombuffer(envelopes, dtype=torch.uint8).view(self.size, step)
-        if data is not None:
-            assign(rows[self.index, _HEADER.size : _HEADER.size + len(data)], data)
-        self.gather_rows(rows)
-        if must_compare and not agree([header[:2] for header in self._headers(envelopes)]):
+    def _gather_in_envelopes(self, data: Tensor, length: int = 0) -> Tensor:
+        """Every rank's `data`, a row of bytes. The next round overwrites them."""
+        envelopes = self._envelopes(length)
+        assign(envelopes[self.index, _HEADER.size : _HEADER.size + len(data)], data)
+        if self._is_large:
+            self.watchdog().call(lambda: self._gather_by_doubling(envelopes))
+        else:
+            self._post(envelopes[self.index, : self._sent_bytes(len(data))].expand(self.size - 1, -1), envelopes)
+        self._compare_seals()
+        return envelopes[:, _HEADER.size : _HEADER.size + len(data)]
+
+    def _scatter_in_envelopes(self, shards: Sequence[Tensor]) -> list[Tensor]:
+        """Every rank's `shards[index]`. The next round overwrites them."""
+        envelopes, mine = self._envelopes(0), shards[self.index].detach()
+        sent = self._buffer(self.size - 1, self._sent_bytes(max(shard.nbytes for shard in shards)))
+        sent[:, : _HEADER.size] = envelopes[self.index, : _HEADER.size]
+        for envelope, shard in zip(sent, [*shards[: self.index], *shards[self.index + 1 :]]):
+            assign(envelope[_HEADER.size : _HEADER.size + shard.nbytes], as_bytes(shard))
+        self._post(sent, envelopes)
+        self._compare_seals()
+        rows = envelopes[:, _HEADER.size : _HEADER.size + mine.nbytes].view(mine.dtype)
+        return [mine if rank == self.index else row.view(mine.shape) for rank, row in enumerate(rows)]
+
+    def _envelopes(self, length: int) -> Tensor:
+        """A row for each rank, with this one's header filled in."""
+        _HEADER.pack_into(self._inbox, self._step * self.index, *seal(self.signature, self.history), length)
+        return torch.frombuffer(self._inbox, dtype=torch.uint8).view(self.size, self._step)
+
+    def _sent_bytes(self, used: int) -> int:
+        return _HEADER.size + used if self._trims else self._step
+
+    def _post(self, sent: Tensor, envelopes: Tensor) -> None:
+        """Sends a row of `sent` to each other rank, and receives theirs into their rows of `envelopes`."""
+        sends = [sent.shape[1] * (rank != self.index) for rank in range(self.size)]
+        rooms = [self._step * (rank != self.index) for rank in range(self.size)]
+        if self.index:  # Gloo's rooms adjoin, so this rank's own row counts as the unused end of the one before
+            rooms[self.index - 1] += self._step
+        inbox, outbox = envelopes[0 if self.index else 1 :].view(-1), sent.contiguous().view(-1)
+        self.finish(self.group.alltoall_base(inbox, outbox, rooms, sends, dist.AllToAllOptions()))
+
+    def _compare_seals(self) -> None:
+        """After the first round of a call."""
+        must_compare, self._must_compare = self._must_compare, False
+        if must_compare and not agree([header[:2] for header in self._headers()]):
             raise disagreement(self.ranks, self.exchange(self.description()))
-        return envelopes
 
-    def _headers(self, envelopes: bytearray) -> list[tuple[int, int, int]]:
-        return [_HEADER.unpack_from(envelopes, start) for start in range(0, len(envelopes), _HEADER.size + self._room)]
+    def _headers(self) -> list[tuple[int, int, int]]:
+        return [_HEADER.unpack_from(self._inbox, start) for start in range(0, len(self._inbox), self._step)]
 
-    def _gather_in_envelopes(self, data: Tensor) -> Tensor:
-        rows = torch.frombuffer(self._send_envelope(data, 0), dtype=torch.uint8).view(self.size, -1)
-        return rows[:, _HEADER.size : _HEADER.size + len(data)]
+    # Gloo's rings take a step per rank. For little data, one step straight to every peer is quicker. In a
+    # large group that would take a socket for each, so there it is a step for each power of two.
 
     def all_reduce(self, tensor: Tensor, op: str) -> Tensor:
-        if not 0 < tensor.nbytes <= self._room:
+        # Gathering whole tensors saves a step. Between two ranks it also sends no more than a ring.
+        if not 0 < tensor.nbytes <= (self._room if self.size == 2 else min(self._room, SMALL_BYTES)):
             return super().all_reduce(tensor, op)
         parts = self._gather_in_envelopes(as_bytes(tensor)).view(tensor.dtype).unbind()
         result = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
         combine(parts, op, out=result.view(-1))
         return result
 
-    # Gloo's rings take a step per rank. For little data, one step straight to every peer is quicker. In a
-    # large group that would take a socket for each, so there it is a step for each power of two.
-
     def sums_natively(self, tensor: Tensor) -> bool:
-        return tensor.nbytes > SMALL_BYTES and super().sums_natively(tensor)
+        return tensor.nbytes > (_TRIMMED_BYTES if self._trims else SMALL_BYTES) and super().sums_natively(tensor)
 
     def gather_rows(self, rows: Tensor) -> None:
         mine = rows[self.index]
-        if self._must_compare and mine.nbytes <= self._room:
+        if mine.nbytes <= self._room:
             rows.copy_(self._gather_in_envelopes(mine))
-        elif mine.nbytes > SMALL_BYTES:
-            super().gather_rows(rows)
-        elif self._is_large:
+        elif self._is_large and mine.nbytes <= SMALL_BYTES:
             self.agreed_group()
             self.watchdog().call(lambda: self._gather_by_doubling(rows))
         else:
-            sent = mine.repeat(self.size, 1)
-            self.finish(self.agreed_group().alltoall_base(rows, sent, [], [], dist.AllToAllOptions()))
+            super().gather_rows(rows)
+
+    def reduce_scatter(self, shards: Sequence[Tensor], op: str) -> Tensor:
+        if not self._is_large and max(shard.nbytes for shard in shards) <= self._room:
+            mine = shards[self.index]
+            return combine(self._scatter_in_envelopes(shards), op, out=mine.new_empty(mine.shape))
+        if self._goes_straight(shards):
+            return self._reduce_straight([shards], op)[0]
+        return super().reduce_scatter(shards, op)
 
     # Gloo's all-gather copies through a buffer of its own, and a list of tensors has to be packed first. Those copies
     # cost more than the sockets do. Among a few ranks, a large shard goes from where it lies to where it belongs.
@@ -121,13 +162,6 @@ class GlooTransport(BackendTransport):
         )
         for own, members in compress(zip(mine, outs), straight):
             assign(members[self.index], own)
-
-    def reduce_scatter(self, shards: Sequence[Tensor], op: str) -> Tensor:
-        return (
-            self._reduce_straight([shards], op)[0]
-            if self._goes_straight(shards)
-            else super().reduce_scatter(shards, op)
-        )
 
     def reduce_scatter_many(self, shards: Sequence[Sequence[Tensor]]) -> list[Tensor]:
         straight = list(map(self._goes_straight, shards))
@@ -177,13 +211,15 @@ class GlooTransport(BackendTransport):
         rows.data.copy_(own_first.roll(self.index, 0))
 
     def exchange(self, data: bytes) -> list[bytes]:
-        start = torch.frombuffer(bytearray(data[: self._room]), dtype=torch.uint8) if data else None
-        envelopes = self._send_envelope(start, len(data))
-        sizes = [size for _, _, size in self._headers(envelopes)]
+        fits = 0 < len(data) <= self._room
+        self._gather_in_envelopes(
+            torch.frombuffer(bytearray(data), dtype=torch.uint8) if fits else self._buffer(0), len(data)
+        )
+        sizes = [size for _, _, size in self._headers()]
         if max(sizes) > self._room:
             return self._gather_messages(data, sizes)
-        offsets = range(_HEADER.size, len(envelopes), _HEADER.size + self._room)
-        return [bytes(envelopes[offset : offset + size]) for offset, size in zip(offsets, sizes)]
+        offsets = range(_HEADER.size, len(self._inbox), self._step)
+        return [self._inbox[offset : offset + size] for offset, size in zip(offsets, sizes)]
 
     def _gather_messages(self, data: bytes, sizes: list[int]) -> list[bytes]:
         messages = [bytearray(size) for size in sizes]
