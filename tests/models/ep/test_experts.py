@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import threading
 import warnings
 
 import pytest
@@ -245,6 +246,47 @@ class Recomputing(Stack):
 def test_a_stack_that_recomputes_sees_the_ranks_own_experts_in_backward(mesh):
     model, reference = twins(Mixture(Recomputing), mesh)
     assert len(model.mixture.up.to_local()) == 2
+    check_training(model, reference, batches())
+
+
+@shardwise.register_expert_stack
+class Scheduled(Stack):
+    rate = 0.0
+
+    def forward(self, tokens, choices, weights):
+        return F.dropout(super().forward(tokens, choices, weights), self.rate)
+
+
+@pytest.mark.parametrize("mode", ["exact", "shard", "counter"])
+@pytest.mark.parametrize("sizes", [{"dp": 4}, {"ep": 2, "tp": 2}], ids=str)
+@on_ranks(4)
+def test_dropout_that_is_turned_on_later_raises(sizes, mode):
+    (model, reference), x = twins(Mixture(Scheduled), mesh_of(**sizes)), torch.randn(4, 5, WIDTH)
+    previous = shardwise.set_random_mode(mode)
+    try:
+        same(model(x), reference(x))
+        model.eval().mixture.rate = 0.1
+        with pytest.raises(shardwise.ShardwiseError, match=r"Scheduled .* now draws random numbers"):
+            model(x)
+    finally:
+        shardwise.set_random_mode(previous)
+
+
+@shardwise.register_expert_stack
+class Disturbed(Stack):
+    has_company = False
+
+    def forward(self, tokens, choices, weights):
+        if self.has_company:
+            (thread := threading.Thread(target=torch.rand, args=[1])).start()
+            thread.join()
+        return super().forward(tokens, choices, weights)
+
+
+@on_ranks(2, 2, names=("ep", "tp"))
+def test_another_thread_may_draw_while_the_experts_run(mesh):
+    model, reference = twins(Mixture(Disturbed), mesh)
+    model.mixture.has_company = mesh.rank == 1
     check_training(model, reference, batches())
 
 

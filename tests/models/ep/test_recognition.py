@@ -1,8 +1,10 @@
 """Which stacks tokens may travel to. This needs no ranks."""
 
 import functools
+import random
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -65,11 +67,56 @@ def test_a_large_capacity_is_caught(capacity):
     assert "a capacity" in doubt_about(registered(Stack, forward=limited)(3))
 
 
+def changing(change, base=Stack):
+    """A registered class whose weights go through `change(self, choices, weights)`."""
+    return registered(base, forward=lambda self, a, b, c: base.forward(self, a, b, change(self, b, c)))
+
+
+def within(capacity, choices):
+    return (nn.functional.one_hot(choices.flatten()).cumsum(0).gather(1, choices.view(-1, 1)) <= capacity).view_as(
+        choices
+    )
+
+
+CHANGES = {
+    "a capacity of twice the mean": lambda self, choices, x: x * within(2 * choices.numel() / self.count, choices),
+    "a capacity in evaluation": lambda self, choices, x: x if self.training else x * within(100, choices),
+    "an expert that is told by its number": lambda self, choices, x: x * (choices != 1),
+    "a rare draw": lambda self, choices, x: x * (torch.rand(()) > 1e-6),
+    "a draw in evaluation": lambda self, choices, x: x * (self.training or torch.rand(()) > 1e-6),
+    "a draw of Python's": lambda self, choices, x: x * (random.random() > 1e-6),
+    "a draw of NumPy's": lambda self, choices, x: x * (np.random.rand() > 1e-6),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_false_promise_that_seldom_shows_is_caught(name):
+    assert ("draws" if "draw" in name else "not the sum") in doubt_about(changing(CHANGES[name])(4))
+
+
+class Wide(nn.Module):
+    def __init__(self, capacity):
+        super().__init__()
+        self.width, self.capacity, self.weight = 256, capacity, nn.Parameter(torch.ones(2, 256, 256))
+
+    def forward(self, tokens, choices, weights):
+        outputs = (tokens.view(-1, self.width) @ self.weight)[choices, torch.arange(len(tokens))[:, None]]
+        return (outputs * (weights * within(self.capacity, choices))[..., None]).sum(1)
+
+
+def test_a_stack_that_knows_its_width_is_narrowed_too():
+    assert "a capacity" in doubt_about(registered(Wide)(10_000))
+    assert doubt_about(registered(Wide)(float("inf"))) is None
+
+
 def test_a_stack_that_keeps_more_than_its_parameters_is_left_out():
     scaled, varied = Stack(4), Stack(4)
     scaled.register_buffer("scale", torch.ones(4))
     varied.activations = nn.ModuleList([nn.ReLU(), nn.Tanh(), nn.Tanh(), nn.ReLU()])
     assert "a buffer" in doubt_about(scaled) and "a list" in doubt_about(varied)
+    noisy = Stack(4)
+    noisy.generator = torch.Generator()
+    assert "a random generator" in doubt_about(noisy)
 
 
 def test_the_trial_leaves_no_trace():

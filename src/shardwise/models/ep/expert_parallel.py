@@ -18,7 +18,7 @@ from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Axes
 from shardwise.layout.placements import Shard
 from shardwise.layout.sharding import WHOLE, DimSharding
-from shardwise.models.ep import expert_stacks, recognition
+from shardwise.models.ep import draws, expert_stacks, recognition
 from shardwise.models.ep.plan import StackPlan
 from shardwise.parallel import expert
 from shardwise.parallel.activations import REPLICATE, arranged, distributed, on_mesh
@@ -59,7 +59,7 @@ class _Layer:
     def __init__(self, module: nn.Module, mesh: DeviceMesh, axes: Axes, sizes: Sequence[int]) -> None:
         parameters = dict(module.named_parameters())
         self.kind, self.mesh, self.signature = type(module), mesh, inspect.signature(module.forward)
-        self.axes, self.total = axes, sum(sizes)
+        self.axes, self.total, self.is_registered = axes, sum(sizes), recognition.is_registered(module)
         self.shares = list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=0))))
         self.inner = {
             name: layout_of(p).shardings[1:] if isinstance(p, DTensor) else () for name, p in parameters.items()
@@ -135,7 +135,11 @@ class _Layer:
         count = len(tokens)
         if not count:
             tokens, routing = _with_a_row(tokens), tuple(map(_with_a_row, routing))
-        result = expert_stacks.with_experts(module, self.kind, own, self.total).forward(tokens, *routing)
+        stack_of = functools.partial(expert_stacks.with_experts, module, self.kind, total=self.total)
+        before = draws.states(tokens.device) if self.is_registered else None
+        result = stack_of(own).forward(tokens, *routing)
+        if before is not None:
+            draws.refuse_since(before, stack_of, own, tokens, *routing)
         result = result.full_tensor() if isinstance(result, DTensor) else result
         return result if count else result[:0]
 

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from shardwise.base import formats
 from shardwise.base.errors import ShardwiseTypeError
+from shardwise.models.data import contents
 from shardwise.models.ep import trial
 
 T = TypeVar("T", bound=type[nn.Module])
@@ -35,9 +36,10 @@ def register_expert_stack(cls: T) -> T:
     and that these depend on no other token: there is no capacity, no dropout and no statistic over tokens. The promise
     does not cover a subclass or an instance that replaces one of the class's methods.
 
-    `parallelize` tries the class on 64 random tokens, and with narrower weights on 16,384. That finds some broken
-    promises, and it then leaves the class out. If you give Transformers' experts your own activation or experts
-    implementation, register their class too.
+    `parallelize` tries the class on the CPU, in training and in evaluation: with tokens for every expert, and with up
+    to 16,384 for a single one, on narrower weights if need be. If that shows a draw or another broken promise, it
+    leaves the class out. A later draw from PyTorch's default generators raises. If you give Transformers' experts your
+    own activation or experts implementation, register their class too.
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         got = f"the class {cls.__name__}" if isinstance(cls, type) else f"a {type(cls).__name__} object"
@@ -70,7 +72,11 @@ def has_foreign_kernel(module: nn.Module) -> bool:
     """Whether Transformers runs it with a function that a user has added, and nobody has vouched for that."""
     kernels = getattr(sys.modules.get("transformers.integrations.moe"), "ALL_EXPERTS_FUNCTIONS", {})
     kernel = kernels.get(getattr(vars(module).get("config"), "_experts_implementation", None))
-    return kernel is not None and not _is_stock(kernel) and not hasattr(type(module), _REGISTERED)
+    return kernel is not None and not _is_stock(kernel) and not is_registered(module)
+
+
+def is_registered(module: nn.Module) -> bool:
+    return hasattr(type(module), _REGISTERED)
 
 
 _WRONG_FORM = (
@@ -139,6 +145,8 @@ def _more_than_parameters(module: nn.Module) -> str | None:
         return "it holds a list with an entry for each expert, and only parameters can be dealt out"
     if any(isinstance(x, Tensor) for x in (*held, *module.buffers())):
         return "it holds a buffer or another tensor, and only parameters can be dealt out"
+    if any(isinstance(x, contents.GENERATORS) for part in module.modules() for x in vars(part).values()):
+        return "it holds a random generator, and each rank would draw for other tokens"
     return None
 
 
