@@ -196,6 +196,28 @@ def test_draws_on_crossing_meshes_resume_from_a_checkpoint(mesh, are_seeded_apar
     same(steps(), later, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("entered", [False, True])
+@on_accelerator(2, 2)
+def test_going_back_to_a_state_repeats_the_draws_on_crossing_meshes(mesh, entered):
+    operands = [ones(mesh["tp"], Shard(0)), ones(mesh, Shard(0), Replicate()), ones(mesh["dp"], Replicate())]
+    module = torch.get_device_module(mesh.device)
+
+    def steps():
+        with first_rank_stream(mesh, mesh.device, None) if entered else contextlib.nullcontext():
+            results = [F.dropout(operands[0])]
+        for x in operands * 2:
+            x = x.detach().requires_grad_()
+            results.append(checkpoint(F.dropout, x, use_reentrant=False))
+            same(torch.autograd.grad(results[-1].sum(), x)[0], results[-1])
+        return [agreed(x, x.device_mesh) for x in results]
+
+    torch.manual_seed(mesh.rank)
+    _, state, later = steps(), module.get_rng_state(mesh.device), steps()
+    for _ in range(2):
+        module.set_rng_state(state, mesh.device)
+        same(steps(), later, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("mode", ["shard", "counter", "exact"])
 @on_accelerator(2, 2)
 def test_a_generators_state_alone_resumes_them_or_starts_a_new_stream(mesh, mode):

@@ -34,7 +34,7 @@ class First(NamedTuple):
     """The seed that the ranks of a mesh follow."""
 
     seed: int
-    agreement: int = -1  # this rank's number for the message that it goes back to
+    agreement: int = -1  # this rank's number for the message that it goes back to, if there is one
 
 
 @dataclasses.dataclass(slots=True)
@@ -42,6 +42,7 @@ class _Note:
     firsts: dict[Ranks, First]
     as_one: Ranks = frozenset()  # these share a generator's state, so the meshes among them need not ask
     is_used: bool = False  # by a draw. Only a recomputation comes back to it on all ranks for certain.
+    outside: _Note | None = None  # the note that this one, of a block of `as_one`, has replaced
 
 
 _notes: dict[int, _Note] = {}  # oldest first
@@ -105,7 +106,8 @@ def followed(own: int, mesh: DeviceMesh, kind: str) -> tuple[First, bool]:
     if note is None or not (ranks in note.firsts or _is_within(ranks, note.as_one)):
         return First(own), False
     first = note.firsts[ranks if ranks in note.firsts else note.as_one]
-    is_latest = first.agreement == _agreements.get((ranks, kind)) or _is_within(ranks, note.as_one) or in_backward()
+    is_recomputed = in_backward() and first.agreement >= 0
+    is_latest = first.agreement == _agreements.get((ranks, kind)) or _is_within(ranks, note.as_one) or is_recomputed
     return first, is_latest and is_next(own)
 
 
@@ -121,10 +123,14 @@ def take(own: int, first: First, mesh: DeviceMesh) -> tuple[int, int]:
     """The key of one draw by `mesh`, the same on all its ranks, and this rank's seed afterwards."""
     note, (ranks, identity) = _notes.get(own) or _Note({}), _identity(mesh.key)
     key = mixed("draw", identity, first.seed)
-    # Other meshes may have had ranks that did not come back to a used note, so those must ask again.
-    kept = note if is_next(own) else _Note({})
+    kept = note if is_next(own) else _revisited(note)
     note.is_used = True
     return key, _advance(own, _Note({**kept.firsts, ranks: first}, kept.as_one), ranks, key)
+
+
+def _revisited(note: _Note | None) -> _Note:
+    """Some ranks may not have come back to a used note. So each mesh asks again, and hears the seed it followed."""
+    return _Note({ranks: First(first.seed) for ranks, first in note.firsts.items()} if note else {})
 
 
 def _advance(own: int, note: _Note, ranks: Ranks, key: int) -> int:
@@ -156,9 +162,10 @@ def as_one(mesh: DeviceMesh, generator: torch.Generator, own: int, are_ours: boo
     seeds came from draws. One that the user set keeps no note, since some ranks may set it again and others not.
     """
     (ranks, identity), first = _identity(mesh.key), generator.initial_seed()
-    outside, hidden, after = _notes[own] if are_ours else _Note({}), _notes.get(first), list[int]()
+    note, hidden, after = _notes.get(own), _notes.get(first), list[int]()
+    outside = _notes[own] if are_ours else _revisited(note and (note.outside or note))
     wider = {some: seed for some, seed in outside.firsts.items() if not _is_within(some, ranks)}
-    inside = _Note({**wider, ranks: First(first)}, ranks)
+    inside = _Note({**wider, ranks: First(first)}, ranks, outside=outside if own == first else None)
     outside.is_used = True  # a rank that comes back to it after a draw must ask, as the first rank does
     _put(first, inside)
     try:
