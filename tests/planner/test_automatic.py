@@ -108,6 +108,37 @@ def test_a_wrapped_forward_runs_on_the_copy():
 
 
 @on_ranks(2)
+def test_a_cache_in_the_example_is_not_filled():
+    reference, batch = llama(1, "cpu"), batch_of(2, 4, "cpu")
+    model, example = copy.deepcopy(reference), {"input_ids": batch["input_ids"]}
+    caches = [reference(**example, use_cache=True).past_key_values for _ in range(2)]  # with a graph
+    with given():
+        plan = parallelize(model, example_inputs=example | {"past_key_values": caches[0]}).parallel_plan
+    assert "fastest mesh" in plan.reason
+    same(*[[layer.keys for layer in cache.layers] for cache in caches])
+
+
+class Stepwise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
+        self.steps = {"all": [lambda x: self.layer(x), lambda x: self.norm(x)]}
+
+    def forward(self, x, outputs):
+        for step in self.steps["all"]:
+            outputs.append(x := step(x))
+        return x
+
+
+@on_ranks(2)
+def test_closures_in_containers_run_on_the_copy_and_a_list_in_the_example_stays_empty():
+    model, outputs = Stepwise(), []
+    with given():
+        plan = parallelize(model, example_inputs=(torch.ones(6, 4), outputs)).parallel_plan
+    assert model.norm.num_batches_tracked == 0 and not outputs and "fastest mesh" in plan.reason
+
+
+@on_ranks(2)
 def test_it_compares_meshes_in_inference_mode():
     model = nn.Linear(4, 4)
     with given(), torch.inference_mode():

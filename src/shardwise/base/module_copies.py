@@ -36,8 +36,7 @@ def copy_without_weights(module: M, substitute: Callable[[Tensor], Tensor], *, d
     if deep:
         twin = copy.deepcopy(module, memo)
         for part in twin.modules():
-            functions = {name: x for name, x in vars(part).items() if isinstance(x, FunctionType)}
-            vars(part).update({name: _rebound(x, memo) for name, x in functions.items()})
+            _rebind_in(vars(part), memo)
         return twin
 
     def shallow(value: Any) -> Any:
@@ -53,6 +52,17 @@ def copy_without_weights(module: M, substitute: Callable[[Tensor], Tensor], *, d
     for key, part in parts.items():
         vars(memo[key]).update(shallow(vars(part)))
     return memo[id(module)]
+
+
+def _rebind_in(holder: Any, memo: dict[int, Any], depth: int = 2) -> Any:
+    """The functions in a dict, a list or a tuple, and in those within it, as in `self.steps = [lambda x: ...]`."""
+    changed = list(holder) if type(holder) is tuple else holder
+    for key, value in list(holder.items() if type(holder) is dict else enumerate(holder)):
+        if isinstance(value, FunctionType):
+            changed[key] = _rebound(value, memo)
+        elif depth and type(value) in (dict, list, tuple):
+            changed[key] = _rebind_in(value, memo, depth - 1)
+    return tuple(changed) if type(holder) is tuple else holder
 
 
 def _rebound(value: Any, memo: dict[int, Any]) -> Any:

@@ -132,7 +132,7 @@ class _Example:
                 return torch.empty(shape, dtype=x.dtype, device="meta")
             return self._resized(x, rows).contiguous().to("meta")  # so the dry run knows the values of a mask
 
-        return inputs.with_tensors(twin, self._call)
+        return probe.copy_of(self._call, twin)
 
     def __str__(self) -> str:
         shape = " x ".join(map(str, self._shape))

@@ -7,6 +7,7 @@ on the meta device or fills several GPUs. The model itself, its hooks and the ra
 from __future__ import annotations
 
 import contextlib
+import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,9 +15,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from shardwise.base import torch_private
-from shardwise.base.arguments import Args, Kwargs, map_leaves
+from shardwise.base.arguments import Args, Kwargs, leaves, map_leaves
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.module_copies import copy_without_weights
 from shardwise.models.data import generators
@@ -37,7 +39,7 @@ def follow(model: nn.Module, example: Example | None = None) -> Channels:
         twin = _with_zeros(model, channels)
         if example is not None:
             try:
-                _run(twin, channels, *map_leaves(_on_cpu, as_call(example)))
+                _run(twin, channels, *copy_of(as_call(example), _on_cpu))
             except Exception as error:
                 if not channels.ended_by:  # which would be no fault of the example
                     raise ShardwiseValueError(
@@ -62,7 +64,7 @@ def rehearse(
     with torch.device("cpu"), generators.forked(), torch.autocast("cpu", enabled=False), _quiet():
         twin = _copy(model, {p: hollow.zeros(p.shape, _cpu_dtype(p)) for p in model.parameters()})
         restart = watch(twin)
-        for args, kwargs in guesses(twin) if example is None else [map_leaves(_on_cpu, as_call(example))]:
+        for args, kwargs in guesses(twin) if example is None else [copy_of(as_call(example), _on_cpu)]:
             restart()
             with contextlib.suppress(Exception), torch.inference_mode(), uncompiled(), _Hollow():
                 twin(*args, **kwargs)
@@ -137,3 +139,27 @@ def as_call(example: Example) -> tuple[Args, Kwargs]:
     if isinstance(example, Mapping):
         return (), dict(example)
     return (example,) if isinstance(example, Tensor) else tuple(example), {}
+
+
+def copy_of(call: tuple[Args, Kwargs], change: Callable[[Tensor], Tensor]) -> tuple[Args, Kwargs]:
+    """With `change(x)` for each tensor `x`. A forward may fill a cache or a list that it is given."""
+    memo: dict[int, Any] = {id(x): change(x) for x in leaves(call)}
+
+    def copied(value: Any) -> Any:
+        if not callable(value):
+            with contextlib.suppress(Exception), _Copying(change):  # a lock or an open file is shared instead
+                return copy.deepcopy(value, dict(memo))
+        return map_leaves(lambda x: memo[id(x)], value)
+
+    return tuple(map(copied, call[0])), {name: copied(value) for name, value in call[1].items()}
+
+
+class _Copying(TorchFunctionMode):
+    """Reaches the tensors within any object, and those that `deepcopy` refuses because they have a graph."""
+
+    def __init__(self, change: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._change = change
+
+    def __torch_function__(self, function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        return self._change(args[0]) if function is Tensor.__deepcopy__ else function(*args, **(kwargs or {}))
