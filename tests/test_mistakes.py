@@ -132,6 +132,28 @@ def test_spawn_does_not_return_a_value_that_an_accelerator_has_yet_to_compare():
     assert "different tensors" in message_of(lambda: shardwise.spawn(main, 2), ShardwiseError)
 
 
+@pytest.mark.parametrize("mistake", ["a skipped update", "another model", "the training mode", "microbatches"])
+def test_the_stages_of_a_pipeline_compare_weights_that_never_travel(mistake):
+    def main():
+        mesh = mesh_of("pp")
+        model, other = (shardwise.parallelize(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), mesh) for _ in "ab")
+        x = torch.ones(4, 4)
+
+        def step():
+            return shardwise.forward_backward(model, x, 2, lambda model, part: model(part).mean())
+
+        step(), step()
+        if mesh.get_rank() == 0 and mistake == "another model":
+            model = other
+        elif mesh.get_rank() == 0 and mistake == "the training mode":
+            model.eval()
+        elif mesh.get_rank() == 0:
+            torch.optim.SGD(model.parameters(), 0.1).step()
+        return message_of(step if mistake == "microbatches" else lambda: model(x))
+
+    assert all("different tensors" in message for message in on_new_ranks(main, 2))
+
+
 def test_the_comparison_can_be_turned_off():
     def main():
         mesh = mesh_of("tp")

@@ -21,6 +21,7 @@ from shardwise.base.dispatch_state import in_backward
 from shardwise.base.errors import ShardwiseNotImplementedError
 from shardwise.base.patching import class_to_swap_in
 from shardwise.base.text import name_of
+from shardwise.comm.collectives.subject import Subject, sending
 from shardwise.models.data import losses
 from shardwise.models.pp.lockstep import Lockstep
 from shardwise.models.pp.passes import Pass, replace_operands
@@ -29,6 +30,7 @@ from shardwise.models.pp.remote import Key, Remote
 from shardwise.models.pp.weights import CopiedBuffers, Weight
 from shardwise.models.surroundings import Change, Surroundings
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.inner import history
 
 _DIFFERENTIATES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad, Tensor.retain_grad)
 _OF_THE_PARAMETER = (Tensor.data.__get__, Tensor.data.__set__, Tensor.grad.__get__, Tensor.is_leaf.__get__)  # type: ignore[attr-defined, union-attr]
@@ -96,6 +98,12 @@ class Pipeline:
         parts = set(module.modules())
         return [(owner, name, x) for x in self._shown.values() for owner, name in x.weight.slots if owner in parts]
 
+    def subject(self) -> Subject:
+        """What all stages must have alike. Weights stay at home, so no collective of theirs would compare it."""
+        tensors = [weight.tensor for weight in self.weights if isinstance(weight.tensor, DTensor)]
+        made, grid = history.of_all(tensors, self.stages.mesh.grid)
+        return history.mix(made, self.model.training), grid
+
     def relatives(self, family: Key, run: Pass) -> list[Remote]:
         return [x for x in (run.made if family[0] == run.number else self.remotes).values() if x.family == family]
 
@@ -141,6 +149,7 @@ class Pipeline:
     @contextlib.contextmanager
     def lockstep(self) -> Iterator[Lockstep]:
         self.catch_up()
+        sending(self.subject(), self.stages.line.exchange, b"", "of a pipeline's weights and training mode")
         run, buffers = Lockstep(self, self.next_number()), CopiedBuffers(self.weights)
         self.stages.turn_to(0)
         try:

@@ -17,6 +17,7 @@ from shardwise.base.arguments import map_leaves
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.base.scope import Scope, scoped
 from shardwise.comm.collectives.link import Link, link_between
+from shardwise.comm.collectives.subject import sending
 from shardwise.comm.job.faults import CommunicationError
 from shardwise.models.pp import operands, outcome, schedule
 from shardwise.models.pp.glue import Glue
@@ -116,7 +117,7 @@ class Step:
             raise self._error[0] from consequence
 
     def _run(self) -> tuple[Any, list[int]]:
-        stages, actions = self.stages, self._actions()
+        stages, actions, subject = self.stages, self._actions(), self.pipeline.subject()
         self._connect()
         for link, count in Counter(filter(None, map(self._inlet, actions))).items():
             link.expect(count)
@@ -134,7 +135,7 @@ class Step:
         give_back()
         stages.turn_to(None)
         buffers.share(stages)
-        share_gradients(self.pipeline.weights, stages)
+        sending(subject, share_gradients, self.pipeline.weights, stages)
         self._compare_samples()
         return self._agree()
 
