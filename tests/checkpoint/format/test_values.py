@@ -210,3 +210,11 @@ def test_the_stages_of_a_pipeline_merge_their_ordered_dicts(tmp_path):
     with pytest.warns(UserWarning, match="first rank's"):
         shardwise.load(state := dict.fromkeys(["stages", "at", "some"]), tmp_path, strict=False)
     assert seen(state["stages"]) == seen(collections.OrderedDict({"0": 0, "1": 1, "2": 2}))
+
+
+def test_one_list_in_several_places_takes_each_saved_value(tmp_path):
+    saved = {"train": [1.0], "same": [1.0], "valid": [2.0]}
+    shardwise.save(saved, tmp_path)
+    state = dict.fromkeys(saved, own := [])
+    shardwise.load(state, tmp_path)
+    assert state == saved and state["train"] is state["same"] is own

@@ -5,9 +5,11 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -38,6 +40,7 @@ class Matcher:
         self.unexpected: list[str] = []
         self.mismatched: dict[str, str] = {}
         self._built: dict[str, Tensor] = {}  # by stored name, so that tied tensors stay tied
+        self._refilled: dict[int, Any] = {}  # by the id of a dict or list: what was saved in its first place
         self._unfilled: list[tuple[Tensor, str]] = []
 
     def match(self, state: Any, saved: Any) -> None:
@@ -92,6 +95,9 @@ class Matcher:
         if len(self.mismatched) > before:
             return current
         if fixed and (refill := _way_to_refill(current, built)):
+            first = self._refilled.setdefault(id(current), saved)
+            if first is not saved and not _are_alike(first, saved):  # `dict.fromkeys(names, [])` has one list for all
+                return built
             self.steps += [current.clear, functools.partial(refill, built)]
             if type(built) in (dict, list) or classes.describe(built) == classes.describe(current):
                 return current
@@ -278,6 +284,12 @@ class Matcher:
         if not isinstance(saved, Reference):
             return f"a value of type {(classes.origin_of(saved) or {}).get('class', type(saved).__name__)}"
         return show_type(self._stored[saved.name])
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    """By their text, since arrays and NaNs do not compare."""
+    with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
+        return repr(first) == repr(second)
 
 
 def _way_to_refill(current: Any, built: Any) -> Callable[[Any], None] | None:
