@@ -323,9 +323,9 @@ TORCH = [
         )
     ],
     Patch(
-        "torch.distributed.checkpoint.default_planner:_create_read_items",
-        "shardwise.integrations.pytorch.dcp:name_history",
-        "Ranks that mix up two loaded tensors of one shape would go unnoticed.",
+        "torch.distributed.checkpoint.default_planner:create_default_local_load_plan",
+        "shardwise.integrations.pytorch.dcp:name_histories",
+        "Ranks that mix up two loaded tensors, or two checkpoints, would go unnoticed.",
     ),
     Patch(
         "torch.distributed.checkpoint.default_planner:flatten_state_dict",

@@ -129,7 +129,7 @@ def _fill(state: Any, path: Any, strict: bool, seen: _Files, coordinator: Coordi
             target.finish()
     for tensor, name in (*job.matcher.fills.values(), *job.matcher.made):
         if isinstance(tensor, DTensor):
-            history.fill(tensor, name.partition("@")[0])
+            history.fill(tensor, f"{job.identity} {name.partition('@')[0]}")
     return job, result
 
 
@@ -144,9 +144,11 @@ class _Load:
             for name in weights.files_of(self.source):
                 seen.watch(self.folder / name)
             self.saved = weights.read_for(state, self.source)
+            self.identity = weights.fingerprint(self.source)
         else:
             seen.watch(self.folder / manifest.NAME)
             self.saved = manifest.read(self.folder, coordinator.rank, coordinator.size)
+            self.identity = self.saved.files[0].name if self.saved.files else ""  # each save draws new names
         reading.check_sizes(self.folder, self.saved.files[coordinator.rank :: coordinator.size])
         self.matcher = Matcher(state, self.saved.tensors, coordinator.size, casts=is_foreign)
         self.matcher.match(state, self.saved.state)

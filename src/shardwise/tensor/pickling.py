@@ -20,7 +20,7 @@ from shardwise.comm.mesh import rank_device
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout.layout import Layout
 from shardwise.layout.sharding import Factor
-from shardwise.tensor.core import aliasing, reading, rebinding
+from shardwise.tensor.core import aliasing, history, reading, rebinding
 from shardwise.tensor.core.spec import make_spec
 from shardwise.tensor.dtensor import DTensor, as_sparse, implements
 
@@ -50,6 +50,7 @@ def reduce(tensor: DTensor, protocol: int) -> tuple[Any, ...]:
         "marked": layout.reduced,
         "strides": tuple(spec.strides),
         "batch_axes": spec.batch_axes,
+        "history": int(history.of(tensor)),  # or ranks could open the shards of different steps as one tensor
     }
     if tensor._mirror is not None:  # `torch.save` keeps which tensors share memory, so this leads to the base again
         fields["origin"] = aliasing.origin_of(tensor)._local.detach()
@@ -84,6 +85,7 @@ def rebuild(local: Tensor, fields: dict[str, Any], attributes: dict[str, Any]) -
             "cannot use it. Pickle its full_tensor(), or save it with shardwise.save."
         )
     tensor = as_sparse(aliasing.wrap_exposed(local, spec))  # views that were pickled with it do not share its cell
+    history.give(tensor, fields.get("history", 0))
     if origin.layout is torch.strided and origin.numel() and not origin.is_meta:
         _refuse_lost_writes(tensor, origin, local.untyped_storage().data_ptr() if "origin" in fields else None)
     vars(tensor).update(_portable(attributes))

@@ -1,6 +1,8 @@
 """Histories are equal on all ranks of a correct program, and differ where the ranks have computed different things."""
 
 import copy
+import inspect
+import pickle
 
 import pytest
 import torch
@@ -118,6 +120,12 @@ def all_reduced(x):
     return x
 
 
+def transferred(x):
+    target = torch.empty_like(x)
+    shardwise.transfer({"x": x}, {"x": target})
+    return target
+
+
 def loaded_momentum(x, rank):
     weight = nn.Parameter(x)
     optimizer = torch.optim.SGD([weight], momentum=0.5)
@@ -150,6 +158,10 @@ MISTAKES = {
     "an operator": lambda x, rank: x.sin() if rank else x.cos(),
     "a float": lambda x, rank: x * (1.5 + rank),
     "minus one or two": lambda x, rank: x * -(1.0 + rank),
+    "a symmetric range": lambda x, rank: x.uniform_(-1.0 - rank, 1.0 + rank),
+    "floats with one sum": lambda x, rank: x.clamp(2.0 + rank, 6.0 - rank),
+    "a pickled mistake": lambda x, rank: pickle.loads(pickle.dumps(x + rank)),
+    "the target of another transfer": lambda x, rank: [transferred(x + i) for i in range(2)][rank],
     "a zero": lambda x, rank: x * (rank * 1.0),
     "an int": lambda x, rank: x + rank,
     "a keyword": lambda x, rank: torch.add(x, x, alpha=2.0 + rank),
@@ -354,6 +366,7 @@ CORRECT = {
     "a local input of a compiled style": compiled_style_with_a_local_input,
     "other spellings": lambda x, rank: torch.sum(2 * x) if rank else x.mul(2).sum(),
     "copies": lambda x, rank: x.detach().clone().contiguous().to(torch.float32).cpu() if rank else x,
+    "a pickled copy": lambda x, rank: pickle.loads(pickle.dumps(x)) if rank else x,
     "local work": after_local_work,
     "a gradient that one rank looks at": looked_at_in_between,
     "the grad mode": without_grad_on_one,
@@ -500,6 +513,30 @@ def test_a_load_replaces_histories_and_tells_its_tensors_apart(mesh, tmp_path):
     state = {name: shardwise.zeros(5, 4, device_mesh=mesh, placements=[Shard(0)]) + mesh.get_rank() for name in "ab"}
     shardwise.load(state, tmp_path / "step")
     assert is_agreed(state["a"]) and not is_agreed(state["ab"[mesh.get_rank()]])
+
+
+@pytest.mark.parametrize("kind", ["ours", "safetensors", "pytorch", "pytorch without collectives"])
+@on_ranks(2)
+def test_one_key_of_two_checkpoints_has_two_histories(mesh, kind, tmp_path):
+    import torch.distributed.checkpoint as dcp
+    from safetensors.torch import save_file
+
+    rank, loaded = mesh.get_rank(), [{"x": sharded(mesh)} for _ in range(2)]
+    is_alone = kind.endswith("collectives")
+    if is_alone and "use_collectives" not in inspect.signature(dcp.save).parameters:
+        pytest.skip("this torch has no such save")
+    for step, state in enumerate(loaded):
+        x, path = sharded(mesh) + step, tmp_path / str(step)
+        if kind == "ours":
+            shardwise.save({"x": x}, path)
+        elif kind == "safetensors":  # each rank has its own copy, as on a host's own disk
+            save_file({"x": x.full_tensor()}, path := tmp_path / f"{step}-{rank}.safetensors")
+        else:
+            dcp.save({"x": x}, checkpoint_id=path, **({"use_collectives": False} if is_alone else {}))
+            dist.barrier()
+        dcp.load(state, checkpoint_id=path) if "pytorch" in kind else shardwise.load(state, path)
+        assert torch.equal(state["x"].full_tensor(), x.full_tensor())
+    assert is_alone or not is_agreed(loaded[rank]["x"])
 
 
 @pytest.mark.parametrize("read", [shardwise.full_state_dict, lambda x: shardwise.transfer(x, {"x": torch.empty(5, 4)})])

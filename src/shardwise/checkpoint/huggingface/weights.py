@@ -12,11 +12,12 @@ from torch import nn
 
 from shardwise.checkpoint.errors import CheckpointError, CheckpointNotFoundError
 from shardwise.checkpoint.format.manifest import Manifest, Stored, StoredShard, check_inside, read_json, whole_box
-from shardwise.checkpoint.format.tensor_file import FileRecord, TensorFile
+from shardwise.checkpoint.format.tensor_file import FileRecord, TensorFile, checksum
 from shardwise.checkpoint.format.values import Reference
 from shardwise.checkpoint.state import objects
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+_SAMPLES = 128
 
 
 def weights_at(path: Path) -> Path | None:
@@ -61,6 +62,17 @@ def download_if_hub_name(state: Any, path: Any) -> Any:
 
 def files_of(source: Path) -> list[str]:
     return sorted(set(_weight_map(source).values())) if _is_index(source) else [source.name]
+
+
+def fingerprint(source: Path) -> str:
+    """Tells two models of one architecture apart. Not by their paths, since each host may have its own copy."""
+    names, samples = files_of(source), []
+    count = -(-_SAMPLES // max(1, len(names)))
+    for name in names:
+        with open(source.parent / name, "rb", buffering=0) as file:
+            start, stop = 8 + int.from_bytes(file.read(8), "little"), file.seek(0, os.SEEK_END)  # of its values
+            samples += [os.pread(file.fileno(), 256, start + (stop - start) * i // count) for i in range(count)]
+    return checksum(b"".join(samples))
 
 
 def _is_index(source: Path) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -52,12 +53,17 @@ def refuse_diverged(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     return original(*args, **kwargs)
 
 
-def name_history(original: Callable[..., Any], name: str, stored: Any, target: Any) -> Any:
-    """`_chunks_to_load` does not hear what a tensor is called, and gives all the same history."""
-    items = original(name, stored, target)
-    if isinstance(target, DTensor):
-        history.fill(target, name)
-    return items
+def name_histories(original: Callable[..., Any], state_dict: Any, metadata: Any, *args: Any, **kwargs: Any) -> Any:
+    """`_chunks_to_load` does not hear what a tensor is called, nor of which save, and gives all the same history."""
+    plan = original(state_dict, metadata, *args, **kwargs)
+    save = getattr(metadata.storage_meta, "save_id", None)
+    for name, target in state_dict.items():
+        if isinstance(target, DTensor) and name in metadata.state_dict_metadata:
+            # Without collectives each rank's save has an id of its own, and lists only that rank's chunks.
+            chunks = getattr(metadata.state_dict_metadata[name], "chunks", ())
+            is_joint = len(chunks) > 1 and sum(math.prod(chunk.sizes) for chunk in chunks) == target.numel()
+            history.fill(target, f"{save} {name}" if is_joint else name)
+    return plan
 
 
 def _tensors_in(value: Any, *path: object) -> Iterator[tuple[str, Tensor]]:

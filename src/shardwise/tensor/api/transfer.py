@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import pickle
+from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
 
 import torch
@@ -83,12 +84,16 @@ def transfer(
             for name, value in arrived.items():
                 receiving[name].detach().copy_(value)
         send({name for name, _, _ in routes} - tied, receiving)
+        made: Counter[str] = Counter()
+        for claims in histories:
+            for (name, _), number in claims.items():
+                made[name] += number
         for name, tensor in (target or {}).items():
             if not receiving[name].is_inference():
                 torch.autograd.graph.increment_version(receiving[name])
             if isinstance(tensor, DTensor):
                 aliasing.note_write(tensor)
-                history.fill(tensor, str(name))
+                history.fill(tensor, f"{name} {made[name]}")
 
 
 def _statement(source: State | None, target: State | None, batch_bytes: int, rank: int) -> Statement:

@@ -90,7 +90,7 @@ def after_filling(tensor: Any, values: int) -> int:
 
 
 def fill(tensor: Any, source: str) -> None:
-    """For a tensor that got its values from elsewhere, such as a file. `source` is their name there."""
+    """For a tensor that got its values from elsewhere, such as a file. `source` names it, and them in it."""
     rewrite(tensor, after_filling(tensor, of_text(source)))
 
 
@@ -240,8 +240,8 @@ def of_text(text: str) -> int:
 
 
 def of_numbers(numbers: Iterable[float]) -> int:
-    """Scaled, since Python gives -1 and -2 one hash."""
-    return sum([hash(number * math.pi) for number in numbers])
+    """Scaled, since Python gives -1 and -2 one hash. Squared, or the bounds of every `uniform_(-a, a)` would cancel."""
+    return sum([(own := hash(number * math.pi)) * (own + 1) % PRIME for number in numbers])
 
 
 def of_plain(tensor: Tensor, mesh: DeviceMesh) -> int:

@@ -55,7 +55,7 @@ class Step:
         else:
             if floats:
                 for number in floats:
-                    made += hash(number * pi)
+                    made += (own := hash(number * pi)) * (own + 1) % PRIME
             for index in self.read:
                 x = operands[index]
                 if type(x) is not DTensor:
