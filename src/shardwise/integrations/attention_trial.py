@@ -109,7 +109,7 @@ def is_right_on_shards(call: Call) -> bool:
         if not (isinstance(x, Tensor) or name.startswith(_PER_BATCH))
     }
     last = known.get(kind)
-    if kind not in known or (last is not None and (last.settings != settings or last.variables.have_changed())):
+    if kind not in known or (last is not None and (last.settings != settings or last.variables.has_changed())):
         variables = without_modes(_try, call, sizes, shard)
         known[kind] = None if variables is None else _Passed(settings, variables)
     return known[kind] is not None

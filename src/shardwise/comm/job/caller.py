@@ -1,6 +1,7 @@
 """On whose behalf a thread communicates."""
 
 import os
+import site
 import sys
 import sysconfig
 import threading
@@ -14,6 +15,7 @@ from shardwise.base import modes, trace
 _FRAMEWORKS = tuple(package.__path__[0] + os.sep for package in (sys.modules["shardwise"], torch))
 _LIBRARIES = (
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    *(folder + os.sep for folder in (*site.getsitepackages(), site.getusersitepackages())),
     "<frozen",
     "<eval_with_key>",
 )
@@ -76,3 +78,10 @@ def model_line() -> str:
 
 def is_users(file: str) -> bool:
     return not file.startswith(_FRAMEWORKS + _LIBRARIES)
+
+
+def is_users_module(name: Any) -> bool:
+    """Its package's file decides, since a compiled or generated module may have none."""
+    package = str(name).partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None) or getattr(sys.modules.get(name), "__file__", None)
+    return is_users(file) if file else package not in sys.stdlib_module_names

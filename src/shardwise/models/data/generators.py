@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from shardwise.comm.collectives.group import Group
-from shardwise.models.data import contents
+from shardwise.models.changes import GENERATORS
+from shardwise.models.data.contents import Contents
 
 
 def capture() -> tuple[Any, ...]:
@@ -66,4 +67,4 @@ def of_first_rank(group: Group, first: tuple[Any, ...] | None = None) -> Iterato
 
 def holds_generator(dataset: Any) -> bool:
     """Whether it or a transform in it has a generator of its own, such as `self.rng`, which `capture` misses."""
-    return any(isinstance(value, contents.GENERATORS) for value in contents.of(dataset))
+    return any(isinstance(value, GENERATORS) for value in Contents(dataset).objects)

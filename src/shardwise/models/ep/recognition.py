@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from shardwise.base import formats
 from shardwise.base.errors import ShardwiseTypeError
-from shardwise.models.data import contents
+from shardwise.models.changes import GENERATORS
 from shardwise.models.ep import trial
 
 T = TypeVar("T", bound=type[nn.Module])
@@ -145,7 +145,7 @@ def _more_than_parameters(module: nn.Module) -> str | None:
         return "it holds a list with an entry for each expert, and only parameters can be dealt out"
     if any(isinstance(x, Tensor) for x in (*held, *module.buffers())):
         return "it holds a buffer or another tensor, and only parameters can be dealt out"
-    if any(isinstance(x, contents.GENERATORS) for part in module.modules() for x in vars(part).values()):
+    if any(isinstance(x, GENERATORS) for part in module.modules() for x in vars(part).values()):
         return "it holds a random generator, and each rank would draw for other tokens"
     return None
 

@@ -4,9 +4,6 @@ stages on a rank more than once. That is right only if it changes nothing after 
 
 from __future__ import annotations
 
-import pickle
-import random
-import sys
 import weakref
 from typing import Any
 
@@ -15,10 +12,10 @@ from torch.compiler import is_dynamo_compiling
 
 from shardwise.base import torch_private
 from shardwise.base.arguments import Args, Kwargs
+from shardwise.models.changes import entries_of, global_streams
 from shardwise.models.pp.passes import Pass
 from shardwise.models.pp.pipeline import Pipeline
-from shardwise.models.pp.reach import Reach, Snapshot, first_change, stamp_of
-from shardwise.models.surroundings import entries_of
+from shardwise.models.pp.reach import Reach, Snapshot, first_change
 
 
 class Glue(torch.overrides.TorchFunctionMode):
@@ -43,15 +40,14 @@ class Glue(torch.overrides.TorchFunctionMode):
 
     def _now(self) -> Snapshot:
         """By what the model does if the entry changes."""
-        found = {
-            f"changes its {f'{path}.{name}'.lstrip('.')} between or after its blocks": (value, stamp_of(value))
+        stamp_of = self._reach.stamp_of
+        found: Snapshot = {
+            (f"changes its {f'{path}.{name}'.lstrip('.')} between or after its blocks", 0): (value, stamp_of(value))
             for path, module in self._modules.items()
             for name, value in (entries_of(module) | torch_private.buffers_of(module)).items()
         }
-        found |= {f"or its loss advances {name}": entry for name, entry in self._reach.now().items()}
-        numpy = sys.modules.get("numpy.random")
-        streams = pickle.dumps((random.getstate(), numpy and numpy.get_state()))
-        return found | {"or its loss draws from Python's or NumPy's random numbers": (None, streams)}
+        found |= {(f"or its loss advances {name}", holder): x for (name, holder), x in self._reach.now().items()}
+        return found | {("or its loss draws from Python's or NumPy's random numbers", 0): (None, global_streams())}
 
     def _note_hand_over(self) -> None:
         self._before = self._before or self._now()

@@ -31,8 +31,8 @@ from shardwise.base import swapping, torch_private
 from shardwise.base.arguments import Args, Kwargs, leaves, map_leaves
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.comm.job.faults import CommunicationError
+from shardwise.models.changes import GENERATORS
 from shardwise.models.data import losses
-from shardwise.models.data.contents import GENERATORS
 from shardwise.models.pp import hooks, outcome, writes
 from shardwise.models.pp.operands import Operands, differ
 from shardwise.models.pp.remote import Description, Key, Remote
