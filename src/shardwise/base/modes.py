@@ -6,6 +6,9 @@ from collections.abc import Iterator
 
 from shardwise.base import checks
 
+# A check that makes the host wait for an accelerator is made in this many of a module's calls.
+FIRST_CALLS = 3
+
 
 class State:
     """Which modes are on. Per process, so that autograd's threads see them too."""

@@ -18,7 +18,7 @@ from shardwise.base import torch_private, transforms
 from shardwise.base.arguments import Args, Kwargs, leaves, map_leaves
 from shardwise.base.dispatch_state import in_backward
 from shardwise.base.errors import ShardwiseValueError
-from shardwise.base.modes import state
+from shardwise.base.modes import FIRST_CALLS, state
 from shardwise.base.patching import wrap_method
 from shardwise.base.scope import Scope, scoped
 from shardwise.comm.collectives import agreement, replicas
@@ -36,7 +36,6 @@ from shardwise.tensor.ops.random.stream import first_rank_stream
 
 InputStep = Callable[[str, Tensor], Tensor]  # from the name and value of a tensor argument to its replacement
 
-COMPARED_CALLS = 3  # on accelerators, these compare their inputs at once, and later ones in the background
 _ENTRY = "_shardwise_entry"
 
 _inside = contextvars.ContextVar("inside", default=False)
@@ -52,6 +51,14 @@ def is_generating() -> bool:
 
 def entry_of(module: nn.Module) -> Entry | None:
     return vars(module).get(_ENTRY)
+
+
+def largest_mesh(model: nn.Module) -> DeviceMesh | None:
+    """Of those that it is laid out on, if this rank is in that."""
+    meshes = [entry.mesh for entry in map(entry_of, model.modules()) if entry is not None]
+    meshes += [parameter.device_mesh for parameter in model.parameters() if isinstance(parameter, DTensor)]
+    mesh = max(dict.fromkeys(meshes), key=lambda mesh: mesh.size(), default=None)
+    return None if mesh is None or mesh.coordinate is None else mesh
 
 
 def _ways_in(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module | None]]:
@@ -199,7 +206,7 @@ class Entry:
     @scoped(lambda self, _: Scope(mesh=self.mesh))
     def compare(self, tensors: Sequence[Tensor]) -> None:
         mesh, plain = self.mesh, [x for x in tensors if not isinstance(x, DTensor | Remote)]
-        if self.compared >= COMPARED_CALLS and not state.checked:
+        if self.compared >= FIRST_CALLS and not state.checked:
             if not state.compares:
                 return
             if mesh.everyone.is_accelerated:  # reading the batch now would make the host wait

@@ -20,7 +20,7 @@ from shardwise.models.accumulation import Accumulation
 from shardwise.models.blocks import usual_batch_dim
 from shardwise.models.data import generators, labels
 from shardwise.models.data.microbatches import Part, named, split
-from shardwise.models.entry import entered, entry_of
+from shardwise.models.entry import entered, entry_of, largest_mesh
 from shardwise.models.pp import outcome, step
 from shardwise.models.pp.glue import Glue
 from shardwise.models.pp.pipeline import Pipeline
@@ -145,20 +145,16 @@ class _Run:
 
     def _on_any_rank(self, *facts: Any) -> list[bool]:
         """A rank may keep a log of its own, or under `fully_shard` have a batch of another size."""
-        mesh, own = self._mesh(), bytes(map(bool, facts))
+        mesh, own = largest_mesh(self.model), bytes(map(bool, facts))
         heard = (
             [own] if mesh is None or mesh.device_type == "meta" else mesh.everyone.exchange(own, "of a loss's trial")
         )
         return list(map(any, zip(*heard)))
 
-    def _mesh(self) -> DeviceMesh | None:
-        meshes = [x.device_mesh for x in self.model.parameters() if isinstance(x, DTensor)]
-        return max(meshes, key=lambda mesh: mesh.size(), default=None)
-
     def _trial(self) -> int:
         """Runs the forward of a part with more rows than the others, and returns how many."""
         (part,) = self._spread([max(self._divide(is_uneven=True), key=lambda part: len(part.rows))])
-        mesh, first = self._mesh(), next(self.model.parameters(), torch.empty(0))
+        mesh, first = largest_mesh(self.model), next(self.model.parameters(), torch.empty(0))
         run = self.pipeline.lockstep() if self.pipeline else contextlib.nullcontext()
         with _leaving_no_trace(self.model, mesh.device if mesh else first.device), run:
             self._loss(TRIAL, part)

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from shardwise.base import devices, torch_private
 from shardwise.base.dispatch_state import without_modes
 from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.base.modes import FIRST_CALLS
 
-_FIRST_CALLS = 3
 # The relative change of a norm that is put down to rounding. Some kernels add their terms in no fixed order.
 _ROUNDING = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
@@ -34,7 +34,7 @@ class Repetition:
         self._name, self._is_checked = type(block).__name__, False
         self._norms: list[Tensor | None] = []
         self._rounding = 0.0
-        if block is not None and (calls := _calls.get(block, 0)) < _FIRST_CALLS:
+        if block is not None and (calls := _calls.get(block, 0)) < FIRST_CALLS:
             self._is_checked, _calls[block] = True, calls + 1
 
     def forward(self) -> contextlib.AbstractContextManager[None]:

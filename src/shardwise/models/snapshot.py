@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +19,7 @@ from torch import Tensor, nn
 from shardwise.base import torch_private
 from shardwise.base.arguments import Args, Kwargs, rebuild
 from shardwise.base.errors import ShardwiseRuntimeError
-from shardwise.comm.job.caller import is_users
+from shardwise.comm.job.caller import is_users_module
 from shardwise.models.pp.remote import Remote
 from shardwise.models.surroundings import Path, State, Surroundings, entries_of, refill
 from shardwise.tensor.inner import held_by, writes_to
@@ -125,12 +124,7 @@ def _may_open(value: Any, path: Path) -> bool:
     """A library's object on a module stays as it is. It may have taken over from something that we cannot put back, as
     the state of a quantized layer does from its weight, or serve another thread."""
     is_plain = isinstance(value, dict | list | tuple | collections.deque | types.SimpleNamespace)
-    return len(path) <= _DEPTH and (is_plain or path[0] is None or _is_users(type(value).__module__))
-
-
-@functools.cache
-def _is_users(module: str) -> bool:
-    return is_users(getattr(sys.modules.get(module), "__file__", None) or module)
+    return len(path) <= _DEPTH and (is_plain or path[0] is None or is_users_module(type(value).__module__))
 
 
 def _is_watched(x: Tensor) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from shardwise.base import memory, torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.base.modes import FIRST_CALLS
 from shardwise.models.pp.remote import Description, Key, Remote
 from shardwise.models.surroundings import Absent, Surroundings
 from shardwise.tensor.dtensor import DTensor
@@ -18,7 +19,6 @@ from shardwise.tensor.inner import held_by, local_of, stamp_of, writing
 
 # These update their running statistics without advancing a version.
 _KEEP_STATISTICS = ("batch_norm", "instance_norm")
-_FIRST_CALLS = 3
 
 # For each module, how many more of its calls are searched for writes through `.data`. That waits for an accelerator.
 _searches: weakref.WeakKeyDictionary[nn.Module, float] = weakref.WeakKeyDictionary()
@@ -55,14 +55,14 @@ class Watch:
 
     def _is_searched(self, tensor: Tensor, remote: Remote | None) -> bool:
         if self._module is not None:
-            return bool(_searches.get(self._module, _FIRST_CALLS)) and _is_plain_data(tensor)
+            return bool(_searches.get(self._module, FIRST_CALLS)) and _is_plain_data(tensor)
         return self._keeps_statistics and remote is None and tensor.ndim == 1 and _is_plain_data(local_of(tensor))
 
     def _hidden_writes(self) -> set[int]:
         """No version shows these. A module that has made one is searched in all its calls."""
         found = {key for key, digest in self._digests.items() if memory.digest(local_of(self._seen[key][0])) != digest}
         found = {key for key in found if stamp_of(self._seen[key][0]) == self._seen[key][2]}
-        if self._module is not None and (left := _searches.get(self._module, _FIRST_CALLS)):
+        if self._module is not None and (left := _searches.get(self._module, FIRST_CALLS)):
             _searches[self._module] = math.inf if found else left - 1
         return found
 
