@@ -11,7 +11,6 @@ import ctypes
 import functools
 import mmap
 import sys
-import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shardwise.base import torch_private
+from shardwise.base.overlaps import Extent
 
 _CLOSURE = 5  # words: the memory's address, and a `std::function`
 _LENDER = 1  # the word in which libstdc++ keeps what that has captured
@@ -125,11 +125,4 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors on different storages may have an element in common. Columns of one array have none."""
     if not (first.is_cpu and second.is_cpu) or origin_of(first) != origin_of(second):
         return False
-    return np.may_share_memory(_addresses(first), _addresses(second), 10_000)  # type: ignore[arg-type]
-
-
-def _addresses(tensor: Tensor) -> np.ndarray:
-    """An array on the same bytes, whatever the dtype."""
-    layout = {"shape": tuple(tensor.shape), "strides": tuple(step * tensor.itemsize for step in tensor.stride())}
-    interface = {"version": 3, "typestr": f"|V{tensor.itemsize}", "data": (tensor.data_ptr(), True), **layout}
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+    return Extent.of(first, first.data_ptr()).meets(Extent.of(second, second.data_ptr()))

@@ -2,13 +2,45 @@
 
 from __future__ import annotations
 
+import types
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _WIDEST = 16  # bytes of a complex128
+_EFFORT = 10_000  # steps of NumPy's search for a common byte. Beyond them, it answers that there is one.
+
+
+class Extent(NamedTuple):
+    """Where a tensor's elements lie, in bytes from any origin that all of a comparison have."""
+
+    start: int
+    stop: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+
+    @staticmethod
+    def of(tensor: Tensor, start: int) -> Extent:
+        strides = tuple([stride * tensor.itemsize for stride in tensor.stride()])
+        last = start + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides))
+        return Extent(start, last + tensor.itemsize, tuple(tensor.shape), strides, tensor.itemsize)
+
+    def meets(self, other: Extent) -> bool:
+        """Whether they have a byte in common. Interleaved ones, such as a matrix's columns, have not."""
+        if self.stop <= other.start or other.stop <= self.start or 0 in self.shape + other.shape:
+            return False
+        return np.may_share_memory(self._array(), other._array(), _EFFORT)  # type: ignore[arg-type]
+
+    def _array(self) -> np.ndarray:
+        """It is never read, so any address serves but 0."""
+        interface = {"version": 3, "typestr": f"|V{self.itemsize}", "data": (self.start + _WIDEST, True)}
+        interface |= {"shape": self.shape, "strides": self.strides}
+        return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
 def overlapping(tensors: Sequence[Tensor]) -> list[list[int]]:

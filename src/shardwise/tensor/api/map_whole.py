@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from shardwise.base.arguments import Args, leaves, map_leaves
 from shardwise.base.buckets import bucketed
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError, ShardwiseValueError
 from shardwise.base.modes import strict
-from shardwise.base.overlaps import bytes_of
+from shardwise.base.overlaps import Extent, bytes_of
 from shardwise.base.scope import Scope, scoped
 from shardwise.comm.collectives.attempts import attempt
 from shardwise.comm.collectives.subject import sending
@@ -116,10 +117,10 @@ def _place_of(call: Args) -> tuple[Any, torch.device] | None:
 def _refuse_reads_of(writes: list[_Write], calls: list[Args]) -> None:
     written = {id(target) for target, _ in writes}
     tensors = [x for x in leaves(calls) if x.numel() and x.layout is torch.strided] if written else []
-    for positions in bucketed(map(_memory_of, tensors)).values():
+    for positions in bucketed(map(aliasing.memory_of, tensors)).values():
         sharing = [tensors[position] for position in positions]
         targets = [x for x in sharing if id(x) in written]
-        if targets and len(sharing) > 1 and _meet(tuple([_extent_of(x, id(x) in written) for x in sharing])):
+        if targets and len(sharing) > 1 and _meet(tuple([(aliasing.extent_of(x), id(x) in written) for x in sharing])):
             raise ShardwiseRuntimeError(
                 f"The function of map_whole wrote to a tensor of shape {tuple(targets[0].shape)} whose memory is "
                 f"passed {len(sharing)} times. The calls run side by side on copies, so none would see another's "
@@ -127,34 +128,11 @@ def _refuse_reads_of(writes: list[_Write], calls: list[Args]) -> None:
             )
 
 
-def _memory_of(tensor: Tensor) -> Hashable:
-    return (tensor._cell or id(tensor)) if isinstance(tensor, DTensor) else tensor.untyped_storage()
-
-
-class _Extent(NamedTuple):
-    """The bytes that a tensor has of its memory on one device. The last dim runs over those of an element."""
-
-    is_written: bool
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    start: int
-
-
-def _extent_of(x: Tensor, is_written: bool) -> _Extent:
-    start = aliasing.offset_of(x) if isinstance(x, DTensor) else int(x.storage_offset()) * x.itemsize
-    return _Extent(is_written, (*x.shape, x.itemsize), (*(n * x.itemsize for n in x.stride()), 1), start or 0)
-
-
 @functools.lru_cache(256)
-def _meet(extents: tuple[_Extent, ...]) -> bool:
-    """Whether a written one has a byte of another. Interleaved ones, such as a matrix's columns, have not."""
-    ends = [x.start + sum((size - 1) * stride for size, stride in zip(x.shape, x.strides)) for x in extents]
-    taken = torch.zeros(max(ends) + 1, dtype=torch.bool, device="cpu")
-    for is_written, *place in sorted(extents):  # those that are only read come first
-        if is_written and taken.as_strided(*place).any():  # type: ignore[arg-type]
-            return True
-        taken.as_strided(*place).fill_(True)  # type: ignore[arg-type]
-    return False
+def _meet(extents: tuple[tuple[Extent, bool], ...]) -> bool:
+    """Whether one that is flagged as written meets another."""
+    pairs = itertools.combinations(extents, 2)
+    return any((is_written or is_too) and a.meets(b) for (a, is_written), (b, is_too) in pairs)
 
 
 class _Outcome(NamedTuple):

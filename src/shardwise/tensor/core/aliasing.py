@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardwise.base import torch_private, transforms
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.base.modes import state
+from shardwise.base.overlaps import Extent
 from shardwise.base.scope import moves_tensor
 from shardwise.comm.collectives import captures, subject
 from shardwise.comm.collectives.annex import with_annexes
@@ -117,6 +118,17 @@ def data_of(tensor: DTensor) -> DTensor:
 def offset_of(tensor: DTensor) -> int | None:
     """The byte at which it would start in its memory on one device, if that is known."""
     return tensor._offset if tensor._spec.is_shifted else 0
+
+
+def memory_of(tensor: Tensor) -> Hashable:
+    """Equal for a strided tensor of either kind and its views."""
+    return (tensor._cell or id(tensor)) if isinstance(tensor, DTensor) else tensor.untyped_storage()
+
+
+def extent_of(tensor: Tensor) -> Extent:
+    """What it would have of that memory on one device."""
+    start = offset_of(tensor) if isinstance(tensor, DTensor) else int(tensor.storage_offset()) * tensor.itemsize
+    return Extent.of(tensor, start or 0)
 
 
 def origin_of(tensor: DTensor) -> DTensor:
