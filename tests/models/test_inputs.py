@@ -248,5 +248,22 @@ def test_an_input_under_another_name(mesh):
     model, state = parallelize(Adding(None), mesh), torch.zeros(4, 3)
     model(state).mul_(2).add_(1)
     same(state, torch.full((4, 3), 3.0))
-    with pytest.warns(UserWarning, match="under another name"):
-        parallelize(Reader(lambda x: state.add_(1) + x), mesh)(state)
+    for read in (lambda x: state.add_(1) + x, lambda x: x.add_(1) + state.add_(1)):
+        with pytest.raises(shardwise.ShardwiseError, match="under another name"):
+            parallelize(Reader(read), mesh)(state)
+    model, reference = twins(Reader(lambda x: state[2:].zero_().sum() + x), mesh)
+    same(model(state[:2]), reference(state[:2]))
+
+
+@on_ranks(2, names=("dp",))
+def test_an_input_that_is_also_a_buffer(mesh):
+    class Stateful(Reader):
+        def forward(self, x):
+            self.state.add_(1)
+            x.mul_(2)
+            return self.layers[0](x + self.state)
+
+    model = Stateful(None)
+    model.register_buffer("state", torch.randn(4, 3))
+    with pytest.warns(UserWarning, match="repeat its work"):
+        same(*[(each(each.state), each.state) for each in twins(model, mesh)])

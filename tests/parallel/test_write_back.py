@@ -9,7 +9,7 @@ from torch import nn
 import shardwise
 from shardwise import ColwiseParallel, PrepareModuleInput, Replicate, RowwiseParallel, SequenceParallel, Shard
 from tests.oracle import same
-from tests.ranks import on_ranks
+from tests.ranks import on_accelerator, on_ranks
 
 
 class Residual(nn.Module):
@@ -102,3 +102,139 @@ def test_the_alias_in_a_bucket_stands_for_its_parameter(mesh):
     model.load_state_dict(reference.state_dict())
     plan = {"first": RowwiseParallel(output_layouts=Shard(1)), "norm": SequenceParallel()}
     check_steps(shardwise.parallelize_module(model, mesh, plan), reference, torch.randn(2, 5, 6))
+
+
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.layers, self.seen = function, nn.Sequential(nn.Linear(3, 3)), []
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def moving(model, mesh, way):
+    """A copy of the model that moves its input."""
+    model = copy.deepcopy(model)
+    if way == "parallelize":
+        return shardwise.parallelize(model, mesh)
+    style = PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Shard(0))
+    return shardwise.parallelize_module(model, mesh, style)
+
+
+def saliency(module, x):
+    before = module.layers(x)
+    x.requires_grad = True
+    module.kept = x
+    return module.layers(x.sin()) + before
+
+
+def forces(module, x):
+    (slope,) = torch.autograd.grad(module.layers(x.requires_grad_()).sin().sum(), x, create_graph=True)
+    x.requires_grad_(False)
+    return slope
+
+
+def attack(module, x):
+    module.layers(x.requires_grad_()).sin().sum().backward(inputs=[x])
+    step, x.grad = x.grad.clone(), None
+    return module.layers(x + step)
+
+
+def hooked(module, x):
+    x.register_hook(lambda gradient: module.seen.append(gradient) or gradient * 2)
+    x.retain_grad()
+    return module.layers(x * torch.autograd.grad(x.sin().sum(), x)[0])
+
+
+def hooked_around_a_write(module, x):
+    x.register_hook(lambda gradient: gradient * 2)
+    x.mul_(3).register_hook(lambda gradient: gradient + 1)
+    return module.layers(x)
+
+
+@pytest.mark.parametrize("way", ["parallelize", "prepare"])
+@pytest.mark.parametrize("is_plain", [True, False])
+@on_ranks(2, names=("dp",))
+def test_hooks_and_requires_grad_reach_the_callers_tensor(mesh, way, is_plain):
+    def run(model, x):
+        results = []
+        for _ in range(2):
+            given = x.requires_grad_() * 2 if model.function in (hooked, hooked_around_a_write) else x
+            before = given * 5
+            loss = model(given).square().sum() + before.sum() + given.sin().sum()
+            slope = torch.autograd.grad(loss, x, retain_graph=True) if x.requires_grad else None
+            loss.backward()
+            results.append((loss, slope, given.requires_grad, given.grad if given.retains_grad else None))
+        return results, x.grad, model.seen, getattr(model, "kept", x).grad, [p.grad for p in model.parameters()]
+
+    for function in (saliency, forces, attack, hooked, hooked_around_a_write):
+        reference, x = Applying(function), torch.randn(5, 3)
+        given = x.clone() if is_plain else shardwise.distribute_tensor(x.clone(), mesh, [Replicate()])
+        same(run(moving(reference, mesh, way), given), run(reference, x))
+    with pytest.raises(shardwise.ShardwiseError, match="retains its gradient"):
+        moving(Applying(lambda module, x: x.retain_grad() or x.mul_(2)), mesh, way)(given * 2)
+
+
+@on_accelerator(2, names=("tp",))
+def test_an_input_from_the_host_gets_its_gradient(mesh):
+    reference, x = Applying(lambda module, x: module.layers(x.requires_grad_())), torch.randn(5, 3)
+    for name in ("tp", "dp"):
+        own = shardwise.init_device_mesh(mesh.device_type, (2,), mesh_dim_names=(name,))
+        ours, theirs = x.clone(), x.clone()
+        moving(reference, own, "parallelize")(ours).sin().sum().backward()
+        reference(theirs).sin().sum().backward()
+        same(ours.grad, theirs.grad)
+
+
+WRITES = {
+    "operator": lambda module, x: module.layers(x.mul_(2)),
+    "view": lambda module, x: x[:, 1].zero_().sum() + module.layers(x),
+    "data": lambda module, x: module.layers(x + x.data.clamp_(0, 1)),
+}
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("write", WRITES)
+@on_ranks(2)
+def test_a_write_in_compiled_code(mesh, write, fullgraph):
+    def step(model, x):
+        hidden = x.sin()
+        return model(hidden) + hidden, hidden
+
+    torch.compiler.reset()
+    reference, x = Applying(WRITES[write]), torch.randn(5, 3, requires_grad=True)
+    model, given = moving(reference, mesh, "prepare"), x.detach().requires_grad_()
+    results = torch.compile(step, backend="aot_eager", fullgraph=fullgraph)(model, given), step(reference, x)
+    for output, _ in results:
+        output.square().sum().backward()
+    same((results[0], given.grad), (results[1], x.grad))
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@on_ranks(2)
+def test_a_write_under_another_name_in_compiled_code(mesh, fullgraph):
+    torch.compiler.reset()
+    state = torch.zeros(4, 3)
+    model = moving(Applying(lambda module, x: state.add_(1) + x), mesh, "prepare")
+    with pytest.raises(RuntimeError, match="under another name"):
+        torch.compile(lambda x: model(x) * 2, backend="aot_eager", fullgraph=fullgraph)(state)
+
+
+@on_ranks(2)
+def test_a_module_passes_on_only_the_writes_to_its_own_copy(mesh):
+    reference, x = Applying(lambda module, x: module.layers(x) + x.mul_(2)), torch.randn(5, 3)
+    model, given = moving(reference, mesh, "prepare"), x.clone()
+    style = PrepareModuleInput(input_layouts=Shard(0), desired_input_layouts=Shard(0))
+    shardwise.parallelize_module(model.layers, mesh, style)
+    with torch.no_grad():
+        same((model(given), given), (reference(x), x))
+
+
+@on_ranks(2, names=("dp",))
+def test_an_input_that_is_cast_gets_its_gradient(mesh):
+    reference, x = Applying(lambda module, x: x.requires_grad_().square()), torch.randint(9, (5, 3)).float()
+    model = shardwise.parallelize(reference, mesh, mixed_precision=torch.bfloat16)
+    for given in (x.clone(), shardwise.distribute_tensor(x, mesh, [Shard(0)])):
+        model(given).sum().backward()
+        same(given.grad, 2 * x)

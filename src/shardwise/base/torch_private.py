@@ -10,7 +10,7 @@ import contextlib
 import functools
 import pkgutil
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardwise.base.errors import ShardwiseRuntimeError
 
@@ -99,6 +99,7 @@ _PATHS = {
     "EffectType": "torch._library.effects:EffectType",
     "register_effect": "torch.library:_register_effectful_op",
     "VariableTracker": "torch._dynamo.variables.base:VariableTracker",
+    "get_data": "torch._C._autograd:_get_data_attr",  # what a graph has for `x.data`
     "current_compilation": "torch._guards:CompileContext.try_get",
     "eval_frame": "torch._C:_dynamo.eval_frame",
     "dynamo_settings": "torch._dynamo.config",
@@ -310,6 +311,33 @@ def allows_no_graph_break() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return InstructionTranslator.current_tx().one_graph
+
+
+def call_on_variables(function: Any, *args: Any) -> Any:
+    """In traced code: Dynamo calls `function` with a `Tracing`, and its variables for `args`. It gives one, or None."""
+    from torch._dynamo.comptime import comptime
+
+    result = None
+    comptime(_call_on_variables)
+    return result
+
+
+def _call_on_variables(context: Any) -> None:
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    variables = tracer.symbolic_locals
+    notes = vars(tracer.output).setdefault("shardwise_notes", {})
+    tracing = Tracing(notes, tracer.output.root_tx.one_graph, context.graph_break)
+    result = variables["function"].get_function()(tracing, *variables["args"].items)
+    if result is not None:
+        variables["result"] = result
+
+
+class Tracing(NamedTuple):
+    """One frame, while Dynamo traces it."""
+
+    notes: dict[Any, Any]  # ours, which go with the trace
+    is_one_graph: bool  # `fullgraph=True`
+    break_graph: Callable[[str], None]
 
 
 def compile_frames(code: Any) -> None:

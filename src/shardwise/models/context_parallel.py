@@ -38,7 +38,7 @@ def _shard_input(mesh: DeviceMesh, axis: int, dim: int, name: str, x: Tensor) ->
 
 def _shard_hidden_states(mesh: DeviceMesh, axis: int, dim: int, block: nn.Module, args: Args) -> Any:
     if args and isinstance(args[0], Tensor) and args[0].ndim == 3 and args[0].is_floating_point():
-        return write_back.in_place_of(args[0], _sharded(args[0], mesh, axis, dim)), *args[1:]
+        return write_back.in_place_of(block, args[0], _sharded(args[0], mesh, axis, dim)), *args[1:]
     return None
 
 

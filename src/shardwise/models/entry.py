@@ -100,6 +100,7 @@ class Entry:
 
     additions: Additions | None = None
     pipeline: Pipeline | None = None
+    _buffers: Sequence[dict[str, Any]] = ()  # of each module that has any
 
     def __init__(self, mesh: DeviceMesh, data_axes: Axes, batch_dim: int, input_steps: Sequence[InputStep]) -> None:
         self.mesh, self.data_axes, self.batch_dim, self.input_steps = mesh, data_axes, batch_dim, input_steps
@@ -114,6 +115,7 @@ class Entry:
 
     def install(self, model: nn.Module) -> None:
         is_first = not any(map(entry_of, model.modules()))
+        self._buffers = list(filter(None, map(torch_private.buffers_of, model.modules())))
         for module, owner in _ways_in(model):
             if entry_of(module) is None:
                 vars(module)[_ENTRY] = self
@@ -181,9 +183,7 @@ class Entry:
         if self.pipeline is not None:
             self.pipeline.admit_within(values)
         keywords = {name: x for (name, _), x in zip(named[len(args) :], values[len(args) :])}
-        output = method(*values[: len(args)], **{name: keywords[name] for name in kwargs})
-        substitution.carry_back(output)
-        return output
+        return substitution.call(method, values[: len(args)], {name: keywords[name] for name in kwargs})
 
     def generate(self, method: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Only the model runs distributed. The search around it runs on plain tensors, alike on every rank."""
@@ -253,6 +253,8 @@ class Entry:
 
     def _laid_out(self, lead: Tensor | None, name: str, x: Tensor) -> Tensor:
         """Whatever has as many rows as the batch is sharded with it. A wrong guess costs speed, never a value."""
+        if self._is_buffer(x):  # the model has two names for it, which must stay one tensor
+            return x
         if self.data_axes and lead is not None and x.ndim:
             rows = lead.shape[self._dim(lead)]
             if x is lead or (rows > 1 and x.shape[self._dim(x)] == rows):
@@ -261,6 +263,11 @@ class Entry:
         for step in self.input_steps:
             x = step(name, x)
         return x
+
+    def _is_buffer(self, x: Tensor) -> bool:
+        if is_dynamo_compiling() or isinstance(x, DTensor):
+            return False
+        return any(x is buffer for buffers in self._buffers for buffer in buffers.values())
 
     def _on_device(self, lead: Tensor | None, x: Tensor) -> Tensor:
         """A caller who has moved the main input has placed the others too: `lengths` may have to stay on the host."""

@@ -5,17 +5,15 @@ from __future__ import annotations
 import copy
 import dataclasses
 import types
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from shardwise.base import memory, transforms
+from shardwise.base import memory
 from shardwise.base.arguments import rebuild
-from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.base.text import show_type
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout import sharding as shardings
@@ -25,7 +23,7 @@ from shardwise.parallel.activations import distributed, in_order_of, on_mesh
 from shardwise.tensor.compile.nodes import one_node
 from shardwise.tensor.core.meshes import layout_on
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import attributes_of, memory_id, relayout, spec_of, writes_to
+from shardwise.tensor.inner import attributes_of, relayout, spec_of
 
 Named = Sequence[tuple[str, Any]]
 Change = Callable[[str, Tensor], Tensor]
@@ -59,69 +57,10 @@ def with_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     return Substitution(lambda _, x: change(x), skipped=()).of([("", value)])[0]
 
 
-class _Copy(NamedTuple):
-    """What the model got in place of an argument, and how that was at first."""
-
-    original: Tensor
-    new: Tensor
-    writes: int
-    memory: object
-    required_grad: bool
-    writes_to_original: int
-
-    @staticmethod
-    def of(original: Tensor, new: Tensor) -> _Copy:
-        if not isinstance(new, DTensor):
-            return _Copy(original, new, writes_to(new), None, new.requires_grad, writes_to(original))
-        if isinstance(original, DTensor) or type(original) is Tensor:
-            attributes = attributes_of(original) if isinstance(original, DTensor) else vars(original)
-            vars(new).update({name: value for name, value in attributes.items() if not name.startswith("_")})
-        return _Copy(original, new, writes_to(new), memory_id(new), new.requires_grad, writes_to(original))
-
-    def warn_if_outdated(self) -> None:
-        """No error, since it is right if the model had done with its argument, as when it stores a new state."""
-        if writes_to(self.original) != self.writes_to_original and writes_to(self.new) == self.writes:
-            warnings.warn(
-                f"An input of shape {tuple(self.original.shape)} was written to during the model's call under another "
-                "name, as a buffer or a cache. The model has a sharded copy as its argument, so if it read that "
-                "afterwards, it got the old values. Use one name for the tensor, or pass a clone() if the old values "
-                "are meant.",
-                stacklevel=2,
-            )
-
-    def carry_back(self, arguments: Sequence[Tensor]) -> None:
-        original, new = self.original, self.new
-        if self.required_grad and not new.requires_grad:
-            original.detach_()
-        is_assigned = isinstance(new, DTensor) and memory_id(new) is not self.memory
-        if not is_assigned and writes_to(new) == self.writes:
-            return
-        value = new.full_tensor() if isinstance(new, DTensor) and not isinstance(original, DTensor) else new
-        if is_assigned:
-            original.data = value.detach().to(original.device)
-            return
-        if any(other is not original and _share_elements(original, other) for other in arguments):
-            raise ShardwiseRuntimeError(
-                f"The model wrote in place to an input of shape {tuple(original.shape)} that shares memory with "
-                "another input. It works on a sharded copy, so the other has not seen that write. Pass a clone() of "
-                "one of them, or take the view inside the model."
-            )
-        # PyTorch allows a write to such a leaf only through `.data` or without gradients.
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not (original.is_leaf and original.requires_grad)):
-            original.copy_(value)
-
-
-def _share_elements(a: Tensor, b: Tensor) -> bool:
-    """Of plain tensors. Views of one buffer often do not, as its halves."""
-    if not all(type(x) is Tensor and x.layout is torch.strided and not x.is_nested for x in (a, b)):
-        return False
-    if transforms.is_active() or a.untyped_storage() is not b.untyped_storage():
-        return False
-    if a.itemsize != b.itemsize:
-        return True
-    marks = torch.zeros(a.untyped_storage().nbytes() // a.itemsize, dtype=torch.bool, device="cpu")
-    marks.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)
-    return bool(marks.as_strided(b.shape, b.stride(), b.storage_offset()).any())
+def _copy_attributes(original: Tensor, new: Tensor) -> None:
+    if isinstance(new, DTensor) and (isinstance(original, DTensor) or type(original) is Tensor):
+        attributes = attributes_of(original) if isinstance(original, DTensor) else vars(original)
+        vars(new).update({name: value for name, value in attributes.items() if not name.startswith("_")})
 
 
 class Substitution:
@@ -130,8 +69,7 @@ class Substitution:
     def __init__(self, change: Change, skipped: Sequence[str] = CACHES) -> None:
         self._change, self._skipped = change, skipped
         self._done: dict[int, Any] = {}  # also since attention tells self-attention by `query is key`
-        self._tensors: list[_Copy] = []
-        self._seen: list[Tensor] = []
+        self._tensors: list[tuple[Tensor, Tensor]] = []  # each with what takes its place
         self._containers: list[tuple[Any, Any, dict[Any, Any]]] = []
 
     def of(self, named: Named) -> list[Any]:
@@ -143,10 +81,9 @@ class Substitution:
         if isinstance(value, Tensor):
             if id(value) not in self._done:
                 new = self._done[id(value)] = self._change(name, value)
-                if not is_dynamo_compiling():
-                    self._seen.append(value)
-                    if new is not value:
-                        self._tensors.append(_Copy.of(value, new))
+                self._tensors.append((value, new))
+                if not is_dynamo_compiling() and new is not value:
+                    _copy_attributes(value, new)
             return self._done[id(value)]
         if isinstance(value, tuple):
             items = self.of(list(zip(getattr(value, "_fields", [name] * len(value)), value)))
@@ -162,20 +99,16 @@ class Substitution:
                 self._containers.append((value, twin, _entries(twin)))
         return self._done[id(value)]
 
-    def carry_back(self, output: Any) -> None:
-        """The caller sees what the model wrote to a tensor or put into a container, as on one device."""
-        for each in self._tensors:
-            each.warn_if_outdated()
-        for each in self._tensors:
-            each.carry_back(self._seen)
-            if isinstance(each.new, DTensor):
-                write_back.follow_if_returned(each.original, each.new, output)
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """With the copies. The caller sees what it does to a tensor or puts into a container, as on one device."""
+        output = write_back.call_with_copies(self._tensors, function, args, kwargs)
         for original, twin, before in self._containers:
             now = _entries(twin)
             if list(now) != list(before) or any(before[key] is not x for key, x in now.items()):
                 own = _entries(original)
                 unchanged = {id(before[key]): own[key] for key in before if key in own}
                 _refill(original, {key: unchanged.get(id(x), x) for key, x in now.items()})
+        return output
 
 
 def _entries(value: Any) -> dict[Any, Any]:

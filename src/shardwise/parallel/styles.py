@@ -229,15 +229,20 @@ def _take_sum(tp_mesh: DeviceMesh, module: nn.Module, args: Args, out: Any) -> A
 
 
 def _map_input(module: nn.Module, function: Callable[..., Tensor], *options: Any) -> None:
-    if is_users(getattr(getattr(type(module).forward, "__code__", None), "co_filename", "")):  # it may write
-        function = functools.partial(_in_place_of, function)
+    may_write = is_users(getattr(getattr(type(module).forward, "__code__", None), "co_filename", ""))
+    if may_write:
         write_back.install(module)
-    module.register_forward_pre_hook(functools.partial(_on_input, function, options), with_kwargs=True)
+    hook = _on_writable_input if may_write else _on_input
+    module.register_forward_pre_hook(functools.partial(hook, function, options), with_kwargs=True)
 
 
-def _in_place_of(function: Callable[..., Tensor], x: Tensor, *options: Any) -> Tensor:
+def _in_place_of(module: nn.Module, function: Callable[..., Tensor], x: Tensor, *options: Any) -> Tensor:
     moved = function(x, *options)
-    return write_back.in_place_of(x, moved) if moved.shape == x.shape else moved  # else `x` is this rank's shard
+    return write_back.in_place_of(module, x, moved) if moved.shape == x.shape else moved  # else `x` is a rank's shard
+
+
+def _on_writable_input(function: Callable[..., Tensor], options: Args, module: nn.Module, *given: Any) -> Any:
+    return _on_input(functools.partial(_in_place_of, module, function), options, module, *given)
 
 
 def _on_input(function: Callable[..., Tensor], options: Args, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
@@ -288,7 +293,7 @@ def _shard_sequence(tp_mesh: DeviceMesh, along: Shard, module: nn.Module, args: 
             f"This {type(module).__name__} is SequenceParallel, so its first positional argument must be a tensor."
         )
     x = distributed(args[0], tp_mesh, along)
-    return write_back.in_place_of(x, arranged(x, tp_mesh, along)), *args[1:]
+    return write_back.in_place_of(module, x, arranged(x, tp_mesh, along)), *args[1:]
 
 
 def _to_local(module: nn.Module, args: Any, output: Any) -> Any:

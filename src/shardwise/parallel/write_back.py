@@ -1,23 +1,28 @@
-"""Passing a module's in-place writes on to its caller, when a hook has given it a moved copy of an input."""
+"""A module gets a moved copy of an input. What it does to the copy reaches the caller's tensor, as on one device.
+
+Writes are passed on when the call ends. Hooks, `.grad` and `requires_grad_` of a DTensor go to the original at once.
+"""
 
 from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from shardwise.base import containers
+from shardwise.base import containers, overlaps, torch_private, transforms
 from shardwise.base.arguments import Args, Kwargs
+from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.tensor import inner
+from shardwise.tensor.compile import copies
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import on_next_write, writes_to
+from shardwise.tensor.inner import held_by, memory_id, on_next_write, stamp_of, writes_to
 
 T = TypeVar("T", bound=Tensor)
-
-_originals = WeakIdKeyDictionary()  # by copy, for the length of the call: its original, and its writes at first
 
 
 def install(module: nn.Module) -> None:
@@ -25,37 +30,170 @@ def install(module: nn.Module) -> None:
     module.register_forward_hook(_write_back, with_kwargs=True)
 
 
-def in_place_of(original: Tensor, copy: T) -> T:
+def in_place_of(module: nn.Module, original: Tensor, copy: T) -> T:
     """Notes that the module gets `copy`, and returns it."""
-    if copy is not original and isinstance(copy, DTensor) and not is_compiling():
-        _originals[copy] = original, writes_to(copy)
+    if is_dynamo_compiling():
+        torch_private.call_on_variables(copies.note, original, copy)
+    elif copy is not original and isinstance(copy, DTensor) and not is_compiling():
+        _Original(original, copy, module)
     return copy
 
 
 def _write_back(module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> None:
-    if is_compiling() or not _originals:
-        return
-    for copy in (*args, *kwargs.values()):
-        while isinstance(copy, DTensor) and copy in _originals:  # two hooks may have moved it
-            original, writes = _originals.pop(copy)
-            if writes_to(copy) != writes:
-                _pass_on(original, copy)
-            follow_if_returned(original, copy, output)
+    arguments = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    if is_dynamo_compiling():
+        return _pass_on_in_graph(arguments)
+    while True:  # two hooks may have moved an input
+        moved = {i: known for i, x in enumerate(arguments) if (known := _noted(module, x)) is not None}
+        if not moved:
+            return None
+        pairs = [(known, arguments[i]) for i, known in moved.items()]
+        arguments = [moved[i].tensor if i in moved else x for i, x in enumerate(arguments)]
+        _pass_on(pairs, arguments, output)
+
+
+def _noted(module: nn.Module, x: Tensor) -> _Original | None:
+    known = inner.original_of(x) if isinstance(x, DTensor) else None
+    return known if isinstance(known, _Original) and known.receiver is module else None
+
+
+def call_with_copies(
+    pairs: Sequence[tuple[Tensor, Tensor]], function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """`pairs` has each tensor that the caller passed, and the one that is in its place among the arguments."""
+    if is_dynamo_compiling():
+        for original, copy in pairs:
+            torch_private.call_on_variables(copies.note, original, copy)
+        output = function(*args, **kwargs)
+        _pass_on_in_graph([copy for _, copy in pairs])
+        return output
+    moved = [(_Original(original, copy), copy) for original, copy in pairs if copy is not original]
+    output = function(*args, **kwargs)
+    if moved:
+        _pass_on(moved, [original for original, _ in pairs], output)
+    return output
+
+
+def _pass_on(moved: Sequence[tuple[_Original, Tensor]], arguments: Sequence[Tensor], output: Any) -> None:
+    for original, copy in moved:  # first, since views of one buffer count its writes together
+        original.end_call(copy)
+    for original, copy in moved:
+        original.take_changes(copy, arguments)
+        # On one device such a result is the input itself, so a later write to it must reach that too.
+        if isinstance(copy, DTensor) and any(x is copy for x in containers.tensors_in(output)):
+            _listen(original.tensor, weakref.ref(copy))
+
+
+def _pass_on_in_graph(arguments: Sequence[Tensor]) -> None:
+    for copy in arguments:
+        while (original := torch_private.call_on_variables(copies.original_if_written, copy)) is not None:
+            _write(original, copy)
             copy = original
 
 
-def follow_if_returned(original: Tensor, copy: DTensor, output: Any) -> None:
-    """On one device such a result is the input itself, so a later write to it must reach that too."""
-    if any(x is copy for x in containers.tensors_in(output)):
-        _listen(original, weakref.ref(copy))
+class _Original:
+    """The caller's tensor, and how it and its copy were when the call began. A DTensor that is the copy holds this."""
+
+    def __init__(self, tensor: Tensor, copy: Tensor, receiver: nn.Module | None = None) -> None:
+        self.tensor, self.receiver = tensor, receiver
+        self._stamp, self._writes, self._required_grad = stamp_of(tensor), writes_to(copy), copy.requires_grad
+        self._memory, self._node = None, held_by(copy).grad_fn
+        if isinstance(copy, DTensor):
+            self._memory = memory_id(copy)
+            inner.set_original(copy, self)
+
+    def _is_assigned(self, copy: Tensor) -> bool:
+        return isinstance(copy, DTensor) and memory_id(copy) is not self._memory
+
+    def meant_by(self, copy: DTensor) -> Tensor | None:
+        """None once a write or `detach_` has made the copy's graph part from the original's."""
+        is_joined = copy.requires_grad and self.tensor.requires_grad
+        return self.tensor if is_joined and held_by(copy).grad_fn is self._node else None
+
+    def before_requires_grad(self, copy: DTensor, value: bool) -> None:
+        if value != copy.requires_grad and (value or self.meant_by(copy) is not None):
+            self.tensor.requires_grad_(value)
+            inner.follow_graph(copy, self.tensor)
+            self._node, self._required_grad = held_by(copy).grad_fn, value
+
+    def end_call(self, copy: Tensor) -> None:
+        self.receiver = None
+        # The link keeps the original alive, so it stays only if the module may come back for the gradient.
+        has_gradient = self._required_grad and (held_by(self.tensor).is_leaf or held_by(copy).retains_grad)
+        if isinstance(copy, DTensor) and not has_gradient:
+            inner.set_original(copy, None)
+        if stamp_of(self.tensor) != self._stamp and not self._is_up_to_date(copy):
+            raise ShardwiseRuntimeError(
+                f"An input of shape {tuple(self.tensor.shape)} was written to under another name during a module's "
+                "call, as a cache or an attribute. The module has a copy in another layout as its argument, which "
+                "has not seen that write. Use one name for the tensor, or pass a clone() if the old values are meant."
+            )
+
+    def _is_up_to_date(self, copy: Tensor) -> bool:
+        """It is if the move needed no new memory, or if the write went to another part of the original's base."""
+        original = self.tensor
+        if type(copy) is not Tensor and not isinstance(copy, DTensor):  # a pipeline's, which one stage shares
+            return writes_to(copy) != self._writes
+        if torch_private.is_alias_of(*(transforms.innermost(held_by(x)) for x in (original, copy))):
+            return True
+        if writes_to(copy) != self._writes or not inner.is_part(original):
+            return False
+        with torch.no_grad():
+            return original.is_meta or overlaps.same_bits(_whole(original), _whole(copy))
+
+    def take_changes(self, copy: Tensor, arguments: Sequence[Tensor]) -> None:
+        original = self.tensor
+        if self._required_grad and original.requires_grad and not copy.requires_grad:
+            original.detach_()
+        if self._is_assigned(copy):
+            original.data = (copy if isinstance(original, DTensor) else _whole(copy)).detach().to(original.device)
+        elif writes_to(copy) != self._writes:
+            if sum(inner.share_elements(original, other) for other in arguments) > 1:
+                raise ShardwiseRuntimeError(
+                    f"A module wrote in place to an input of shape {tuple(original.shape)} that shares memory with "
+                    "another input. It works on a copy in another layout, so the other has not seen that write. Pass "
+                    "a clone() of one of them, or take the view inside the module."
+                )
+            if held_by(copy).grad_fn is not self._node and any(held_by(x).retains_grad for x in (original, copy)):
+                raise ShardwiseRuntimeError(
+                    f"A module wrote in place to an input of shape {tuple(original.shape)} that retains its gradient. "
+                    "It works on a copy in another layout, so that gradient would lack the module's part. Write to a "
+                    "clone() in the module."
+                )
+            _write(original, copy)
+        if isinstance(copy, DTensor) or type(copy) is Tensor:
+            pass_on_gradient(original, copy)
+
+
+def pass_on_gradient(original: Tensor, copy: Tensor) -> None:
+    """After the call: the `requires_grad_` or `retain_grad` that a plain or cast copy could not pass on at once."""
+    if not copy.requires_grad:
+        return
+    if held_by(copy).retains_grad and original.requires_grad:
+        original.retain_grad()
+    elif copy.is_leaf and not original.requires_grad:
+        original.requires_grad_()
+
+        def accumulate(gradient: Tensor) -> None:
+            original.backward(gradient.to(original.device, original.dtype))
+
+        copy.register_hook(accumulate)
+        if copy.grad is not None:
+            accumulate(copy.grad.clone())
 
 
 def _listen(original: Tensor, reference: weakref.ref[DTensor], is_written: bool = False) -> None:
     if (copy := reference()) is not None:
         if is_written:
-            _pass_on(original, copy)
+            _write(original, copy)
         on_next_write(copy, id(original), functools.partial(_listen, original, reference, True))
 
 
-def _pass_on(original: Tensor, copy: DTensor) -> None:
-    original.copy_(copy if isinstance(original, DTensor) else copy.full_tensor())
+def _write(original: Tensor, copy: Tensor) -> None:
+    # PyTorch allows a write to such a leaf only through `.data` or without gradients.
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not (original.is_leaf and original.requires_grad)):
+        original.copy_(copy if isinstance(original, DTensor) else _whole(copy))
+
+
+def _whole(x: Tensor) -> Tensor:
+    return x.full_tensor() if isinstance(x, DTensor) else x

@@ -118,6 +118,14 @@ class GradKeeper(Protocol):
     def before_requires_grad(self, local: Tensor, value: bool) -> None: ...
 
 
+class Original(Protocol):
+    """The caller's tensor, of which a module has got a moved copy: see `parallel/write_back.py`."""
+
+    def meant_by(self, copy: DTensor) -> Tensor | None: ...
+
+    def before_requires_grad(self, copy: DTensor, value: bool) -> None: ...
+
+
 class Traced(Exception):
     """Something asked for the values of a DTensor that `torch.compile` is tracing with."""
 
@@ -139,6 +147,7 @@ class DTensor(Tensor):
     _offset: int | None = None  # see `aliasing.offset_of`
     _grad_wrapper: DTensor | None = None
     _grad_keeper: GradKeeper | None = None
+    _original: Original | None = None
     _history: int = 0  # see core/history.py
     _cuts: int = 0  # likewise
     _grad_history: GradientHistory | None = None
@@ -339,7 +348,7 @@ class DTensor(Tensor):
     # Autograd
 
     grad_fn, is_leaf, output_nr = _of_graph("grad_fn"), _of_graph("is_leaf"), _of_graph("output_nr")
-    retain_grad, retains_grad = _of_graph("retain_grad"), _of_graph("retains_grad")
+    retains_grad = _of_graph("retains_grad")
     grad_dtype = _of_local("grad_dtype")
 
     @property
@@ -348,9 +357,20 @@ class DTensor(Tensor):
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
-        reading.set_requires_grad(self, value)
+        self.requires_grad_(value)
+
+    def _meant(self) -> Tensor | None:
+        """The tensor that has the gradient and the hooks in its place, if any."""
+        return None if self._original is None or _is_compiling() else self._original.meant_by(self)
+
+    def retain_grad(self) -> None:
+        if (original := self._meant()) is not None:
+            original.retain_grad()
+        reading.bridged(self).retain_grad()
 
     def requires_grad_(self, requires_grad: bool = True) -> DTensor:
+        if self._original is not None:
+            self._original.before_requires_grad(self, requires_grad)
         reading.set_requires_grad(self, requires_grad)
         return self
 
@@ -358,6 +378,8 @@ class DTensor(Tensor):
     def grad(self) -> Any:
         if self._grad_keeper is not None:
             return self._grad_keeper.get()
+        if self._original is not None and (original := self._meant()) is not None:
+            return original.grad
         local, known = self._local.grad, self._grad_wrapper
         if known is None or known._local is not local:
             known = self._grad_wrapper = None if local is None else graph.wrap_grad(self, local)
@@ -367,7 +389,10 @@ class DTensor(Tensor):
     def grad(self, value: Tensor | None) -> None:
         if self._grad_keeper is not None:
             return self._grad_keeper.set(value)
-        graph.set_grad(self, value)
+        if self._original is not None and (original := self._meant()) is not None:
+            original.grad = graph.unwrap_gradient(value, None) if type(original) is Tensor else value
+        else:
+            graph.set_grad(self, value)
 
     @grad.deleter
     def grad(self) -> None:
@@ -384,9 +409,15 @@ class DTensor(Tensor):
         rebinding.set_data(self, value)
 
     def register_hook(self, hook: Callable[[Any], Tensor | None]) -> RemovableHandle:
-        return graph.register_hook(self, hook)
+        if (original := self._meant()) is None:
+            return graph.register_hook(self, hook)
+        if isinstance(original, DTensor):
+            return original.register_hook(hook)
+        return graph.register_plain_hook(original, self._spec, hook)
 
     def register_post_accumulate_grad_hook(self, hook: Callable[[Any], None]) -> RemovableHandle:
+        if (original := self._meant()) is not None:
+            return original.register_post_accumulate_grad_hook(hook)
         return leaf_hooks.after_accumulation(self._local, lambda: hook(self))
 
     # Copies

@@ -8,12 +8,13 @@
 | notice that another has | `stamp_of`, `writes_to`, `memory_id` for `x.data = y`, or `state_of` for both |
 | be told when another does | `on_next_write` |
 | keep a result until then | `remembered`, or `remembered_move` if it takes a collective |
-| ask about its memory or its autograd leaf | `held_by` |
+| ask about its memory or its autograd leaf | `held_by`, `is_part`, `share_elements` |
 | send it, so that ranks compare its history | `moved`, and `history` |
 | make one | `wrap` for new memory, `view_of` for another DTensor's, `wrap_exposed` for a plain tensor's |
 | make one whose data comes at its first use | `arriving`, `await_again`, `set_table` |
 | change what a parameter is | `adopt`, `take_over`, `set_batch_axes` |
 | answer for its `.grad` | `set_grad_keeper`, `grad_keeper_of`, `handed_out_grad`, `set_grad` |
+| let it stand for a module's input | `set_original`, `original_of`, `follow_graph` |
 
 A DTensor remembers moves that it has made, and a view may be a copy that follows its base: see `core/aliasing.py`.
 Both go stale on a write that nobody notes, which is why no function here hands out a local tensor for writing unseen.
@@ -22,12 +23,14 @@ Both go stale on a write that nobody notes, which is why no function here hands 
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from shardwise.base import torch_private
+from shardwise.base import torch_private, transforms
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Axes
 from shardwise.tensor.autograd.functions import observers as function_observers
@@ -45,10 +48,10 @@ from shardwise.tensor.core.aliasing import (
     wrap_exposed,
 )
 from shardwise.tensor.core.raw_memory import is_whole
-from shardwise.tensor.core.reading import conform, native_apply, relayout, whole
+from shardwise.tensor.core.reading import conform, follow_graph, native_apply, relayout, whole
 from shardwise.tensor.core.rebinding import adopt, as_replicated, take_over
 from shardwise.tensor.core.spec import Spec
-from shardwise.tensor.dtensor import DTensor, GradKeeper, arriving, held_by, wrap
+from shardwise.tensor.dtensor import DTensor, GradKeeper, Original, arriving, held_by, wrap
 
 __all__ = [
     "adopt",
@@ -59,6 +62,7 @@ __all__ = [
     "check_unchanged",
     "conform",
     "exposed",
+    "follow_graph",
     "function_observers",
     "grad_keeper_of",
     "handed_out_grad",
@@ -66,6 +70,7 @@ __all__ = [
     "held_by",
     "history",
     "is_mirrored",
+    "is_part",
     "is_whole",
     "layout_of",
     "local_of",
@@ -73,6 +78,7 @@ __all__ = [
     "moved",
     "native_apply",
     "on_next_write",
+    "original_of",
     "refuse_crossed_writes",
     "relayout",
     "remembered",
@@ -80,7 +86,9 @@ __all__ = [
     "set_batch_axes",
     "set_grad",
     "set_grad_keeper",
+    "set_original",
     "set_table",
+    "share_elements",
     "spec_of",
     "stamp_of",
     "state_of",
@@ -174,6 +182,36 @@ def writes_to(tensor: Tensor) -> int:
 def memory_id(tensor: DTensor) -> object:
     """Equal for it and its views, until an assignment to `.data`, which is not a write. It fetches no data."""
     return aliasing.cell_of(tensor)
+
+
+def is_part(tensor: Tensor) -> bool:
+    """Whether it may be a view that leaves out some of its base."""
+    if not isinstance(tensor, DTensor):
+        return _has_extent(tensor) and tensor.numel() * tensor.itemsize < tensor.untyped_storage().nbytes()
+    base = aliasing.cell_of(tensor).base
+    return base is None or tensor.numel() < math.prod(base.shape)
+
+
+def share_elements(first: Tensor, second: Tensor) -> bool:
+    """Of tensors of either kind, as on one device. Views of one buffer often do not, as its halves."""
+    if not (_has_extent(first) and _has_extent(second)):
+        return first is second
+    is_related = aliasing.memory_of(first) == aliasing.memory_of(second)
+    return is_related and aliasing.extent_of(first).meets(aliasing.extent_of(second))
+
+
+def _has_extent(tensor: Tensor) -> bool:
+    is_known = isinstance(tensor, DTensor) or (type(tensor) is Tensor and not transforms.is_active())
+    return is_known and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def original_of(copy: DTensor) -> Original | None:
+    return copy._original
+
+
+def set_original(copy: DTensor, original: Original | None) -> None:
+    """Its hooks, `.grad` and `requires_grad_` go to the tensor that `original` names."""
+    copy._original = original
 
 
 def on_next_write(tensor: DTensor, key: Hashable, listener: Callable[[], None]) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardwise.base import torch_private
 from shardwise.base.arguments import leaves
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.comm.collectives import subject
@@ -19,7 +20,7 @@ from shardwise.comm.collectives.subject import Subject
 from shardwise.tensor.core import aliasing, history, leaf_hooks, reading, rebinding, ties
 from shardwise.tensor.core.overrides import override
 from shardwise.tensor.core.spec import Spec
-from shardwise.tensor.dtensor import DTensor, as_sparse, is_dynamos, wrap
+from shardwise.tensor.dtensor import DTensor, as_sparse, held_by, is_dynamos, wrap
 
 _mirror_hooks = WeakIdKeyDictionary()  # by local leaf: see `_keep_in_step`
 
@@ -129,6 +130,17 @@ def register_hook(tensor: DTensor, hook: Callable[[Any], Tensor | None]) -> Remo
     return reading.unwrap(tensor).register_hook(leaf_hooks.UsersHook(on_local))
 
 
+def register_plain_hook(plain: Tensor, spec: Spec, hook: Callable[[Any], Tensor | None]) -> RemovableHandle:
+    """For a hook that was written for a copy of `plain` with `spec`, on that device and among other DTensors."""
+    device = plain.device
+
+    def on_plain(gradient: Tensor | None) -> Tensor | None:
+        result = None if gradient is None else unwrap_gradient(hook(gradient.to(spec.device)), None)
+        return None if result is None else result.to(device)
+
+    return plain.register_hook(on_plain)
+
+
 def _as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, Sequence) else (value,)
 
@@ -173,7 +185,7 @@ def _tensor_backward(tensor: Tensor, gradient: Any = None, **options: Any) -> No
 def _backward(tensors: Any, grad_tensors: Any = None, inputs: Any = None, **options: Any) -> None:
     if inputs is not None:
         inputs = inputs.values() if isinstance(inputs, dict) else [inputs] if isinstance(inputs, Tensor) else inputs
-        inputs = [reading.unwrap(value) for value in inputs]
+        inputs = [reading.unwrap(_meant(value)) for value in inputs]
     run = functools.partial(torch.autograd.backward, *_roots(tensors, grad_tensors), inputs=inputs, **options)
     subject.starting_backward(_sources(tensors, grad_tensors), run)
 
@@ -183,8 +195,19 @@ def _grad(outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -
     if options.get("is_grads_batched"):
         raise ShardwiseRuntimeError("is_grads_batched does not work on DTensors. Use torch.func's vmap and vjp.")
     roots, seeds = _roots(outputs, grad_outputs)
+    inputs = [meant if _has_hooks(meant := _meant(x), x) else x for x in inputs]
     run = functools.partial(torch.autograd.grad, roots, [reading.unwrap(value) for value in inputs], seeds, **options)
     return subject.starting_backward(_sources(outputs, grad_outputs), lambda: tuple(map(_gradient_of, inputs, run())))
+
+
+def _meant(value: Any) -> Any:
+    original = value._meant() if isinstance(value, DTensor) else None
+    return value if original is None else original
+
+
+def _has_hooks(original: Tensor, copy: Any) -> bool:
+    """Without any, the gradient of a moved input is the same, and need not be moved back."""
+    return original is not copy and bool(torch_private.hooks_of(held_by(original))[0])
 
 
 def _gradient_of(value: Any, local: Tensor | None) -> Tensor | None:

@@ -88,6 +88,27 @@ class _Bridge(torch.autograd.Function):
         return wrap(gradient.detach(), ctx.spec.dual().holding(gradient))
 
 
+def follow_graph(copy: DTensor, original: Tensor) -> None:
+    """`original` has begun or ceased to require a gradient. Its `copy` keeps its memory, and does the same."""
+    if copy._local is not original:
+        with torch.enable_grad():
+            local = copy._local.detach()
+            copy._local = _Join.apply(conform(original, copy._spec), [local]) if original.requires_grad else local
+    copy._memo = None
+
+
+class _Join(torch.autograd.Function):
+    """The graph of `source`, on other memory with the same values."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, memory: list[Tensor]) -> Tensor:
+        return memory[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
 def spec_or_none(value: Any) -> Spec | None:
     return value._spec if isinstance(value, DTensor) else None
 
