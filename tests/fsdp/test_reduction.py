@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from shardwise import FullyShardedDataParallel, ShardwiseError, fully_shard, trace
+from shardwise import FullyShardedDataParallel, ShardwiseError, fully_shard, parallelize, trace
 from tests.fsdp.common import Net, energy, gradients, mlp, shard_layers, sharded_twins, twins, weights
-from tests.oracle import same
+from tests.oracle import kinds, same
 from tests.ranks import on_accelerator, on_ranks
 
 
@@ -155,19 +155,64 @@ def test_dropping_unread_gradients_sends_nothing(mesh):
     assert not seen.collectives
 
 
-@pytest.mark.parametrize("write", [torch.Tensor.zero_, lambda gradient: torch._foreach_zero_([gradient])])
+def assigned(parameter, value):
+    parameter.grad = value
+    return value
+
+
+def flat_buffer(parameter):
+    flat = torch.cat([parameter.grad.flatten()] * 2)
+    parameter.grad = flat[:35].view(7, 5)
+    return flat
+
+
+REFERENCES = {
+    "itself": lambda p: p.grad,
+    "data": lambda p: p.grad.data,
+    "a view of a view": lambda p: p.grad.detach().t()[1:],
+    "across shards": lambda p: p.grad.view(5, 7),
+    "assigned": lambda p: assigned(p, torch.zeros_like(p)),
+    "plain": lambda p: assigned(p, torch.ones(7, 5)),
+    "flat buffer": flat_buffer,
+}
+
+
+@pytest.mark.filterwarnings("ignore:A plain tensor that was assigned")
+@pytest.mark.parametrize("reference", REFERENCES)
+@pytest.mark.parametrize("is_stage_1", [False, True])
+@on_ranks(2, names=("dp",))
+def test_a_reference_to_a_gradient_follows_later_backward_passes(mesh, reference, is_stage_1):
+    (model, plain), x, results = twins(mlp()), torch.randn(4, 5), []
+    if is_stage_1:
+        parallelize(model, mesh, zero_stage=1)
+    else:
+        shard_layers(model, mesh).set_requires_gradient_sync(False)
+    for each in (model, plain):
+        energy(each, x).backward()
+        kept, seen = REFERENCES[reference](each[0].weight), []
+        for step in range(4):
+            energy(each, x).backward()
+            energy(each, 2 * x).backward()
+            if step == 2:
+                torch._foreach_mul_([kept], 2)
+            seen.append((each[0].weight.grad if step == 1 else kept).clone())
+        results.append((seen, gradients(each)))
+    same(*results)
+
+
 @on_ranks(2)
-def test_a_write_through_an_earlier_reference_to_a_gradient_raises(mesh, write):
+def test_an_unused_reference_to_a_gradient_sends_nothing_and_raises_once_it_cannot_follow(mesh):
     layer = fully_shard(torch.nn.Linear(5, 5), mesh=mesh)
-    energy(layer, torch.ones(3, 5)).backward()
-    kept = layer.weight.grad
-    for syncs in (False, True, False):
-        layer.set_requires_gradient_sync(syncs)
+    for zero in (layer.zero_grad, lambda: setattr(layer.weight, "grad", None)):
+        layer.set_requires_gradient_sync(False)
         energy(layer, torch.ones(3, 5)).backward()
-        if syncs:
-            write(kept)
-    with pytest.raises(ShardwiseError, match="grad anew"):
-        write(kept)
+        kept = layer.weight.grad
+        with trace() as seen:
+            energy(layer, torch.ones(3, 5)).backward()
+            zero()
+        assert "reduce_scatter" not in kinds(seen) and layer.weight.grad is None
+        with pytest.raises(ShardwiseError, match="kept across a backward without sync"):
+            kept.sum()
 
 
 @on_ranks(2)

@@ -1,19 +1,19 @@
 """The `.grad` of a parameter for which gradients have accumulated without sync.
 
 On one device they would be in `.grad`. So reading it reduces them first, and assigning to it drops them. That serves
-optimizers, clipping and every way to zero a gradient, none of which knows about units.
+optimizers, clipping and every way to zero a gradient, none of which knows about units. A gradient that was read
+earlier would have grown too, so using it, or a view of it, reduces them as well.
 """
 
 from __future__ import annotations
 
-import functools
 from typing import Protocol
 
 from torch import Tensor
 
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import grad_keeper_of, handed_out_grad, on_next_write, set_grad, set_grad_keeper
+from shardwise.tensor.inner import before_next_use, grad_keeper_of, held_by, set_grad, set_grad_keeper, wrappers_of_grad
 
 
 class Accumulator(Protocol):
@@ -34,8 +34,13 @@ def note(parameter: DTensor, accumulator: Accumulator) -> None:
     if not isinstance(keeper, _Deferred):
         set_grad_keeper(parameter, keeper := _Deferred(parameter))
     keeper.accumulators[accumulator] = None
-    if (gradient := handed_out_grad(parameter)) is not None:
-        on_next_write(gradient, _Deferred, functools.partial(keeper.refuse_write, id(gradient)))
+    for wrapper in wrappers_of_grad(parameter) or ():
+        before_next_use(wrapper, keeper.flush)
+
+
+def is_possible(parameter: DTensor) -> bool:
+    """Not if its gradient can be read unnoticed, as through a flat buffer whose slice was assigned to `.grad`."""
+    return wrappers_of_grad(parameter) is not None
 
 
 def has_gradient(parameter: DTensor) -> bool:
@@ -50,28 +55,39 @@ class _Deferred:
     def __init__(self, parameter: DTensor) -> None:
         self._parameter = parameter
         self.accumulators: dict[Accumulator, None] = {}  # a tied parameter has several
+        self._is_dropped = False  # what had accumulated, by an assignment
 
     def _holding(self) -> list[Accumulator]:
         return [each for each in self.accumulators if each.has_deferred(self._parameter)]
 
-    def get(self) -> Tensor | None:
+    def flush(self) -> None:
+        if self._is_dropped:
+            raise ShardwiseRuntimeError(
+                f"A gradient of shape {tuple(self._parameter.shape)} was kept across a backward without sync, and what "
+                "that accumulated was dropped before it had been added, by zero_grad() or an assignment to .grad. Read "
+                "parameter.grad before you zero it, or keep a clone()."
+            )
         for accumulator in self._holding():
             accumulator.flush()
+
+    def _end(self, wrappers: list[DTensor] | None) -> None:
+        self.accumulators = {}
         set_grad_keeper(self._parameter, None)
+        for wrapper in () if self._is_dropped else wrappers or ():
+            held_by(wrapper)  # a use, so that the next keeper can listen
+
+    def get(self) -> Tensor | None:
+        self.flush()
+        self._end(wrappers_of_grad(self._parameter))
         return self._parameter.grad
 
     def set(self, value: Tensor | None) -> None:
+        wrappers = wrappers_of_grad(self._parameter)
         set_grad(self._parameter, value)
+        self._is_dropped = bool(self._holding())
         for accumulator in self.accumulators:
             accumulator.forget(self._parameter)
-        set_grad_keeper(self._parameter, None)
+        self._end(wrappers)
 
     def before_requires_grad(self, local: Tensor, value: bool) -> None:
         """What has accumulated stays, as `.grad` does."""
-
-    def refuse_write(self, gradient: int) -> None:
-        if self._holding() and id(handed_out_grad(self._parameter)) == gradient:
-            raise ShardwiseRuntimeError(
-                f"A gradient of shape {tuple(self._parameter.shape)} was written to through a reference from before a "
-                "backward without sync, so the write missed what that backward accumulated. Read parameter.grad anew."
-            )

@@ -95,6 +95,8 @@ class Reduction:
         """
         waits = self._waits(members)
         stages_on = flushes or (self.scatters and not waits), flushes or (self.all_reduces and not waits)
+        if not all(stages_on) and not all(deferred.is_possible(member.parameter) for member in members):
+            stages_on = True, True
         if not all(stages_on):
             for member, gradient in compress(zip(members, gradients), kept):
                 if gradient is not None:
@@ -252,7 +254,7 @@ def _add_to_grad(shard: Tensor, gradient: Tensor | None) -> None:
     if gradient is not None and shard.requires_grad:
         shard.backward(gradient)  # which runs its hooks
     elif gradient is not None:  # it has been frozen since
-        shard.grad = gradient if shard.grad is None else shard.grad + gradient
+        shard.grad = gradient if shard.grad is None else shard.grad.add_(gradient)
 
 
 def _accumulate(totals: Accumulated, member: Member, gradient: Tensor | None) -> Tensor | None:

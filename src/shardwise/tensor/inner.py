@@ -6,14 +6,14 @@
 | read its values | `local_of`, `relayout`, `conform`, `whole` |
 | write them | `with writing(x) as local`, or `exposed` if the write comes later |
 | notice that another has | `stamp_of`, `writes_to`, `memory_id` for `x.data = y`, or `state_of` for both |
-| be told when another does | `on_next_write` |
+| be told when another does | `on_next_write`, or `before_next_use` for reads too |
 | keep a result until then | `remembered`, or `remembered_move` if it takes a collective |
 | ask about its memory or its autograd leaf | `held_by`, `is_part`, `share_elements` |
 | send it, so that ranks compare its history | `moved`, and `history` |
 | make one | `wrap` for new memory, `view_of` for another DTensor's, `wrap_exposed` for a plain tensor's |
 | make one whose data comes at its first use | `arriving`, `await_again`, `set_table` |
 | change what a parameter is | `adopt`, `take_over`, `set_batch_axes` |
-| answer for its `.grad` | `set_grad_keeper`, `grad_keeper_of`, `handed_out_grad`, `set_grad` |
+| answer for its `.grad` | `set_grad_keeper`, `grad_keeper_of`, `wrappers_of_grad`, `set_grad` |
 | let it stand for a module's input | `set_original`, `original_of`, `follow_graph` |
 
 A DTensor remembers moves that it has made, and a view may be a copy that follows its base: see `core/aliasing.py`.
@@ -59,13 +59,13 @@ __all__ = [
     "as_replicated",
     "attributes_of",
     "await_again",
+    "before_next_use",
     "check_unchanged",
     "conform",
     "exposed",
     "follow_graph",
     "function_observers",
     "grad_keeper_of",
-    "handed_out_grad",
     "has_gradient_hooks",
     "held_by",
     "history",
@@ -98,6 +98,7 @@ __all__ = [
     "whole",
     "wrap",
     "wrap_exposed",
+    "wrappers_of_grad",
     "writes_to",
     "writing",
 ]
@@ -229,10 +230,29 @@ def set_grad_keeper(tensor: DTensor, keeper: GradKeeper | None) -> None:
     tensor._grad_keeper = keeper
 
 
-def handed_out_grad(tensor: DTensor) -> DTensor | None:
-    """What `.grad` last returned, if that is still the gradient."""
-    known = tensor._grad_wrapper
-    return known if known is not None and known._local is tensor._local.grad else None
+def wrappers_of_grad(leaf: DTensor) -> list[DTensor] | None:
+    """What `.grad` of an FSDP parameter has returned, and the views of that. It uses none of them.
+
+    None if the gradient was assigned, and shares its memory with tensors that cannot be found.
+    """
+    known, followed = leaf._grad_wrapper, leaf._grad_history
+    cell = aliasing.cell_of(known) if known is not None else None if followed is None else followed.cell
+    if leaf._local.grad is None or cell is None:
+        return []
+    if cell.wrappers is None:
+        return None if known is not None or cell.has_views or cell.tie else []
+    return list(cell.wrappers.values())
+
+
+def before_next_use(tensor: DTensor, listener: Callable[[], None]) -> None:
+    """Calls `listener` when this object's local tensor is next asked for, unless another listener waits already."""
+    if (local := vars(tensor).pop("_local", None)) is not None:
+
+        def fetch() -> tuple[Tensor, bool]:
+            listener()
+            return local, True
+
+        tensor._fetch = fetch
 
 
 def set_batch_axes(tensor: DTensor, axes: Axes) -> None:

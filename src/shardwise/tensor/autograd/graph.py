@@ -57,7 +57,18 @@ def wrap_grad(tensor: DTensor, local: Tensor) -> DTensor:
             followed.cell.tie.hold(gradient)
     elif not tensor._local.is_leaf:
         gradient._history = history.mix(history.of(tensor), 1)
+    _list_wrapper(tensor, gradient)
     return gradient
+
+
+def _list_wrapper(tensor: DTensor, gradient: DTensor) -> None:
+    """FSDP may put off adding to a gradient, and must then hear of each use of it: see `inner.wrappers_of_grad`."""
+    if "_sharding" in vars(tensor) and not is_dynamos(tensor):
+        cell = aliasing.cell_of(gradient)
+        if cell.wrappers is None and not cell.has_views and cell.tie is None:
+            cell.wrappers = weakref.WeakValueDictionary()
+        if cell.wrappers is not None:
+            cell.wrappers[id(gradient)] = gradient
 
 
 def set_grad(tensor: DTensor, value: Tensor | None) -> None:
@@ -74,12 +85,17 @@ def set_grad(tensor: DTensor, value: Tensor | None) -> None:
     _check_shape(value, tensor._spec)
     value = rebinding.as_assigned(value, tensor._spec.dual())
     gradient = rebinding.alias_in_layout(value, tensor._spec.dual(), tracked=True)
+    if "_sharding" in vars(tensor) and gradient is not tensor._grad_wrapper:
+        cell = aliasing.cell_of(gradient)
+        if cell.wrappers is not None or not isinstance(value, DTensor):  # another parameter's too, or a plain tensor
+            cell.wrappers, cell.has_views = None, True
     tensor._local.grad, tensor._grad_wrapper = reading.local_of(gradient), gradient
     if followed is not None:
         followed.cell, followed.offset = aliasing.cell_of(gradient), gradient._history
     if not gradient._layout.is_replicated:
         aliasing.cell_of(gradient)
         ties.tie(gradient, value)
+    _list_wrapper(tensor, gradient)
     is_copy = gradient._mirror is not None or getattr(gradient._cell, "tie", None) is not None
     if is_copy and tensor._local.is_leaf and tensor._local.requires_grad:
         _keep_in_step(tensor._local, gradient, followed)

@@ -54,6 +54,8 @@ class Cell:
     original: tuple[Tensor, int] | None = None
     listeners: dict[Hashable, Callable[[], None]] | None = None  # see `inner.on_next_write`
     tie: Tie | None = None  # to a plain tensor that stands for the same memory
+    # By id, all DTensors with this memory. Only for a gradient of FSDP's, and only if they are all known.
+    wrappers: weakref.WeakValueDictionary[int, DTensor] | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Cell:
         """That of tensors which were copied together, and so are views of each other again."""
@@ -101,6 +103,8 @@ def view_of(base: DTensor, local: Tensor, spec: Spec, mirror: Mirror | None = No
         view._mirror = mirror or base._mirror
     if cell.tie is not None:
         cell.tie.hold(view)
+    if cell.wrappers is not None:
+        cell.wrappers[id(view)] = view
     if getattr(spec, "is_shifted", False):  # Dynamo's specs do not say
         start = offset_of(base)
         view._offset = None if start is None or shift is None else start + shift

@@ -45,6 +45,8 @@ def _alias(tensor: DTensor, local: Tensor, spec: Spec, value: DTensor) -> None:
     tensor._cell.has_views, tensor._history, tensor._cuts = True, value._history, value._cuts
     if tensor._cell.tie is not None:
         tensor._cell.tie.hold(tensor)
+    if tensor._cell.wrappers is not None:
+        tensor._cell.wrappers[id(tensor)] = tensor
 
 
 def _next_leaf(tensor: DTensor, data: Tensor) -> Tensor:
