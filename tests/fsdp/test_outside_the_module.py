@@ -246,3 +246,33 @@ def test_a_write_to_the_full_tensor_leaves_its_gradient_averaged(mesh):
     weight *= mesh.rank + 1
     weight.sum().backward()
     same(layer.weight.grad, torch.full((4, 4), 1.5))
+
+
+WRITES = {
+    "copy": lambda w, x: w.copy_(x.expand(w.shape)),
+    "through data": lambda w, x: w.data.add_(x.expand(w.shape)),
+    "assigned": lambda w, x: setattr(w, "data", x.repeat(w.shape)),
+    "a row": lambda w, x: w.data.__setitem__(0, x.expand(5)),
+    "a scalar": lambda w, x: w.data.mul_(x),
+    "a list": lambda w, x: torch._foreach_add_([w.data], [x.repeat(w.shape)]),
+    "a list and a scalar": lambda w, x: torch._foreach_mul_([w.data], x),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("has_grad", [False, True])
+@on_ranks(2)
+def test_a_plain_tensor_that_differs_between_ranks_is_no_weight(mesh, write, has_grad):
+    layer = fully_shard(nn.Linear(5, 4), mesh=mesh, reshard_after_forward=False)
+    layer(torch.ones(5))
+    with pytest.raises(ShardwiseError, match="ranks disagree"):
+        with torch.set_grad_enabled(has_grad):
+            WRITES[write](layer.weight.detach() if write == "copy" else layer.weight, torch.tensor(1.0 + mesh.rank))
+        layer(torch.ones(5))
+
+
+@on_ranks(2)
+def test_a_scalar_that_differs_between_ranks_and_meets_a_weight_without_grad(mesh):
+    layer = fully_shard(nn.Linear(5, 4), mesh=mesh)
+    with pytest.raises(ShardwiseError, match="ranks disagree"), torch.no_grad():
+        (layer.weight * torch.tensor(1.0 + mesh.rank)).sum().item()

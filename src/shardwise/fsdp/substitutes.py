@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.base import formats
+from shardwise.base import formats, torch_private
+from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.comm.redistribute.moves import between
 from shardwise.fsdp import buckets
 from shardwise.fsdp.buckets import Member
@@ -31,6 +32,10 @@ from shardwise.tensor.inner import (
 )
 
 _data: Any = Tensor.data
+_CONFLICT = (  # a device's assertion takes 255 characters
+    "Ranks wrote different values to one element of a gathered parameter, as from their own batches. The ranks share "
+    "it, so it cannot keep both. Average the value over the ranks first, or keep it in a buffer."
+)
 
 
 class _RemembersData(Tensor):
@@ -97,7 +102,7 @@ def stamp(substitute: Tensor) -> tuple[object, ...]:
 
 @torch.no_grad()
 def write_back(members: Sequence[Member], edited: Sequence[Tensor], tag: int) -> list[Tensor]:
-    """Gives each element of the shards the mean of the values that ranks changed it to. Returns the old wholes.
+    """Gives each element of the shards the value that ranks changed it to. Returns the old wholes.
 
     Ranks need not change the same elements: `Embedding(max_norm=...)` rescales the rows of each rank's own batch.
     """
@@ -105,14 +110,36 @@ def write_back(members: Sequence[Member], edited: Sequence[Tensor], tag: int) ->
     after = [local_of(tensor).to(old.device) for tensor, old in zip(edited, before)]
     changed = [new != old for new, old in zip(after, before)]
     # In double precision the mean of equal values is exact.
-    exact = [member._replace(reduce_dtype=torch.promote_types(member.dtype, torch.float64)) for member in members] * 2
-    terms: buckets.Gradients = [*(new.where(mask, 0) for new, mask in zip(after, changed)), *changed]
-    totals: list[Any] = buckets.replica_sum(exact, buckets.scatter_sum(exact, terms, tag), tag)
-    for member, total, count in zip(members, totals, totals[len(members) :]):
-        with writing(member.parameter) as shard:
-            # Through `.data`: a new version would make backward refuse the weights that this very forward saved.
-            shard.data.copy_((total / count).to(shard).where((count != 0).to(shard.device), shard))
+    exact = [member._replace(reduce_dtype=torch.promote_types(member.dtype, torch.float64)) for member in members]
+    values = [new.where(mask, 0).to(member.reduce_dtype) for member, new, mask in zip(exact, after, changed)]
+    terms: buckets.Gradients = [*values, *(value.abs().square() for value in values), *changed]
+    totals: list[Any] = buckets.replica_sum(exact * 3, buckets.scatter_sum(exact * 3, terms, tag), tag)
+    sums, squares, counts = (totals[start : start + len(members)] for start in range(0, len(totals), len(members)))
+    conflict = _first_conflict(members, list(map(_are_alike, members, sums, squares, counts)), tag)
+    for member, total, count in zip(members, sums, counts):
+        with writing(member.parameter) as shard:  # which outdates the edited copy, also after a conflict
+            if conflict is None:
+                # Through `.data`: a new version would make backward refuse the weights that this very forward saved.
+                shard.data.copy_((total / count).to(shard).where((count != 0).to(shard.device), shard))
+    if conflict is not None:
+        raise ShardwiseRuntimeError(f"{_CONFLICT} It has the shape {tuple(conflict.parameter.shape)}.")
     return before
+
+
+def _are_alike(member: Member, total: Tensor, squares: Tensor, count: Tensor) -> Tensor:
+    """Whether the values that make each element of `total` differ by rounding at most."""
+    rounding = max(torch.finfo(member.dtype).eps if member.dtype.is_floating_point else 0, 1e-6)
+    return ~(squares.abs() * count.abs() > total.abs().square() * (1 + rounding**2)).any()
+
+
+def _first_conflict(members: Sequence[Member], are_alike: Sequence[Tensor], tag: int) -> Member | None:
+    """Each rank knows only of its own shard. On an accelerator the device asserts, so that the host need not wait."""
+    for member, alike in zip(members, are_alike):
+        if not alike.is_cpu:
+            torch_private.assert_async(alike, _CONFLICT)
+        elif not all(map(any, member.sharding.scatter_group.exchange(bytes([bool(alike)]), "of writes", tag=tag))):
+            return member
+    return None
 
 
 @torch.no_grad()
