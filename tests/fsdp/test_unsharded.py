@@ -9,6 +9,7 @@ from torch import nn
 import shardwise
 from shardwise import DTensor, FullyShardedDataParallel, MixedPrecisionPolicy, ShardwiseError, fully_shard
 from tests.fsdp.common import (
+    Net,
     backward,
     check_gradients,
     energy,
@@ -255,3 +256,36 @@ def test_a_write_through_numpy_reaches_the_shard(mesh):
     model.weight.detach().numpy()[:] = 5
     model.reshard()
     same(model.weight, torch.full((3, 3), 5.0))
+
+
+@on_ranks(2)
+def test_a_state_dict_holds_the_shards_of_rounded_copies(mesh):
+    model, reference = twins(mlp())
+    fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16)).unshard()
+    with shardwise.trace() as seen:
+        states = [dict(each.state_dict()) for each in (model, model[2])]
+    assert not seen.collectives and model[0].weight.dtype is torch.bfloat16
+    same(states, [dict(each.state_dict()) for each in (reference, reference[2])], rtol=0, atol=0)
+    model[2].bias.data.zero_()
+    with pytest.raises(ShardwiseError, match="miss that write"):
+        model.state_dict()
+    model.reshard()
+    same(model.state_dict()["2.bias"], torch.zeros(7))
+
+
+@on_ranks(3)
+def test_different_writes_to_one_element_raise_on_all_ranks(mesh):
+    def initializing(net, x):
+        net.layer.bias.data[0] = x.max()
+        return net.layer(x)
+
+    model, reference = twins(Net(initializing, layer=nn.Linear(5, 2)))
+    fully_shard(model, mesh=mesh, reshard_after_forward=False)
+    with pytest.raises(ShardwiseError, match="different values to one element"):
+        model(torch.full((5,), 1 + 1e-4 * mesh.rank))
+    model.unshard()
+    same(weights(model), weights(reference))
+    model.layer.weight.data[1, 1] = mesh.rank
+    with pytest.raises(ShardwiseError, match="different values to one element"):
+        model.reshard()
+    same(model(torch.full((5,), 0.1)), reference(torch.full((5,), 0.1)))

@@ -1,5 +1,6 @@
 """`FullyShardedDataParallel`, with the option objects of PyTorch's class."""
 
+import copy
 import functools
 
 import pytest
@@ -101,9 +102,34 @@ def test_inputs_keep_their_dtype_if_the_options_say_so(mesh):
 
 
 @on_ranks(2)
-def test_a_state_dict_of_rounded_weights_warns(mesh):
+def test_summoned_parameters_are_not_rounded(mesh):
     model, reference = twins(mlp())
     wrapper = FSDP(model, device_mesh=mesh, mixed_precision=MixedPrecision(torch.bfloat16))
-    with wrapper.summon_full_params(wrapper), pytest.warns(UserWarning, match="has rounded them"):
-        wrapper.state_dict()
+    model.unshard()
+    with wrapper.summon_full_params(wrapper), torch.no_grad():
+        model[0].bias.add_(1e-4), reference[0].bias.add_(1e-4)
+        same([wrapper.state_dict(), weights(model)], [dict(reference.state_dict()), weights(reference)], rtol=0, atol=0)
     same(wrapper.state_dict(), dict(reference.state_dict()), rtol=0, atol=0)
+    same(wrapper(torch.ones(5)), reference.bfloat16()(torch.ones(5).bfloat16()))
+
+
+@on_ranks(2)
+def test_the_first_forward_casts_buffers(mesh):
+    def forward(net, x):
+        return net.norm(net.layer(x * net.scale))
+
+    model = Net(forward, layer=nn.Linear(5, 3), norm=nn.BatchNorm1d(3), scale=nn.Buffer(torch.rand(5)))
+    model.count, model.ignored = nn.Buffer(torch.tensor(257)), Net(None, table=nn.Buffer(torch.rand(2)))
+    (model, reference), x = twins(model), torch.randn(4, 5)
+    options = {"mixed_precision": MixedPrecision(torch.bfloat16, buffer_dtype=torch.bfloat16), "device_mesh": mesh}
+    wrapper = FSDP(model, auto_wrap_policy={nn.Linear}, ignored_modules=[model.ignored], **options)
+    same(wrapper.state_dict(), dict(reference.state_dict()), rtol=0, atol=0)
+    hidden = copy.deepcopy(reference.layer).bfloat16()(x.bfloat16() * reference.scale.bfloat16())
+    output = wrapper(x)
+    same(output, reference.norm(hidden.float()).bfloat16())
+    output.sum().backward()
+    assert [name for name, buffer in model.named_buffers() if buffer.dtype is torch.bfloat16] == ["scale"]
+    reference.scale = reference.scale.bfloat16().float()
+    for each in (wrapper, copy.deepcopy(wrapper)):
+        assert each.state_dict()["scale"].dtype is torch.float32
+        same(each.state_dict(), dict(reference.state_dict()))

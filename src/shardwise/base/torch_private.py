@@ -511,3 +511,8 @@ def symbolic_sizes(sizes: list[int]) -> tuple[Any, list[Any], Any]:
         return lambda other: settings.check() and eval(code, SYMPY_INTERP, {"L": dict(zip(names, other))})
 
     return mode, symbols, guards
+
+
+def full_precision_classes(mixed_precision: Any) -> tuple[type, ...]:
+    """The modules that a `MixedPrecision` of the older FSDP leaves alone: by default, batch norms."""
+    return tuple(getattr(mixed_precision, "_module_classes_to_ignore", ()))

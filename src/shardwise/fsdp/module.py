@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import numbers
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -49,8 +48,8 @@ class FSDPModule:
         type(self).__init__(self, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        unit = self._unit
-        if unsharded_call(unit) and (unit.precision.param_dtype or any(slot.sharding.used_as for slot in unit.slots)):
+        unit, call = self._unit, unsharded_call(self._unit)
+        if call and (call.shows_casts() or any(slot.sharding.used_as for slot in unit.slots)):
             raise ShardwiseRuntimeError(
                 f"A {type(unit.modules[0]).__name__} is unsharded, and shows parameters of another dtype or layout "
                 "than its own. Call reshard(), or leave summon_full_params, before copying it."
@@ -76,12 +75,6 @@ class FSDPModule:
                 f"This {type(self).__name__} is unsharded, and its local shards have been written to since. Its state "
                 "dict would hold the old weights. Call reshard() first."
             )
-        if call and any(member.dtype != member.parameter.dtype for member in call.members):
-            warnings.warn(  # no gather instead, since one rank may ask alone
-                f"This {type(self).__name__} is unsharded, so its state dict holds the weights as mixed precision has "
-                "rounded them. For the stored ones, take it after reshard(), or outside summon_full_params.",
-                stacklevel=2,
-            )
         return super().state_dict(*args, **kwargs)  # type: ignore[misc]
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
@@ -90,8 +83,9 @@ class FSDPModule:
             parts = set(self.modules())  # type: ignore[attr-defined]
             for unit in self._units(recurse=True):
                 for slot in unit.slots:  # those of a list's other modules keep theirs
-                    if slot.owner in parts and (parameter := slot.parameter) is not None:
-                        unit.reduction.forget(parameter)
+                    parameter = slot.parameter
+                    if slot.owner in parts and parameter is not None and unit.reduction.has_deferred(parameter):
+                        parameter.grad = None
         super().zero_grad(*args, **kwargs)  # type: ignore[misc]
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
@@ -105,6 +99,8 @@ class FSDPModule:
           freezing also act on the sharded parameter.
         - After an optimizer's step, or another write to a shard, the module has that shard again. If the copy was
           written to as well, or the module was cast, `reshard` raises.
+        - Under mixed precision the copies have the dtype of the computation. `state_dict()` then holds the sharded
+          parameters, and raises if a copy has been written to.
         - Units that share a weight share its copy, until the last is resharded.
         - A copy that you keep after `reshard` is a snapshot, which no module uses.
         """

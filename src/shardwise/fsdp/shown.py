@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.base import formats, memory, swapping, torch_private
@@ -49,6 +49,11 @@ class Shown:
         self._stamp, self._shard_state = _stamp_with_values(substitute), state_of(member.parameter)
         self._swaps = [(slot.owner, slot.name, substitute) for slot in slots]
         swapping.swap_in(self._swaps)
+        self.is_cast = member.dtype != member.parameter.dtype
+        owners = {owner for owner, _, _ in self._swaps if self.is_cast}
+        self._hooks: list[Any] = [owner.register_state_dict_post_hook(_as_stored) for owner in owners]
+        for hook in self._hooks:
+            hook.hooks_dict_ref().move_to_end(hook.id, last=False)  # another may rename the keys
         _shown[id(member.parameter)] = self
         me = weakref.ref(self)  # the shard may not be written to for a long time
         on_next_write(member.parameter, Shown, lambda: None if (alive := me()) is None else alive.hide())
@@ -61,6 +66,8 @@ class Shown:
         """The modules show the shard again."""
         if not self.is_hidden:
             swapping.swap_out(self._swaps)
+            for hook in self._hooks:
+                hook.remove()
             del _shown[id(self.member.parameter)]
 
     def is_edited(self) -> bool:
@@ -68,6 +75,20 @@ class Shown:
 
     def is_outdated(self) -> bool:
         return state_of(self.member.parameter) != self._shard_state
+
+
+def _as_stored(owner: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """Gives a state dict the shards in place of rounded copies. It gathers nothing, since one rank may ask alone."""
+    for name, copy in torch_private.parameters_of(owner).items():
+        shown = shown_for(_parameter_behind(copy))
+        if shown is not None and shown.is_cast and prefix + name in state:
+            if shown.is_edited():
+                raise ShardwiseRuntimeError(
+                    f"{type(owner).__name__}.{name} is unsharded as {copy.dtype}, and has been written to. A state "
+                    "dict would either miss that write or hold rounded weights. Call reshard() first."
+                )
+            stored = shown.member.parameter
+            state[prefix + name] = stored if state[prefix + name].requires_grad else stored.detach()
 
 
 class _Gradient:

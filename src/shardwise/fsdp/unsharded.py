@@ -18,16 +18,16 @@ from shardwise.tensor.core import own_batches
 _unsharded: dict[Unit, Unsharded] = {}
 
 
-def unshard(unit: Unit, on_host: bool = False) -> Unsharded:
-    """Swaps the gathered parameters in until `end_unshard`."""
+def unshard(unit: Unit, on_host: bool = False, casts: bool = True) -> Unsharded:
+    """Swaps the gathered parameters in until `end_unshard`. `casts`: to the dtype of the computation."""
     if "pp" in (unit.scheme.mesh.mesh_dim_names or ()) and not unit.scheme.own_axes:
         raise ShardwiseRuntimeError("A pipelined model cannot be unsharded. Call full_tensor() on its parameters.")
-    if unit in _unsharded and any(each.is_hidden for each in _unsharded[unit].shown):
+    if unit in _unsharded and any(each.is_hidden or (each.is_cast and not casts) for each in _unsharded[unit].shown):
         end_unshard(unit)
     if unit not in _unsharded:
         unit.expire()
         unit.notice_changes()
-        _unsharded[unit] = Unsharded(unit, on_host)
+        _unsharded[unit] = Unsharded(unit, on_host, casts)
     return _unsharded[unit]
 
 
@@ -52,9 +52,11 @@ def unsharded_call(unit: Unit) -> Unsharded | None:
 class Unsharded(UnitCall):
     """User code runs while it lasts. That may write to the substitutes or to the shards, and on one rank only."""
 
-    def __init__(self, unit: Unit, on_host: bool) -> None:
+    def __init__(self, unit: Unit, on_host: bool, casts: bool) -> None:
         super().__init__(unit, with_tables=True)
         self.members = [member._replace(extension=None) for member in self.members]  # the values as they are stored
+        if not casts:
+            self.members = [member._replace(dtype=member.parameter.dtype) for member in self.members]
         self.gather(on_host)
         self.shown = [
             shown_for(member.parameter) or Shown(member, substitute, slots)
@@ -82,6 +84,9 @@ class Unsharded(UnitCall):
         for each in self.shown:
             if each.gradient.copy is None:
                 each.gradient.show_whole(each.substitute)
+
+    def shows_casts(self) -> bool:
+        return any(each.is_cast for each in self.shown)
 
     def shows_old_values(self) -> bool:
         """Only after a write to a local shard, which unlike an operator's does not hide the copy."""

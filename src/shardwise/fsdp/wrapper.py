@@ -6,13 +6,14 @@ Its option objects are read by their attributes, so PyTorch's own work here with
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.base import checks, formats, shardable
+from shardwise.base import checks, formats, shardable, torch_private
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.comm.mesh.mesh_arguments import parse_device
@@ -43,7 +44,9 @@ class FullyShardedDataParallel(nn.Module):
         cpu_offload: a bool, a `CPUOffload` or a `CPUOffloadPolicy`.
         auto_wrap_policy: which submodules become units of their own. A set of classes, a `ModuleWrapPolicy`, or a
             function of `(module, recurse, nonwrapped_numel)`.
-        mixed_precision: a `MixedPrecision` or a `MixedPrecisionPolicy`.
+        mixed_precision: a `MixedPrecision` or a `MixedPrecisionPolicy`. The first forward casts the buffers to a
+            `buffer_dtype`, and state dicts have their original dtypes. With an `auto_wrap_policy`, a `MixedPrecision`
+            makes each batch norm a unit that computes in float32.
         param_init_fn: gives a module on the meta device its values. By default, its `reset_parameters`.
         device_id: this rank's device, or its index. The current device is neither read nor changed.
         sync_module_states: whether all ranks take the parameters and buffers of the first.
@@ -79,18 +82,29 @@ class FullyShardedDataParallel(nn.Module):
         mesh = _mesh(module, process_group, device_id, device_mesh)
         if param_init_fn is not None:
             checks.expect_function("param_init_fn", param_init_fn, "module")
-        ignored = _parameters_in("ignored_modules", ignored_modules) | _parameters_in("ignored_states", ignored_states)
+        ignored = _states_in("ignored_modules", ignored_modules) | _states_in("ignored_states", ignored_states)
         options: dict[str, Any] = _strategy(sharding_strategy, mesh) | {
             "mp_policy": _precision(mixed_precision),
             "offload_policy": _offload(cpu_offload),
-            "ignored_params": ignored,
+            "ignored_params": {state for state in ignored if isinstance(state, Tensor)},
         }
         chosen: list[nn.Module] = []
         _choose(module, _as_function(auto_wrap_policy), chosen)
-        for unit in dict.fromkeys([*chosen, module]):  # one at a time, so that the device never holds the whole model
+        # What an earlier call has sharded keeps its settings.
+        others = ignored | {
+            part for unit in module.modules() if isinstance(unit, FSDPModule) for part in unit.modules()
+        }
+        classes = () if auto_wrap_policy is None else torch_private.full_precision_classes(mixed_precision)
+        exempt = [part for part in module.modules() if isinstance(part, classes) and part not in others]
+        dtype = options["mp_policy"].param_dtype
+        in_float32 = {"mp_policy": MixedPrecisionPolicy(torch.float32 if dtype else None, output_dtype=dtype)}
+        # One at a time, so that the device never holds the whole model.
+        for unit in dict.fromkeys([*reversed(exempt), *chosen, module]):
             for part in unit.modules():
-                _prepare(part, mesh, param_init_fn, sync_module_states, ignored)
-            fully_shard(unit, mesh=mesh, **options)
+                _prepare(part, mesh, param_init_fn, sync_module_states, options["ignored_params"])
+            fully_shard(unit, mesh=mesh, **(options | in_float32 if unit in exempt else options))
+        if buffer_dtype := getattr(mixed_precision, "buffer_dtype", None):
+            _cast_buffers_later(module, buffer_dtype, others.union(*[part.modules() for part in exempt]))
         self.module = module
         self.register_state_dict_post_hook(_as_full_state)
         self.register_load_state_dict_pre_hook(_from_full_state)
@@ -138,7 +152,7 @@ class FullyShardedDataParallel(nn.Module):
         offload_to_cpu: bool = False,
         with_grads: bool = False,
     ) -> Iterator[None]:
-        """Inside, the module has whole parameters, in the dtype of the computation, until its next forward.
+        """Inside, the module has whole parameters, in the dtype that they are stored in, until its next forward.
 
         `with_grads` shows whole gradients too. With `writeback`, what is written to either is kept.
         All ranks get the parameters, also with `rank0_only`.
@@ -151,7 +165,7 @@ class FullyShardedDataParallel(nn.Module):
             for unit in dict.fromkeys(units):
                 stack.callback(unit.release)
                 stack.callback(end_unshard, unit, keep_changes=writeback)
-                shown = unshard(unit, on_host=offload_to_cpu)
+                shown = unshard(unit, on_host=offload_to_cpu, casts=False)
                 if with_grads:
                     shown.show_gradients()
             yield
@@ -201,11 +215,44 @@ def _offload(given: Any) -> OffloadPolicy:
     return CPUOffloadPolicy() if wanted else OffloadPolicy()
 
 
-def _parameters_in(name: str, given: Any) -> set[Tensor]:
+def _states_in(name: str, given: Any) -> set[nn.Module | Tensor]:
+    """Those that are given, and the modules and parameters inside them."""
     states = checks.expect_each(
         name, () if given is None else given, nn.Module | Tensor, "modules or parameters, in a list"
     )
-    return {p for state in states for p in (state.parameters() if isinstance(state, nn.Module) else [state])}
+    modules = [state for state in states if isinstance(state, nn.Module)]
+    return set(states).union(*[part.modules() for part in modules], *[part.parameters() for part in modules])
+
+
+def _cast_buffers_later(module: nn.Module, dtype: torch.dtype, others: set[Any]) -> None:
+    """Not before the first forward, so that what is loaded or saved until then is exact."""
+    parts = [part for part in module.modules() if part not in others and torch_private.buffers_of(part)]
+    originals: list[dict[str, torch.dtype]] = [{} for _ in parts]
+    module.register_forward_pre_hook(functools.partial(_cast_buffers, list(zip(parts, originals)), dtype))
+    for part, dtypes in zip(parts, originals):
+        part.register_state_dict_post_hook(functools.partial(_restore_dtypes, dtypes))
+
+
+@torch_private.breaks_the_graph
+def _cast_buffers(waiting: list[tuple[nn.Module, dict[str, torch.dtype]]], dtype: torch.dtype, *_: Any) -> None:
+    found = []  # before any cast, since modules may share a buffer
+    for part, originals in waiting:
+        for name, buffer in torch_private.buffers_of(part).items():
+            if buffer is not None and buffer.is_floating_point():
+                originals[name] = buffer.dtype
+                found.append(buffer)
+    waiting.clear()
+    for buffer in found:
+        with torch.inference_mode(buffer.is_inference()):
+            buffer.data = buffer.detach().to(dtype)
+
+
+def _restore_dtypes(
+    originals: dict[str, torch.dtype], _: nn.Module, state: dict[str, Any], prefix: str, *__: Any
+) -> None:
+    for name, dtype in originals.items():
+        if prefix + name in state:
+            state[prefix + name] = state[prefix + name].to(dtype)
 
 
 def _as_function(policy: Any) -> Callable[..., bool]:
