@@ -112,6 +112,11 @@ TORCH = [
         "shardwise.tensor.autograd.one_thread:run_backward",
         "With a mesh on an accelerator, backward would make its collectives on two threads, in no fixed order.",
     ),
+    Patch(
+        "torch.autograd:_engine_run_backward",
+        "shardwise.tensor.core.forks:run_backward",
+        "After a write to a shard whose gradient is summed, a later use of its DTensor would get a wrong gradient.",
+    ),
     *(
         Patch(
             f"torch.autograd{target}",

@@ -163,13 +163,9 @@ def test_a_write_to_the_shard_of_a_view_that_needed_communication(mesh):
 
 
 @on_ranks(2)
-def test_a_write_to_a_shard_joins_the_graph_of_its_tensor_or_raises(mesh):
+def test_a_write_to_a_shard_joins_the_graph_of_its_tensor(mesh):
     leaf = place(torch.ones(4, requires_grad=True), mesh, Shard(0))
     x = leaf * 1
     x.to_local(grad_placements=[Shard(0)]).mul_(2)
     x.sum().backward()
     same(leaf.grad, torch.full((4,), 2.0))
-    terms = DTensor.from_local(torch.ones(4, requires_grad=True) * 1, mesh, [Partial("avg")])
-    for shard in (terms.to_local(), x.redistribute(mesh, [Replicate()]).to_local(grad_placements=[Partial()])):
-        with pytest.raises(RuntimeError, match="being modified inplace"):
-            shard.mul_(2)

@@ -199,7 +199,7 @@ def test_a_write_to_an_argument_whose_gradient_is_summed(mesh):
         check(mesh, lambda x, w: (function(x, (w := w * 1)[:, 1:]), w.sin()), x, w, placements=(ROWS, ALL))  # noqa: B023
         check(mesh, lambda x, w: function(x, w * 1), x, w, placements=(ROWS, ALL))  # noqa: B023
     rows, declared = place(x, mesh, *ROWS), local_map(doubling, ROWS, in_grad_placements=(ROWS, TERMS))
-    with pytest.raises(RuntimeError, match="being modified inplace"):
+    with pytest.raises(RuntimeError, match="clone"):
         declared(rows, place(w, mesh, *ALL) * 1)
     for gradients in (None, (ROWS, TERMS)):
         mapped = local_map(clamping, ROWS, in_grad_placements=gradients)

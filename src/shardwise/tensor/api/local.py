@@ -25,7 +25,7 @@ from shardwise.layout.placements import CustomShard, Placement, Shard, normalize
 from shardwise.tensor.api import closures, mirror_shard
 from shardwise.tensor.compile import loans
 from shardwise.tensor.compile.nodes import one_node
-from shardwise.tensor.core import aliasing, history, own_batches, reading
+from shardwise.tensor.core import aliasing, forks, history, own_batches, reading
 from shardwise.tensor.core.meshes import given_or_current
 from shardwise.tensor.core.spec import Spec, dense_strides, make_spec, memory_order
 from shardwise.tensor.dtensor import DTensor, implements
@@ -89,12 +89,15 @@ def from_local(
         stride = local.stride()
     strides = dense_strides(layout.shape, order) if stride is None else tuple(stride)
     spec = make_spec(mesh, layout, strides, local.dtype, local.device)
+    given = local
     if transforms.tracks(local):
         if grad_placements is not None:
             local = _regraded(local, _between(spec, layout.dual(), _gradient_layout(spec, grad_placements)))
         if any(op != "sum" for _, op in layout.partial):
             local = _as_term(local, spec)
     tensor = aliasing.wrap_exposed(local, spec)
+    if local is not given:
+        forks.guard(given, local, tensor)
     return history.numbered(tensor) if shards else tensor
 
 
@@ -125,12 +128,13 @@ def differentiable_shard(tensor: DTensor, grad_placements: Sequence[Placement] |
         return local.detach()  # an object of its own, as in `from_local`
     averaged = spec.layout.mesh.size(axis for axis, op in spec.layout.partial if op == "avg")
     if averaged > 1:  # undoes `_Term`, so that a round trip keeps the gradient
-        local = _regraded(local, lambda gradient: gradient * averaged, is_read_only=not local.is_leaf)
+        local = _regraded(local, lambda gradient: gradient * averaged)
     if grad_placements is not None or spec.layout.reduced:
-        move = _between(spec, _gradient_layout(spec, grad_placements), spec.layout.dual())
-        local = _regraded(local, move, is_read_only=grad_placements is not None and not local.is_leaf)
+        local = _regraded(local, _between(spec, _gradient_layout(spec, grad_placements), spec.layout.dual()))
     elif spec.layout.is_replicated:
         return local
+    if local is not tensor._local:
+        forks.guard(tensor._local, local, tensor)
     return closures.note_shard(local, spec if grad_placements is None else None)
 
 
@@ -260,13 +264,13 @@ def _between(spec: Spec, arriving: Layout, leaving: Layout) -> Move | None:
     return between(arriving, leaving, spec.mesh.rank, spec.device, spec.device)
 
 
-def _regraded(local: Tensor, change: Callable[[Tensor], Tensor] | None, is_read_only: bool = False) -> Tensor:
-    """An alias whose gradient passes through `change`. A write to it would be missing from the graph of `local`."""
+def _regraded(local: Tensor, change: Callable[[Tensor], Tensor] | None) -> Tensor:
+    """An alias whose gradient passes through `change`. Its writes need `forks.guard`."""
     if change is None:
         return local.view_as(local)
     if transforms.is_active():
         return transforms.changing_gradient(local, change)
-    return _Regrade.apply(local, change, is_read_only)
+    return _Regrade.apply(local, change)
 
 
 def _as_term(local: Tensor, spec: Spec) -> Tensor:
@@ -283,14 +287,14 @@ class _Regrade(torch.autograd.Function):
     """The identity, with a gradient that is changed, as from one layout to another."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, change: Callable[[Tensor], Tensor], is_read_only: bool) -> Tensor:
+    def forward(ctx: Any, local: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
         ctx.change = change
         remember_site(ctx)
-        return local.view_as(local) if is_read_only else local.detach()  # autograd forbids writing to such a view
+        return local.detach()  # autograd forbids writing to a view that a custom function returns
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.change(gradient), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.change(gradient), None
 
 
 class _Term(torch.autograd.Function):
