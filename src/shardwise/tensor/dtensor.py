@@ -146,6 +146,7 @@ class DTensor(Tensor):
     _memo: dict[Any, Any] | None = None
     _offset: int | None = None  # see `aliasing.offset_of`
     _grad_wrapper: DTensor | None = None
+    _grad_of: graph.Owner | None = None  # set on the wrapper of a `.grad`
     _grad_keeper: GradKeeper | None = None
     _original: Original | None = None
     _history: int = 0  # see core/history.py
@@ -207,7 +208,8 @@ class DTensor(Tensor):
         """This rank's shard. Shares memory, and is differentiable. One rank may call it alone.
 
         If the ranks go on to do different work with a replica, pass `Partial()` in `grad_placements`
-        for that mesh dim, so that their gradients are summed. Do not write to that result: take its `clone()`.
+        for that mesh dim, so that their gradients are summed. After an in-place write to that result, or to this
+        tensor, do not use the other: backward would raise.
         """
         return self._to_local(grad_placements)
 
@@ -407,6 +409,8 @@ class DTensor(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         rebinding.set_data(self, value)
+        if self._grad_of is not None:
+            graph.follow_new_data(self, value)
 
     def register_hook(self, hook: Callable[[Any], Tensor | None]) -> RemovableHandle:
         if (original := self._meant()) is None:

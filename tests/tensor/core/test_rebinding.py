@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import warnings
 import weakref
 
@@ -501,3 +502,22 @@ def test_a_tensor_that_has_grown_refuses_writes_while_an_earlier_view_is_held(me
     gc.collect()
     same(x.fill_(2), torch.full((6,), 2.0))
     same(place(torch.ones(4), mesh, Shard(0)).resize_(5).fill_(3), torch.full((5,), 3.0))
+
+
+@on_ranks(2)
+def test_the_data_of_an_assigned_gradient_is_that_of_the_assigned_tensor(mesh):
+    def program(x, given, other):
+        old = given[:] if has_view else given.clone()
+        x.requires_grad_().grad = given
+        x.grad.data = other
+        x.square().sum().backward()
+        after_backward = [y.clone() for y in (x.grad, given, other)]
+        given.add_(1)
+        return after_backward, x.grad, given, other, old
+
+    values, kinds = torch.randn(3, 4, 4), [Shard(0), Replicate(), Shard(1), None]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", TieWarning)
+        for has_view, *placements in itertools.product((False, True), kinds[:2], kinds, kinds):  # noqa: B007
+            placed = [x.clone() if p is None else place(x.clone(), mesh, p) for x, p in zip(values, placements)]
+            same(program(*placed), program(*(x.clone() for x in values)))

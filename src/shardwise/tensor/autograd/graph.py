@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,14 @@ from shardwise.tensor.core.spec import Spec
 from shardwise.tensor.dtensor import DTensor, as_sparse, held_by, is_dynamos, wrap
 
 _mirror_hooks = WeakIdKeyDictionary()  # by local leaf: see `_keep_in_step`
+
+
+class Owner(NamedTuple):
+    """Whose `.grad` a DTensor is."""
+
+    local: weakref.ref[Tensor]
+    followed: aliasing.GradientHistory | None
+    assigned: weakref.ref[Tensor] | None = None  # what the user assigned to `.grad`, if the DTensor only stands for it
 
 
 def wrap_gradient(local: Tensor | None, spec: Spec | None) -> Tensor | None:
@@ -51,6 +59,7 @@ def _check_shape(gradient: Tensor, spec: Spec) -> None:
 def wrap_grad(tensor: DTensor, local: Tensor) -> DTensor:
     """What `tensor.grad` is, around the gradient of its local tensor."""
     gradient, followed = as_sparse(wrap(local, tensor._spec.dual().holding(local))), tensor._grad_history
+    gradient._grad_of = Owner(weakref.ref(tensor._local), followed)
     if followed is not None:
         gradient._cell, gradient._history = followed.cell, followed.offset
         if followed.cell.tie is not None:
@@ -83,13 +92,15 @@ def set_grad(tensor: DTensor, value: Tensor | None) -> None:
         tensor._grad_wrapper = value if isinstance(value, DTensor) else None
         return
     _check_shape(value, tensor._spec)
-    value = rebinding.as_assigned(value, tensor._spec.dual())
+    given, value = value, rebinding.as_assigned(value, tensor._spec.dual())
     gradient = rebinding.alias_in_layout(value, tensor._spec.dual(), tracked=True)
     if "_sharding" in vars(tensor) and gradient is not tensor._grad_wrapper:
         cell = aliasing.cell_of(gradient)
         if cell.wrappers is not None or not isinstance(value, DTensor):  # another parameter's too, or a plain tensor
             cell.wrappers, cell.has_views = None, True
     tensor._local.grad, tensor._grad_wrapper = reading.local_of(gradient), gradient
+    is_same = gradient is given or gradient._local is given or gradient._spec.mesh.coordinate is None
+    gradient._grad_of = Owner(weakref.ref(tensor._local), followed, None if is_same else weakref.ref(given))
     if followed is not None:
         followed.cell, followed.offset = aliasing.cell_of(gradient), gradient._history
     if not gradient._layout.is_replicated:
@@ -101,7 +112,44 @@ def set_grad(tensor: DTensor, value: Tensor | None) -> None:
         _keep_in_step(tensor._local, gradient, followed)
 
 
-def _keep_in_step(leaf: Tensor, gradient: DTensor, followed: aliasing.GradientHistory | None) -> None:
+def follow_new_data(gradient: DTensor, data: Tensor) -> None:
+    """After `x.grad.data = data`. Backward then adds to `data`, and what was assigned to `x.grad` has it too."""
+    owner: Any = gradient._grad_of
+    assigned, leaf = _still_assigned(gradient, owner), owner.local()
+    if isinstance(assigned, DTensor):
+        assigned.data = gradient
+    elif assigned is not None and not isinstance(data, DTensor):
+        assigned.data = data
+    elif assigned is not None:
+        assigned.data = reading.whole(gradient).detach()
+        if not gradient._layout.is_replicated:
+            ties.tie(gradient, assigned)
+    is_mirrored = any(getattr(x, "_mirror", None) is not None for x in (gradient, data, assigned))
+    if is_mirrored and gradient._layout.is_replicated:
+        aliasing.lend(gradient)  # its local tensor may be the plain one that was assigned
+    if (is_mirrored or aliasing.cell_of(gradient).tie) and leaf is not None and leaf.is_leaf and leaf.requires_grad:
+        _keep_in_step(leaf, gradient, owner.followed, is_mirrored)
+
+
+def _still_assigned(gradient: DTensor, owner: Owner) -> Tensor | None:
+    """When the program drops it may differ by rank, so the ranks ask each other."""
+    if owner.assigned is None:
+        return None
+    assigned = owner.assigned()
+    held = gradient._spec.mesh.everyone.exchange(b"1" * (assigned is not None), "of an assigned tensor")
+    if not any(held):
+        gradient._grad_of = owner._replace(assigned=None)
+    elif not all(held):
+        raise ShardwiseRuntimeError(
+            f"The .data of a gradient of shape {tuple(gradient.shape)} was assigned to, and only some ranks still hold "
+            "the tensor that was assigned to that .grad. Assign its clone(), or delete it on all ranks."
+        )
+    return assigned
+
+
+def _keep_in_step(
+    leaf: Tensor, gradient: DTensor, followed: aliasing.GradientHistory | None, has_mirrors: bool = False
+) -> None:
     """Backward adds to a gradient without dispatch. If that is a copy, it is read before and written back after."""
     held, owner = weakref.ref(gradient), weakref.ref(leaf)
 
@@ -111,7 +159,7 @@ def _keep_in_step(leaf: Tensor, gradient: DTensor, followed: aliasing.GradientHi
             action(gradient)
 
     def write_back(gradient: DTensor) -> None:
-        if gradient._mirror is not None:
+        if gradient._mirror is not None or has_mirrors:
             aliasing.note_write(gradient)
         elif (tie := aliasing.cell_of(gradient).tie) is not None and not (followed and followed.is_idle()):
             tie.note_accumulation()
