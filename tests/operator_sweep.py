@@ -20,6 +20,8 @@ from tests.oracle import place, values_and_gradients, whole
 SAMPLES = 8  # of each entry, from which a trial picks one
 ADDRESS_STORAGE = ("as_strided", "resize_")
 ASSUME_DENSE_ROWS = ("flash_attention_for_cpu",)  # on others, the plain kernel returns garbage
+# Their results may have their dims in another order in memory than PyTorch's, as docs/random.md says.
+OTHER_ORDER = ("nonzero", "argwhere", "stft", "linalg.solve", "nn.functional.conv")
 # Integers and bfloat16 make ties, which these break in an order that PyTorch leaves open.
 BREAK_TIES = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode", "masked.median")
 # On CUDA these return their statistics in float32, as our rules do. The simulator has the CPU's kernels, which do not.
@@ -221,7 +223,7 @@ def under_autocast(trial):
 
 
 def transposed(trial):
-    """Operands that are not contiguous. A result that `view` accepts on one device must be accepted here too."""
+    """Operands that are not contiguous. A result has its dims in PyTorch's order, as `view` and dropout need."""
 
     def turned(x):
         return x.mT.contiguous().mT if x.ndim > 1 and not trial.op.name.endswith(ASSUME_DENSE_ROWS) else x
@@ -232,6 +234,12 @@ def transposed(trial):
         trial.compare(got, want)
         pairs = [(a, b) for a, b in zip(tree_leaves(got), tree_leaves(want)) if torch.is_tensor(b)]
         assert all(a.is_contiguous() for a, b in pairs if b.is_contiguous()), "the result is not contiguous"
+        if not trial.op.name.startswith(OTHER_ORDER):
+            assert all(order_of(a) == order_of(b) for a, b in pairs if b.numel()), "the result has another order"
+
+
+def order_of(x):
+    return sorted((dim for dim in range(x.ndim) if x.shape[dim] > 1), key=lambda dim: -x.stride(dim))
 
 
 def in_place(trial):

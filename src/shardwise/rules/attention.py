@@ -49,8 +49,18 @@ def attention(call: Call) -> Rule | Function:
         result.append("rows")
         if mask and mask.ndim > 1 and mask.shape[-2] == query.shape[-2]:
             dims[mask].append("rows")
-    order = memory_order([query], query.ndim)
-    return Rule(dims, [result], sizes=sizes, order=order, kernel=lambda site: _kernel(call, site, shares_heads))
+    return Rule(
+        dims, [result], sizes=sizes, order=order_of(call), kernel=lambda site: _kernel(call, site, shares_heads)
+    )
+
+
+def order_of(call: Call) -> list[int] | None:
+    """A fused kernel's result follows the query. Operands that none takes give a product, which is contiguous."""
+    query, operands = call.query, (call.query, call.key, call.value)
+    is_fused = all(x.ndim == 4 and (x.strides[-1] == 1 or x.shape[-1] == 1) for x in operands)
+    if query.device.type == "cpu":
+        is_fused = is_fused and all((x.shape[0], x.shape[-1]) == (query.shape[0], query.shape[-1]) for x in operands)
+    return memory_order([query], query.ndim) if is_fused else None
 
 
 def _groups_stay_together(query: Layout, keys: int, values: int) -> bool:

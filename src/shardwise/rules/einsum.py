@@ -9,6 +9,7 @@ from torch import Tensor
 from shardwise.rules.form import Call, Dim, Label, Misfit, Operand, Rule
 from shardwise.rules.registry import rule
 from shardwise.rules.tools.dtypes import product_dtype, sums_exactly
+from shardwise.rules.tools.shapes import probed_order
 
 
 @rule("einsum")
@@ -24,6 +25,7 @@ def einsum(call: Call) -> Rule | None:
     if not arrow:
         output = "..." + "".join(sorted(x for x, count in counts.items() if isinstance(x, str) and count == 1))
     found = _contraction(call.tensors, labels, _parse(output, sum(isinstance(label, int) for label in counts)))
+    found.order = probed_order(call.tensors, lambda *xs: call.op(call.equation, xs, path=call.path))
     contracted = [x for x in found.summed if sum(x in dims for dims in found.operands.values()) > 1]
 
     def as_a_product(equation: str, tensors: list[Tensor], **options: Any) -> Tensor:

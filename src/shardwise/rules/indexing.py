@@ -17,7 +17,7 @@ from shardwise.layout import sharding as shardings
 from shardwise.rules.form import Call, Dim, Function, Label, Misfit, Operand, Rule, Site
 from shardwise.rules.registry import rule
 from shardwise.rules.tools import positions
-from shardwise.rules.tools.shapes import broadcast
+from shardwise.rules.tools.shapes import broadcast, is_permuted, probed_order
 from shardwise.rules.tools.stages import layout_of, relayout, whole_along
 
 aten = torch.ops.aten
@@ -192,8 +192,13 @@ def index(call: Call) -> Rule | Function:
 
         return pick if any(map(site.is_sharded, indexed.dims)) else None
 
+    def on_miniatures(x: Tensor, *given: Tensor) -> Tensor:
+        by_dim = dict(zip(indexed.dims, given))
+        return aten.index.Tensor(x, [by_dim.get(dim) for dim in range(len(call.indices))])
+
+    order = probed_order(call.operands, on_miniatures) if is_permuted(*call.operands) else None
     then = _stay_spread if _reorders_rows(call.self, call.indices) else None
-    return Rule(indexed.operands, [indexed.result], summed=indexed.dims, kernel=kernel, then=then)
+    return Rule(indexed.operands, [indexed.result], summed=indexed.dims, order=order, kernel=kernel, then=then)
 
 
 def _reorders_rows(x: Operand, indices: Sequence[Operand | None]) -> bool:
@@ -210,7 +215,12 @@ def _stay_spread(picked: Tensor, *args: Any) -> Tensor:
     if layout is None or not layout.partial or layout.shardings[0]:
         return picked
     rows = shardings.chunked(len(picked), layout.mesh, tuple(axis for axis, _ in layout.partial))
-    return relayout(picked, layout.without_pending().with_sharding(0, rows)).clone()
+    spread = layout.without_pending().with_sharding(0, rows)
+    if picked.is_contiguous():
+        return relayout(picked, spread).clone()
+    order = sorted(range(picked.ndim), key=lambda dim: -picked.stride()[dim])  # which a move forgets
+    in_memory = relayout(picked, spread).permute(order).clone(memory_format=torch.contiguous_format)
+    return in_memory.permute([order.index(dim) for dim in range(picked.ndim)])
 
 
 def _is_row_by_row(x: Operand, indices: Sequence[Operand | None], indexed: Indexed) -> bool:

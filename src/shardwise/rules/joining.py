@@ -15,7 +15,7 @@ from shardwise.layout.runs import Runs
 from shardwise.layout.sharding import WHOLE, DimSharding, Factor
 from shardwise.rules.form import Call, Derived, Dim, Function, Misfit, Operand, Rule, Site
 from shardwise.rules.registry import rule
-from shardwise.rules.tools.shapes import kept_order
+from shardwise.rules.tools.shapes import is_permuted, kept_order, probed_order
 from shardwise.rules.tools.stages import layout_of, relayout
 
 aten = torch.ops.aten
@@ -65,7 +65,8 @@ def stack(call: Call) -> Rule:
         raise Misfit
     result: list[Dim] = dims.copy()
     result.insert(call.dim % (len(dims) + 1), None)
-    return Rule(dict.fromkeys(call.tensors, dims), [result], takes_empty=True)
+    order = probed_order(call.tensors, lambda *xs: torch.stack(xs, call.dim)) if is_permuted(*call.tensors) else None
+    return Rule(dict.fromkeys(call.tensors, dims), [result], order=order, takes_empty=True)
 
 
 @rule("block_diag")

@@ -23,6 +23,12 @@ _OF_MATRICES = """
     linalg_matrix_exp linalg_matrix_rank linalg_pinv linalg_slogdet linalg_solve_triangular linalg_svdvals
     linalg_cond logdet lu_solve ormqr qr svd triangular_solve _linalg_det _linalg_slogdet
 """
+# LAPACK writes these operators' matrices column by column.
+_BY_COLUMNS = """
+    cholesky cholesky_inverse cholesky_solve geqrf linalg_cholesky linalg_cholesky_ex linalg_eig linalg_eigh
+    linalg_householder_product linalg_inv linalg_inv_ex linalg_ldl_factor linalg_ldl_factor_ex linalg_ldl_solve
+    linalg_lu_factor linalg_lu_factor_ex linalg_qr linalg_solve linalg_solve_ex lu_solve qr triangular_solve
+"""
 # The operands that are no matrices, by name: how many dims each has after its batch dims.
 _CORE_DIMS = {"pivots": 1, "LU_pivots": 1, "tau": 1, "atol": 0, "rtol": 0, "tol": 0, "rcond": 0}
 
@@ -44,7 +50,9 @@ def batched(call: Call, run: Function | None = None, **core_dims: int) -> Rule:
     def kernel(site: Site) -> Function | None:
         return by_name(call, on_padding) if site.padded else run and by_name(call, run)
 
-    return Rule(dict(zip(operands, labels)), [batch], kernel=kernel)
+    ndim, by_columns = len(batch), call.op.overloadpacket.__name__ in _BY_COLUMNS.split()
+    order = [*range(ndim), ndim + 1, ndim] if by_columns and call.arguments.get("left", True) else None
+    return Rule(dict(zip(operands, labels)), [batch], order=order, kernel=kernel)
 
 
 def _well_posed(x: Tensor, core: int) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from shardwise.rules.form import Call, Dims, Function, Operand, Rule, Site
 from shardwise.rules.registry import rule
 from shardwise.rules.tools.arguments import by_name, with_arguments
-from shardwise.rules.tools.shapes import broadcast
+from shardwise.rules.tools.shapes import broadcast, memory_order
 from shardwise.rules.tools.stages import without_pending
 
 NONE, MEAN, SUM = range(3)  # PyTorch's reductions
@@ -33,7 +33,7 @@ def elementwise(call: Call) -> Rule | Function:
     if call.reduction != NONE:
         return _reducing(call)
     labels, result = broadcast([x.shape for x in call.operands])
-    return Rule(dict(zip(call.operands, labels)), [result])
+    return Rule(dict(zip(call.operands, labels)), [result], order=memory_order(call.operands, len(result)))
 
 
 @rule("cosine_embedding_loss", "triplet_margin_loss")

@@ -12,7 +12,7 @@ from shardwise.rules.form import Call, Dim, Function, Misfit, Operand, Rule
 from shardwise.rules.registry import rule
 from shardwise.rules.tools.arguments import by_name
 from shardwise.rules.tools.dtypes import sums_exactly
-from shardwise.rules.tools.shapes import broadcast
+from shardwise.rules.tools.shapes import broadcast, memory_order
 from shardwise.rules.tools.stages import gathered_for_work
 
 _ALIGNMENT = 16
@@ -115,7 +115,9 @@ def product_plus(call: Call) -> Rule:
 
 @rule("addr")
 def outer_plus(call: Call) -> Rule:
-    return _plus(call, outer(call))
+    found = _plus(call, outer(call))
+    found.order = memory_order([call.self], 2) if call.self.ndim == 2 else None
+    return found
 
 
 @rule("addbmm")

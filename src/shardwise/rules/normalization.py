@@ -62,9 +62,9 @@ def layer_norm(call: Call) -> Rule | Function:
     first = x.ndim - len(shape)
     if not shape or x.shape[first:] != shape or any(other.shape != shape for other in call.operands[1:]):
         raise Misfit
-    dims = list(range(first, x.ndim))
+    dims, order = list(range(first, x.ndim)), image_order(x) if "rms" in op.name() else None
     if not x.is_sharded(*dims) or not x.numel or not x.dtype.is_floating_point:
-        return Rule({x: x.labels(dims)}, [x.labels(dims)], takes_empty=True)
+        return Rule({x: x.labels(dims)}, [x.labels(dims)], order=order, takes_empty=True)
 
     def centred(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **_: Any) -> Any:
         result, mean, variance = standardized(input, dims, eps)
@@ -76,7 +76,7 @@ def layer_norm(call: Call) -> Rule | Function:
     def scaled(input: Tensor, weight: Tensor | None, eps: float | None, **_: Any) -> Tensor:
         x = input.to(wide(input.dtype))
         power = x.square().mean(dims, True) + (torch.finfo(x.dtype).eps if eps is None else eps)
-        return affine(x * power.rsqrt(), weight, None).to(result_dtype(op, input))
+        return in_order(affine(x * power.rsqrt(), weight, None).to(result_dtype(op, input)), order)
 
     return by_name(call, scaled if "rms" in op.name() else centred)
 

@@ -14,7 +14,6 @@ from shardwise.rules.tools import halo
 from shardwise.rules.tools.arguments import with_arguments
 from shardwise.rules.tools.constants import constant
 from shardwise.rules.tools.dtypes import wide
-from shardwise.rules.tools.shapes import image_order
 
 
 def named(*patterns: str, dims: tuple[int, ...] = (1, 2, 3)) -> list[str]:
@@ -37,7 +36,7 @@ def plane_by_plane(call: Call) -> Rule:
     dims = dict.fromkeys(call.operands, planes)
     if samples := call.arguments.get("random_samples"):
         dims[samples] = [None] * (2 - len(planes)) + planes
-    return Rule(dims, [planes], order=image_order(x) if len(planes) == 2 else None)
+    return Rule(dims, [planes], order=halo.order_of(call) if len(planes) == 2 else None)
 
 
 @rule(*named("adaptive_avg_pool{}d", "_adaptive_avg_pool{}d"))

@@ -11,6 +11,7 @@ with a kernel of 3 and a padding of 1:
 
 import functools
 import itertools
+import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from shardwise.layout import runs
 from shardwise.layout import sharding as shardings
 from shardwise.layout.sharding import WHOLE, DimSharding, Factor
 from shardwise.rules.form import Call, Derived, Function, Operand, Rule, Site
-from shardwise.rules.tools.shapes import image_order, in_order
+from shardwise.rules.tools.shapes import has_channels_last, image_order, in_order, is_permuted
 from shardwise.rules.tools.stages import layout_of, relayout
 
 
@@ -60,6 +61,18 @@ def sliding(x: Operand, dim: int, size: int, extent: int, stride: int, padding: 
     return Windows(-padding, share * stride, (share - 1) * stride + extent, (size - 1) * stride + extent - padding)
 
 
+def order_of(call: Call) -> list[int] | None:
+    """Of the result of a convolution, pooling or resampling. Only some of PyTorch's kernels keep channels last."""
+    x, name = call.operands[0], call.op.name()
+    if "conv" in name:
+        return image_order(*call.operands)
+    if re.search("fractional|(avg_|adaptive_max_|max_un)pool3d", name):
+        return None
+    if re.search("(avg|adaptive_max)_pool1d|max_pool1d_with", name):  # which pool an image of one row
+        return [0, 2, 1] if x.ndim == 3 and is_permuted(x) and has_channels_last(x) else None
+    return image_order(x)
+
+
 def over_windows(call: Call, dim: int, windows: Windows, size: int, compute: Function) -> Rule:
     """The rule of an operator whose result has `size` rows along `dim`.
 
@@ -68,7 +81,7 @@ def over_windows(call: Call, dim: int, windows: Windows, size: int, compute: Fun
     x, *others = call.operands
     count, sharding = shard_count(x, dim), x.layout.shardings[dim]
     first = next(iter(call.arguments))
-    order = image_order(*call.operands)
+    order = order_of(call)
     labels = x.labels()
     labels[dim] = Derived(dim, lambda chosen: _by_sender(sharding, windows) if chosen == sharding else None)
 

@@ -1,7 +1,7 @@
 """Broadcasting, and the order of a result's dims in memory."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -52,29 +52,58 @@ def memory_order(operands: Sequence[Operand], ndim: int, memory_format: Any = No
     return inner_first[::-1]
 
 
+def probed_order(operands: Sequence[Operand], function: Callable[..., torch.Tensor]) -> list[int] | None:
+    """The order of PyTorch's own result, seen on tiny CPU tensors. For operators that take any sizes, and zeros."""
+    try:
+        result = function(*map(_miniature, operands))
+    except (RuntimeError, IndexError):  # the real call will say why
+        return None
+    if result.is_contiguous():
+        return None
+    return sorted(range(result.ndim), key=lambda dim: (-result.stride()[dim], result.shape[dim] == 1))
+
+
+def _miniature(x: Operand) -> torch.Tensor:
+    """Zeros with at most two elements along each dim, and strides that compare as those of `x` do."""
+    shape, strides, step = [min(size, 2) for size in x.shape], [0] * x.ndim, 1
+    for dim in sorted(filter(x.strides.__getitem__, range(x.ndim)), key=lambda dim: (x.strides[dim], x.shape[dim])):
+        strides[dim], step = step, step * (shape[dim] or 1)
+    dtype = torch.float32 if x.dtype.is_floating_point else x.dtype
+    return torch.zeros(step, dtype=dtype, device="cpu").as_strided(shape, strides)
+
+
+def is_permuted(*operands: Operand) -> bool:
+    """Whether any has its dims in another order than their own."""
+    steps = [[stride for size, stride in zip(x.shape, x.strides) if size > 1 and stride] for x in operands]
+    return any(each != sorted(each, reverse=True) for each in steps)
+
+
 def image_order(*operands: Operand) -> list[int] | None:
     """The order of an image operator's result: channels last if they are so in any of `operands`."""
     for x in operands:
-        if x.ndim in (4, 5) and x.shape[1] > 1 and x.strides[1] == 1 and x.strides[-1] > 1:
+        if x.ndim in (4, 5) and x.shape[1] > 1 and x.strides[1] == 1 and x.strides[-1] > 1 and has_channels_last(x):
             return [0, *range(2, x.ndim), 1]
     return None
 
 
+def has_channels_last(x: Operand) -> bool:
+    pairs = itertools.pairwise([0, *range(2, x.ndim), 1])
+    return all(x.strides[outer] >= x.strides[inner] * x.shape[inner] for outer, inner in pairs)
+
+
 def kept_order(*operands: Operand, only_on_cpu: bool = False) -> list[int] | None:
     """The order of a copy that keeps channels last, if all `operands` have them so. Dropout's mask depends on it."""
-    for x in operands:
-        order = image_order(x)
-        if order is None or not x.numel or (only_on_cpu and x.device.type != "cpu"):
-            return None
-        if any(x.strides[outer] < x.strides[inner] * x.shape[inner] for outer, inner in itertools.pairwise(order)):
-            return None
-    return image_order(*operands)
+    if all(image_order(x) and x.numel and (x.device.type == "cpu" or not only_on_cpu) for x in operands):
+        return image_order(*operands)
+    return None
 
 
 def in_order(result: torch.Tensor, order: list[int] | None) -> torch.Tensor:
-    """`result` with the strides of an `image_order`: a caller's `view` depends on them.
+    """`result` with its channels last if there is an `order`, else contiguous: a caller's `view` depends on that.
 
     It must not be a view, since a write to one would drop its hooks.
     """
+    if order and result.ndim == 3:
+        return result if result.mT.is_contiguous() else result.mT.contiguous().mT.clone()
     last = torch.channels_last if result.ndim == 4 else torch.channels_last_3d
     return result.contiguous(memory_format=last if order else torch.contiguous_format)

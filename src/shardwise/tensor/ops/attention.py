@@ -37,7 +37,6 @@ from shardwise.rules.form import Call, Function, Misfit, Rule
 from shardwise.rules.registry import rule
 from shardwise.rules.tools.arguments import by_name
 from shardwise.rules.tools.dtypes import product_dtype
-from shardwise.rules.tools.shapes import memory_order
 from shardwise.tensor.core import reading
 from shardwise.tensor.core.meshes import common_mesh
 from shardwise.tensor.core.saving import SavedByPlace
@@ -124,7 +123,7 @@ def _over_sharded_keys(call: Call) -> Rule | Function:
     plain = attention.attention(call)
     if isinstance(plain, Rule) or not all(x.is_sharded(-2) for x in (call.query, call.key, call.value)):
         return plain
-    lean = by_name(call, functools.partial(_attend, call.op, memory_order([call.query], call.query.ndim)))
+    lean = by_name(call, functools.partial(_attend, call.op, attention.order_of(call)))
 
     def choose(*args: Any, **kwargs: Any) -> Tensor:
         saves = torch.is_grad_enabled() and torch_private.saved_tensor_hooks_allowed() and not phase.lowering
