@@ -54,6 +54,7 @@ _PATHS = {
     "is_legacy_batched": "torch._C._functorch:is_legacy_batchedtensor",
     "unwrap_transformed": "torch._C._functorch:get_unwrapped",
     "transform_level_of": "torch._C._functorch:maybe_get_level",
+    "batch_dim_of": "torch._C._functorch:maybe_get_bdim",
     "add_batch_dim": "torch._C._functorch:_add_batch_dim",
     "transform_levels": "torch._functorch.pyfunctorch:retrieve_all_functorch_interpreters",
     "pop_transform_level": "torch._C._functorch:pop_dynamic_layer_stack",

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -92,6 +93,15 @@ def batches() -> list[Batch]:
     """The outermost first."""
     running = [each for each in torch_private.transform_levels() if each.key().name == "Vmap"]
     return [Batch(each.level(), each.batch_size(), each.randomness()) for each in running]
+
+
+def batch_strides(tensor: Tensor) -> dict[int, int]:
+    """For the level of each `vmap` that has batched a plain tensor: how far its samples lie apart."""
+    return {
+        torch_private.transform_level_of(outer): inner.stride(torch_private.batch_dim_of(outer))
+        for outer, inner in itertools.pairwise(layers(tensor))
+        if torch_private.is_batched(outer)
+    }
 
 
 def name() -> str:

@@ -229,3 +229,22 @@ def test_derivatives_that_requires_grad_does_not_show(mesh):
         want = function(x)
         torch.manual_seed(0)
         same(function(sharded), want)
+
+
+@on_ranks(2)
+def test_draws_under_vmap_follow_the_memory_of_the_whole_batch(mesh):
+    draws = {
+        "like": torch.randn_like,
+        "like, transposed": lambda one: torch.rand_like(one.T),
+        "normal": lambda one: one.normal_(),
+        "coins": lambda one: (one * 2).bernoulli_(0.5),
+        "dropout": F.dropout,
+        "alpha": lambda one: F.alpha_dropout(one, training=True),
+        "dropout, transposed": lambda one: F.dropout(one.T),
+    }
+    for name, randomness, dim, sharded in itertools.product(draws, ("same", "different"), range(3), range(3)):
+        results = []
+        for x in (place(torch.ones(3, 5, 6), mesh, Shard(sharded)), torch.ones(3, 5, 6)):
+            torch.manual_seed(1)
+            results.append({f"{name} {randomness} {dim} {sharded}": func.vmap(draws[name], dim, 0, randomness)(x)})
+        same(*results)

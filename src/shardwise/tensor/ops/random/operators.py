@@ -6,7 +6,9 @@ depending on their operands' values, such as `poisson`, run on the gathered oper
 
 from __future__ import annotations
 
+import contextvars
 import functools
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +32,7 @@ from shardwise.tensor.ops.random.stream import mesh_stream, mode_on
 Generator = torch.Generator | None
 _CONTIGUOUS = torch.contiguous_format
 _VECTOR_BYTES = 32  # the most that a GPU's kernel loads at once
+_is_fresh = contextvars.ContextVar("is_fresh", default=False)  # see `_with_fresh_noise`
 
 
 @rule(torch.Tag.nondeterministic_seeded, always=True)
@@ -99,7 +102,7 @@ def _drawn(shard: Callable[[Spec], Tensor], like: DTensor, dtype: torch.dtype, g
     """What `shard` takes from the mesh's stream. In a compiled graph that is one operator, run at each call."""
     spec = like._spec.replace(layout=like._layout.without_pending())
     if transforms.has_levels():
-        return _drawn_for_samples(shard, spec, generator)
+        return _drawn_for_samples(shard, spec, like._local, generator)
 
     def draw(*_: Tensor) -> Tensor:
         with mesh_stream(spec.mesh, spec.device, generator, spec.layout.sharded_axes):
@@ -114,7 +117,7 @@ def _drawn(shard: Callable[[Spec], Tensor], like: DTensor, dtype: torch.dtype, g
     return wrap(local, spec.holding(local))
 
 
-def _drawn_for_samples(shard: Callable[[Spec], Tensor], spec: Spec, generator: Generator) -> DTensor:
+def _drawn_for_samples(shard: Callable[[Spec], Tensor], spec: Spec, like: Tensor, generator: Generator) -> DTensor:
     """Under `torch.func`. Each `vmap` that wants different values adds a dim to one draw, as it does on one device."""
     if any(batch.randomness == "error" for batch in transforms.batches()):
         raise ShardwiseRuntimeError(
@@ -123,11 +126,43 @@ def _drawn_for_samples(shard: Callable[[Spec], Tensor], spec: Spec, generator: G
     batches, stacked = [batch for batch in transforms.batches() if batch.randomness == "different"], spec
     for batch in reversed(batches):
         stacked = stacked.with_layout(stacked.layout.with_dim(0, batch.size))
+    if _is_fresh.get() or len(transforms.batch_strides(like)) > len(batches):  # equal samples copy a contiguous draw
+        stacked = stacked.replace(strides=None)
+    elif batches and mode_on(spec.device) == "exact":
+        stacked = stacked.replace(strides=dense_strides(stacked.shape, _order_with_samples(spec, like, batches)))
     with transforms.suspended(), mesh_stream(spec.mesh, spec.device, generator, spec.layout.sharded_axes):
         local = shard(stacked)
     for batch in batches:
         local = torch_private.add_batch_dim(local, 0, batch.level)
     return wrap(local, spec.holding(local))
+
+
+def _with_fresh_noise(operator: Function) -> Function:
+    """Under `torch.func`, PyTorch draws for these into a new contiguous tensor, whatever their operands' strides."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        token = _is_fresh.set(True)
+        try:
+            return operator(*args, **kwargs)
+        finally:
+            _is_fresh.reset(token)
+
+    return run
+
+
+def _order_with_samples(spec: Spec, local: Tensor, batches: list[transforms.Batch]) -> list[int] | None:
+    """The order in memory of the batch dims and those of `spec`. Only a local tensor shows where the former lie.
+
+    All ranks must draw alike, so they follow the first whose shard shows the most.
+    """
+    apart = transforms.batch_strides(local)
+    if spec.mesh.coordinate is None or any(batch.level not in apart for batch in batches):
+        return None
+    shape = [*(batch.size for batch in batches), *local.shape]
+    strides = [*(apart[batch.level] for batch in batches), *local.stride()]
+    mine = json.dumps([0 not in shape and sum(size > 1 for size in shape), memory_order(shape, strides)])
+    heard = transforms.call_outside(spec.mesh.everyone.exchange, mine.encode(), "of the strides of a draw")
+    return max(map(json.loads, heard), key=lambda each: each[0])[1]
 
 
 @rule("rand_like", "randn_like", "randint_like", always=True)
@@ -137,7 +172,10 @@ def in_likeness(call: Call) -> Function | None:
         return on_whole_operands(call)
 
     def run(x: DTensor, *bounds: int, generator: Generator = None, **options: Any) -> Tensor:
-        made = torch.empty_like(x, **options)
+        made: Any = torch.empty_like(x, **options)
+        if transforms.is_batched(made._local) and all(each.randomness == "same" for each in transforms.batches()):
+            spec = made._spec.replace(strides=dense_strides(made.shape, made._spec.order))  # one sample serves all
+            made = wrap(torch.empty(spec.local_shape, dtype=made.dtype, device=made.device), spec)
         if name == "randint_like":
             return made.random_(low, bounds[-1], generator=generator)
         return (made.uniform_ if name == "rand_like" else made.normal_)(generator=generator)
@@ -147,6 +185,7 @@ def in_likeness(call: Call) -> Function | None:
 
 @rule("bernoulli.default", "bernoulli.p", always=True)
 def coin_flips(call: Call) -> Function:
+    @_with_fresh_noise
     def run(x: DTensor, p: float | None = None, *, generator: Generator = None) -> Tensor:
         made = torch.empty_like(x, memory_format=_CONTIGUOUS)
         return _without_gradient(made.bernoulli_(x.detach() if p is None else p, generator=generator), x)
@@ -176,6 +215,7 @@ def scaled_normal(call: Call) -> Function | None:
     if len({x.dtype for x in call.operands}) > 1 or not call.operands[0].dtype.is_floating_point:
         return on_whole_operands(call)
 
+    @_with_fresh_noise
     def run(mean: Any, std: Any = 1.0, *, generator: Generator = None) -> Tensor:
         parameters = leaves((mean, std))
         mean, std = map_leaves(Tensor.detach, (mean, std))  # `no_grad` would let a tangent through
@@ -218,9 +258,10 @@ def dropout(call: Call) -> Function:
     if call.op is torch.ops.aten.dropout.default and 0 < call.p < 1 and call.input.device.type == "cpu":
         return _dropout_on_cpu
     definition: Any = torch_private.composite_kernel(call.op)
-    return functools.partial(planning.decompose, call.op, definition)
+    return _with_fresh_noise(functools.partial(planning.decompose, call.op, definition))
 
 
+@_with_fresh_noise
 def _dropout_on_cpu(x: DTensor, p: float, train: bool) -> Tensor:
     """The commonest case, spelled out: following PyTorch's definition takes several times as long on small tensors."""
     return x * torch.ops.aten.empty_like.default(x).bernoulli_(1 - p).div_(1 - p)
