@@ -229,6 +229,8 @@ def test_so_it_is_on_a_mesh(name):
     check_means_by_hand(lambda model: shardwise.parallelize(model, mesh))
     check_composed(lambda model: shardwise.parallelize(model, mesh))
     check_constants(lambda model: shardwise.parallelize(model, mesh))
+    check_orderings(lambda model: shardwise.parallelize(model, mesh), counts=(3,))
+    check_fused(lambda model: shardwise.parallelize(model, mesh))
 
 
 def test_a_loss_that_is_no_mean_raises_and_a_penalty_on_the_weights_passes():
@@ -308,6 +310,7 @@ COMPOSED = {
     ),
     "weights of columns": lambda x, part, w: entropy(x, part) + (x * (c := torch.arange(11.0)) / c.sum()).mean(),
     "without NaN": lambda x, part, w: z(x).masked_fill(~counted(part), torch.nan).nanmean() + z(x).mean(),
+    "idle limits": lambda x, part, w: torch.nan_to_num(entropy(x, part)).clamp(max=99) + z(x).mean().clamp(0, 99),
     "penalties": lambda x, part, w: entropy(x, part) + w.abs().mean() + w.abs().sum() / 2 + (w.norm() + 1).sqrt(),
 }
 NO_MEANS = {
@@ -454,6 +457,147 @@ def test_a_fused_addend_raises_where_labels_and_rows_ask_for_other_weights():
         batch["labels"][ignored] = -100
         with pytest.raises(ShardwiseError, match=r"is fused.*weight_fn"):
             forward_backward(model, batch, 2, loss_fn)
+
+
+def hardest(losses):
+    return losses[losses.detach().argsort()[len(losses) // 2 :]]
+
+
+ACROSS_ROWS = (
+    lambda x, part, w: z(x).flatten().topk(len(x) * 2).values.mean(),
+    lambda x, part, w: z(x).view(1, -1).topk(len(x)).values.mean(),
+    lambda x, part, w: hardest(z(x).flatten()).mean(),
+    lambda x, part, w: z(x).amax(0).mean(),
+    lambda x, part, w: (z(x) * (z(x) > z(x).quantile(0.5).item())).mean(),
+    lambda x, part, w: F.mse_loss(x[..., 0], x[..., 1].sort(0).values),
+    lambda x, part, w: z(x).mean() + z(x).logcumsumexp(dim=0).mean(),
+)
+WITHIN_ROWS = (
+    lambda x, part, w: z(x).topk(2).values.mean() + (x - x.max()).log_softmax(2).mean(),
+    lambda x, part, w: torch.stack([z(x), x[..., 0]]).min(0).values.mean() + w.flatten().topk(3).values.mean(),
+    lambda x, part, w: (z(x).flatten().median(), z(x).mean())[1],  # only for a log
+    lambda x, part, w: torch.cat([z(x), x[..., 0]])[: len(x)].mean(),
+)
+
+
+def check_orderings(parallelize=lambda model: model, counts=(3, 4, 6)):
+    reference, batch = nn.Sequential(nn.Embedding(11, 6), nn.Linear(6, 11)), {"ids": torch.randint(11, (6, 4))}
+    model = parallelize(copy.deepcopy(reference))
+    for microbatches, loss in itertools.product(counts, WITHIN_ROWS):
+        check(model, reference, batch, microbatches, loss_fn=functools.partial(of_logits, loss))
+    for loss_fn in (functools.partial(of_logits, loss) for loss in ACROSS_ROWS):
+        check(model, reference, batch, 1, loss_fn=loss_fn)
+    for microbatches, loss in itertools.product(counts, ACROSS_ROWS):
+        with pytest.raises(ShardwiseError, match=r"across the rows .*test_forward_backward.*microbatches=1.*weight_fn"):
+            forward_backward(model, batch, microbatches, functools.partial(of_logits, loss))
+    with pytest.raises(ShardwiseError, match="does not follow the rows"):
+        forward_backward(model, batch, 3, functools.partial(of_logits, lambda x, part, w: z(x)[:2].mean()))
+
+
+def test_a_selection_across_rows_raises_and_one_within_each_row_passes():
+    check_orderings()
+
+
+class Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits, labels, kernel):
+        ctx.gradient, loss = torch.func.grad_and_value(kernel)(whole(logits).detach(), whole(labels))
+        return loss
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.gradient, None, None
+
+
+def of_tokens(logits, labels, **options):
+    return F.cross_entropy(logits.transpose(1, 2), labels, **options)
+
+
+def fused(kernel, model, part):
+    return Fused.apply(model(part["ids"]), part["labels"], kernel)
+
+
+OTHER_KERNELS = (
+    lambda x, y: of_tokens(x, y, reduction="sum"),
+    lambda x, y: of_tokens(x, y, reduction="none").mean(),
+    lambda x, y: (of_tokens(x, y, reduction="none").sum(1) / (y >= 0).sum(1).clamp(min=1)).mean(),
+    lambda x, y: of_tokens(x[:, :-1], y[:, 1:]),
+    lambda x, y: of_tokens(x, y, weight=torch.arange(1.0, 12)),
+    lambda x, y: of_tokens(x, y).sqrt(),
+    lambda x, y: z(x).mean(),
+)
+
+
+def check_fused(parallelize=lambda model: model):
+    reference, ids = nn.Sequential(nn.Embedding(11, 6), nn.Linear(6, 11)), torch.arange(24).view(6, 4) % 11
+    model, full = parallelize(copy.deepcopy(reference)), {"ids": ids, "labels": ids.flip(0)}
+    even, uneven = (full | {"labels": full["labels"].masked_fill(x, -100)} for x in (torch.arange(4) == 2, ids < 6))
+    for batch in (full, uneven, even):
+        check(model, reference, batch, 3, loss_fn=functools.partial(fused, of_tokens))
+    for kernel, batch in (*itertools.product(OTHER_KERNELS, (even, uneven)), (OTHER_KERNELS[0], full)):
+        with pytest.raises(ShardwiseError, match=r"is fused.*weight_fn"):
+            forward_backward(model, batch, 3, functools.partial(fused, kernel))
+    for each in (model, reference):
+        each.zero_grad()
+    check(model, reference, full, 3, loss_fn=(per_row := functools.partial(fused, OTHER_KERNELS[2])))
+    with pytest.raises(ShardwiseError, match="is fused"):  # the first batch could not show it
+        forward_backward(model, uneven, 3, per_row)
+
+
+def test_a_fused_loss_must_be_a_mean_over_the_labels():
+    check_fused()
+
+
+def test_a_fused_loss_is_tried_once_and_without_dropout():
+    model, sizes = nn.Sequential(nn.Embedding(11, 6), nn.Dropout(), nn.Linear(6, 11)), []
+    reference, batch, found = copy.deepcopy(model), programs.batch(rows=4), []
+    model[0].register_forward_hook(lambda _, args, y: sizes.append(len(y)))
+    for each, weight_fn in ((model, None), (reference, lambda part: counted(part).sum())):
+        torch.manual_seed(0)
+        losses = [forward_backward(each, batch, 2, functools.partial(fused, of_tokens), weight_fn) for _ in range(2)]
+        found.append((losses, gradients(each)))
+    same(*found)
+    assert sizes == [2, 2, 2, 2, 4, 4, 4, 4, 2, 2]
+
+
+def test_a_fused_sum_that_is_divided_by_the_count_of_the_whole_batch_or_added_to_a_mean():
+    def divided(model, part):
+        return fused(lambda x, y: OTHER_KERNELS[0](x, y) / part["num_items_in_batch"], model, part)
+
+    def added(model, part):
+        return entropy(model(part["ids"]), part) + fused(OTHER_KERNELS[0], model, part)
+
+    reference, batch = nn.Embedding(11, 11), programs.batch(rows=6)
+    check(copy.deepcopy(reference), reference, batch | {"num_items_in_batch": 40}, 3, loss_fn=divided)
+    with pytest.raises(ShardwiseError, match="is fused"):
+        forward_backward(reference, batch | {"labels": batch["ids"].flip(0)}, 3, added)
+
+
+@on_ranks(2)
+def test_all_ranks_try_a_fused_loss_though_their_batches_differ(mesh):
+    reference, loss_fn = nn.Sequential(nn.Embedding(11, 6), nn.Linear(6, 11)), functools.partial(fused, of_tokens)
+    model, batches = shardwise.fully_shard(copy.deepcopy(reference), mesh=mesh), [programs.batch(n) for n in (2, 5)]
+    batches[0]["labels"] = batches[0]["ids"].flip(0)
+    for _ in range(2):
+        forward_backward(model, batches[mesh.rank], 3, loss_fn)
+    sum(loss_fn(reference, batch) for batch in batches).backward()
+    same(gradients(model), gradients(reference))
+
+
+def test_a_limit_passes_only_while_it_changes_nothing():
+    model, batch = nn.Sequential(nn.Embedding(11, 6), nn.Linear(6, 11)), programs.batch(rows=6)
+    losses = z(model(batch["ids"])).view(3, -1).mean(1).tolist()
+    between = (min(losses) + max(losses)) / 2
+    batch["labels"][4:] = -100
+    for loss in (
+        lambda x, part, w: z(x).mean().clamp(max=between),
+        lambda x, part, w: entropy(x, part) + z(x).mean().clamp(max=between),
+        lambda x, part, w: entropy(x, part, reduction="sum").clamp(max=100),
+        lambda x, part, w: entropy(x, part).clamp(max=0.1),
+        lambda x, part, w: (entropy(x, part) + z(x).mean()).nan_to_num(),  # which would lose the last part's z
+    ):
+        with pytest.raises(ShardwiseError, match="weight_fn"):
+            forward_backward(copy.deepcopy(model), batch, 3, functools.partial(of_logits, loss))
 
 
 def assigned(logits, part, weight):

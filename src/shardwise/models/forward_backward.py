@@ -5,29 +5,32 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.base import checks, torch_private
+from shardwise.base import checks
 from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError, ShardwiseValueError
 from shardwise.comm.collectives import agreement
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.models import inputs
 from shardwise.models.accumulation import Accumulation
 from shardwise.models.blocks import usual_batch_dim
-from shardwise.models.data import generators, labels
+from shardwise.models.data import generators
 from shardwise.models.data.microbatches import Part, named, split
-from shardwise.models.entry import entered, entry_of, largest_mesh
-from shardwise.models.pp import outcome, step
+from shardwise.models.entry import entered, entry_of
+from shardwise.models.losses import labels
+from shardwise.models.losses.records import TRIAL
+from shardwise.models.pp import step
 from shardwise.models.pp.glue import Glue
 from shardwise.models.pp.pipeline import Pipeline
 from shardwise.models.pp.reach import Reach, first_change
 from shardwise.models.pp.streams import Streams
 from shardwise.models.pp.turns import Route
-from shardwise.models.shares import TRIAL, Shares, uncompiled
+from shardwise.models.shares import Shares, uncompiled
+from shardwise.models.trials import Trials
 from shardwise.tensor.dtensor import DTensor
 
 LossFn = Callable[[Any, Any], Tensor]
@@ -110,6 +113,7 @@ class _Run:
         self._obstacles: list[str] = []
         self._reach = Reach([loss_fn, model] if len(parts) > 1 else [], set(model.modules()))
         self._before = self._reach.now()
+        self._trials = Trials(model, shares, divide, self._try, self._advanced, reshard)
         self.total: Any = 0
 
     def run(self) -> Tensor:
@@ -126,9 +130,7 @@ class _Run:
         if self.shares.correct(self._may_repeat):
             self._run_parts()
             self.shares.check_repeat()
-        if self.shares.guesses:
-            is_advanced, has_one_size = self._on_any_rank(self._advanced(), not self.shares.has_two_sizes)
-            self.shares.check_guesses(self._trial if has_one_size and not is_advanced else None)
+        self._trials.run()
         if len(self._obstacles) > 1:
             warnings.warn(
                 f"forward_backward ran the microbatches one after another, since the model {self._obstacles[-1]}. The "
@@ -143,26 +145,13 @@ class _Run:
         spread = functools.partial(inputs.with_tensors, self.pipeline.stages.on_every_stage)
         return [part._replace(batch=spread(part.batch)) for part in parts]
 
-    def _on_any_rank(self, *facts: Any) -> list[bool]:
-        """A rank may keep a log of its own, or under `fully_shard` have a batch of another size."""
-        mesh, own = largest_mesh(self.model), bytes(map(bool, facts))
-        heard = (
-            [own] if mesh is None or mesh.device_type == "meta" else mesh.everyone.exchange(own, "of a loss's trial")
-        )
-        return list(map(any, zip(*heard)))
-
-    def _trial(self) -> int:
-        """Runs the forward of a part with more rows than the others, and returns how many."""
-        (part,) = self._spread([max(self._divide(is_uneven=True), key=lambda part: len(part.rows))])
-        mesh, first = largest_mesh(self.model), next(self.model.parameters(), torch.empty(0))
-        run = self.pipeline.lockstep() if self.pipeline else contextlib.nullcontext()
-        with _leaving_no_trace(self.model, mesh.device if mesh else first.device), run:
-            self._loss(TRIAL, part)
-        return len(part.rows)
+    def _try(self, part: Part) -> None:
+        with self.pipeline.lockstep() if self.pipeline else contextlib.nullcontext():
+            self._loss(TRIAL, *self._spread([part]))
 
     def _make_uneven(self, index: int) -> None:
         """A loss that advances some state can have no trial. So its last two parts get different sizes."""
-        (is_advanced,), sizes = self._on_any_rank(self._advanced()), {len(part.rows) for part in self.parts}
+        (is_advanced,), sizes = self._trials.on_any_rank(self._advanced()), {len(part.rows) for part in self.parts}
         is_needed = is_advanced and len(sizes) == 1 and index < len(self.parts) - 2
         if is_needed and len(parts := self._divide(is_uneven=True)) == len(self.parts):
             self.parts[-2:] = self._spread(parts[-2:])
@@ -220,7 +209,7 @@ class _Run:
         losses = self._loss(index) if self.pipeline is None else self._explore(self.pipeline, index, is_last)
         if shows_rule := self.shares.values is None:
             self.shares.learn(index, self.parts[index].batch)
-            if self.shares.guesses:
+            if self._trials.guesses():
                 self._make_uneven(index)
         if is_last:
             self._accumulation.before_last_backward([self.model])
@@ -255,24 +244,6 @@ class _Run:
         self.total = self.total + total
         self._strayed = [indices[position] for position in strayed]
         return list(self._strayed)
-
-
-@contextlib.contextmanager
-def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """For a forward without a backward. Random numbers and running statistics stay as they are."""
-    tables = [torch_private.buffers_of(module) for module in model.modules()] if step.keeps_statistics(model) else []
-    buffers = [(table, name, x, x.detach().clone()) for table in tables for name, x in table.items() if x is not None]
-    states = outcome.random_state(device)
-    # It has more rows than a microbatch, so on an accelerator its activations are not kept.
-    hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: (x.shape, x.new_zeros(())), lambda x: x[1].expand(x[0]))
-    try:
-        with generators.forked(), contextlib.nullcontext() if device.type == "cpu" else hooks:
-            yield
-    finally:
-        outcome.set_random_state(states, device)
-        with torch.no_grad():
-            for table, name, buffer, before in buffers:
-                table[name] = buffer.copy_(before) if 0 not in buffer.stride() else buffer
 
 
 def _loss_of_model(model: nn.Module, part: Any) -> Any:

@@ -25,8 +25,10 @@ from tests.models.test_forward_backward import (
     check,
     check_composed,
     check_constants,
+    check_fused,
     check_losses,
     check_means_by_hand,
+    check_orderings,
 )
 from tests.oracle import same
 from tests.ranks import on_accelerator, on_new_ranks, on_ranks
@@ -298,6 +300,8 @@ def test_a_log_of_the_losses_is_whole_on_every_stage(mesh, entry):
 def test_each_addend_of_a_loss_has_its_own_weights(mesh):
     check_composed(lambda model: shardwise.parallelize(model, mesh))
     check_constants(lambda model: shardwise.parallelize(model, mesh))
+    check_orderings(lambda model: shardwise.parallelize(model, mesh), counts=(3,))
+    check_fused(lambda model: shardwise.parallelize(model, mesh))
 
 
 def with_auxiliary_loss(of_hidden, way):

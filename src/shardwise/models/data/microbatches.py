@@ -34,11 +34,12 @@ def named(batch: Any) -> inputs.Named:
     return [("", batch)]
 
 
-def split(batch: Any, count: int, dim: int, is_uneven: bool = False) -> list[Part]:
+def split(batch: Any, count: int, dim: int, is_uneven: bool = False, in_pairs: bool = False) -> list[Part]:
     """At most `count` parts, none empty. What has as many rows as the batch is divided, and the rest goes to all.
 
     Where the batch is sharded by rows, each part takes some of every rank's, so nothing travels.
-    With `is_uneven` the last part gives a row of each rank to the one before it.
+    With `is_uneven` the last part gives a row of each rank to the one before it. With `in_pairs` each part is joined
+    with the next.
     """
     lead = inputs.leading(inputs.tensors_in(named(batch)))
     if lead is None:
@@ -55,8 +56,8 @@ def split(batch: Any, count: int, dim: int, is_uneven: bool = False) -> list[Par
     def edge(length: int, index: int) -> int:
         return min(length, -(-length * index // count) + (is_uneven and 0 < index == count - 1))
 
-    for index in range(count):
-        bounds = [(edge(len(own), index), edge(len(own), index + 1)) for own in held]
+    for index in range(count - in_pairs):
+        bounds = [(edge(len(own), index), edge(len(own), index + 1 + in_pairs)) for own in held]
         if not (rows := [row for own, (start, stop) in zip(held, bounds) for row in own[start:stop]]):
             continue
         take = functools.partial(_take, size, dim, sharding, bounds, rows)

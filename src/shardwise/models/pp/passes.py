@@ -32,7 +32,7 @@ from shardwise.base.arguments import Args, Kwargs, leaves, map_leaves
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.comm.job.faults import CommunicationError
 from shardwise.models.changes import GENERATORS
-from shardwise.models.data import losses
+from shardwise.models.losses import records
 from shardwise.models.pp import hooks, outcome, writes
 from shardwise.models.pp.operands import Operands, differ
 from shardwise.models.pp.remote import Description, Key, Remote
@@ -296,7 +296,7 @@ class Pass(abc.ABC):
     def _run_hook(self, hook: Callable[..., Any], module: nn.Module, given: Args) -> Any:
         self._in_hook += 1
         try:
-            with losses.in_a_hook():
+            with records.in_a_hook():
                 return hook(module, *given)
         finally:
             self._in_hook -= 1
@@ -338,7 +338,7 @@ class Pass(abc.ABC):
             )
         position = self.count(f"{call.label} {call.number}")
         remote = self.new_remote((call.label, call.number, position), Description.of(tensor), self.active_rank)
-        remote.origin_of_number = losses.note_number(remote.key[1], tensor, call.known)
+        remote.origin_of_number = records.note_number(remote.key[1], tensor, call.known)
         remote.value, call.known[id(tensor)] = tensor, remote
         call.watch.find_family(remote)
         return remote

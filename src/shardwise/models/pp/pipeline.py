@@ -22,7 +22,7 @@ from shardwise.base.errors import ShardwiseNotImplementedError
 from shardwise.base.patching import class_to_swap_in
 from shardwise.base.text import name_of
 from shardwise.comm.collectives.subject import Subject, sending
-from shardwise.models.data import losses
+from shardwise.models.losses import records
 from shardwise.models.pp.lockstep import Lockstep
 from shardwise.models.pp.passes import Pass, replace_operands
 from shardwise.models.pp.placement import Placement
@@ -220,7 +220,9 @@ class Pipeline:
         if not run.tracks:  # a tied head then takes the activation, which is smaller than its weight
             stage = self.placement.home_of.get(module, stage)
         name = self.names[module]
-        with losses.inside_a_stage(name, name == self.placement.plan.stages[-1][-1], lambda: self._is_compiled(module)):
+        with records.inside_a_stage(
+            name, name == self.placement.plan.stages[-1][-1], lambda: self._is_compiled(module)
+        ):
             return run.call(name, stage, function, module, args, kwargs)
 
     def _is_compiled(self, module: nn.Module) -> bool:

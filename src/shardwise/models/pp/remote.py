@@ -84,7 +84,7 @@ class Remote(Tensor):
         is_read: A call has taken it as an operand.
         is_from_hook: A block's hook has made it.
         origin: The pass whose graph it hangs on, if it needs a gradient.
-        origin_of_number: If it may be an addend of a microbatch's loss, what `data/means.py` needs to know.
+        origin_of_number: If it may be an addend of a microbatch's loss, what `losses/means.py` needs to know.
     """
 
     weight: Any = None

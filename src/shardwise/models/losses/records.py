@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,9 +15,12 @@ from torch.compiler import is_dynamo_compiling
 
 from shardwise.base import torch_private, transforms
 from shardwise.base.arguments import Args, Kwargs
-from shardwise.models.data.means import Follower, Origin, Piece, origin_of
+from shardwise.models.losses.means import Follower
+from shardwise.models.losses.orderings import Ordering
+from shardwise.models.losses.pieces import Origin, Piece, origin_of
 from shardwise.tensor.dtensor import DTensor
 
+TRIAL = -1  # the index of a part that adds no gradient
 _ENTROPIES = (F.cross_entropy, F.nll_loss)
 _FUNCTIONS = frozenset(
     value
@@ -52,6 +54,8 @@ class Record(NamedTuple):
     Attributes:
         numbers: In a pipeline, by their names, the pieces of the numbers that a stage has computed.
         loss: None on a stage that has not computed it.
+        precision: How far rounding may have moved the loss, relative to it.
+        coarsest: The same for the coarsest floats that it was computed from. Only a trial notes that.
     """
 
     terms: list[Term]
@@ -59,6 +63,13 @@ class Record(NamedTuple):
     loss: Any = None
     precision: float = 1e-4
     pieces: tuple[Piece, ...] = ()
+    orderings: frozenset[Ordering] = frozenset()
+    coarsest: float = 0.0
+
+    @property
+    def addends(self) -> list[Piece]:
+        """The pieces for which some weights are right."""
+        return [piece for piece in self.pieces if piece.kind != "statistic"]
 
     @staticmethod
     def joined(records: Sequence[Record]) -> Record:
@@ -67,7 +78,8 @@ class Record(NamedTuple):
         numbers = {name: pieces for record in records for name, pieces in record.numbers.items()}
         pieces = tuple(inner for piece in last.pieces for inner in _opened(piece, numbers))
         terms = [term for record in records for term in record.terms]
-        return last._replace(terms=terms, numbers=numbers, pieces=pieces)
+        orderings = frozenset(x for record in records for x in record.orderings)
+        return last._replace(terms=terms, numbers=numbers, pieces=pieces, orderings=orderings)
 
 
 def _opened(piece: Piece, numbers: dict[Hashable, tuple[Piece, ...]]) -> Iterator[Piece]:
@@ -97,6 +109,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self.index, self.keeps_targets = 0, False
         self.follower = self._between_blocks = Follower()
         self.blocks: Container[str] | None = None
+        self._coarsest = 0.0
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -123,6 +136,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
         follower, name = self.follower, getattr(func, "__name__", "")
         noted = follower.before(name, args)
         result = func(*args, **(kwargs or {}))
+        follower.orderings.note(name.strip("_"), args, kwargs or {}, result)
+        if self.index == TRIAL and isinstance(result, Tensor) and result.requires_grad:
+            self._coarsest = max(self._coarsest, torch.finfo(result.dtype).eps)
         if func not in _FUNCTIONS:
             follower.note(name.strip("_"), noted, kwargs or {}, result)
             return result
@@ -131,13 +147,13 @@ class Recorder(torch.overrides.TorchFunctionMode):
         if (value := self._value_of(result)) is not None and value.requires_grad and not value.is_meta:
             with torch.no_grad():
                 term = self._term(func, args, options, value)
-            is_masked = has_labels and (follower.is_in_stage or bool(follower.masked.of(args[1])))
+            is_masked = has_labels and (follower.is_in_stage or bool(follower.marks.masked.of(args[1])))
             self._record().terms.append(term._replace(is_masked=is_masked))
             count = term.count
         if follower.is_paused or not result.requires_grad:
             return result
         if reduction == "none":
-            follower.picked.put(result, follower.picked.of(args[0]))
+            follower.marks.picked.put(result, follower.marks.picked.of(args[0]))
         else:  # every stage of a pipeline notes the same, though only one has the values
             count = count if has_labels else _size(func, args[0], reduction)
             follower.note_function(result, args[0], has_labels, reduction != "sum", count)
@@ -163,12 +179,20 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def _record(self) -> Record:
         return self._records.setdefault(self.index, Record([], {}))
 
+    def _update(self, **fields: Any) -> None:
+        self._records[self.index] = self._record()._replace(**fields)
+
+    def _note_orderings(self, number: Tensor) -> None:
+        if found := self.follower.orderings.of(number):
+            self._update(orderings=self._record().orderings | found)
+
     def note_loss(self, loss: Tensor) -> None:
         value = self._value_of(loss)
         if value is not None and value.is_floating_point() and not value.is_meta:
             precision = max(1e-4, 2 * torch.finfo(value.dtype).eps)
             pieces = tuple(map(self._detached, self.follower.pieces_of(loss)))
-            self._records[self.index] = Record(*self._record()[:2], value.detach().float().sum(), precision, pieces)
+            self._update(loss=value.detach().float().sum(), precision=precision, pieces=pieces, coarsest=self._coarsest)
+            self._note_orderings(loss)
 
     def note_number(self, name: Hashable, value: Tensor, remotes: Mapping[int, Any]) -> Origin:
         """On the stage that has computed it. `remotes` are the call's operands, by the ids of their values."""
@@ -178,6 +202,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             for x in follower.pieces_of(value)
         ]
         self._record().numbers[name] = tuple(x.mapped(self._as_copy) for x in pieces)
+        self._note_orderings(value)
         is_by_rows = [x.is_by_rows for x in pieces if x.kind not in ("sum", "bent")]  # those pass only as penalties
         return Origin(name, any(is_by_rows) and all(is_by_rows))
 
@@ -217,14 +242,13 @@ class Recorder(torch.overrides.TorchFunctionMode):
             return values.get(id(x), x)
 
         return [
-            Record(
-                [term._replace(total=number(term.total), count=number(term.count)) for term in terms],
-                {name: tuple(piece.mapped(number) for piece in each) for name, each in of_stage.items()},
-                number(loss),
-                precision,
-                tuple(piece.mapped(number) for piece in pieces),
+            record._replace(
+                terms=[term._replace(total=number(term.total), count=number(term.count)) for term in record.terms],
+                numbers={name: tuple(piece.mapped(number) for piece in each) for name, each in record.numbers.items()},
+                loss=number(record.loss),
+                pieces=tuple(piece.mapped(number) for piece in record.pieces),
             )
-            for terms, of_stage, loss, precision, pieces in records
+            for record in records
         ]
 
 
@@ -268,40 +292,3 @@ def _size(func: Any, scores: Tensor, reduction: str) -> int:
     if func is F.ctc_loss:
         return scores.shape[1] if scores.ndim == 3 else 1
     return scores.shape[0] if reduction == "batchmean" and scores.ndim else scores.numel()
-
-
-class Reading(NamedTuple):
-    """
-    Attributes:
-        divisors: One for each mean in the loss. Empty if it shows none, and None if it is no mean that we can tell.
-        is_sum: None where a sum and a mean are the same, as for a single row.
-        by_labels: It is a mean over the labels that count, and not over rows or all targets.
-    """
-
-    divisors: tuple[float, ...] | None = ()
-    is_sum: bool | None = False
-    by_labels: bool = False
-
-
-def reading_of(record: Record, rows: int) -> Reading:
-    """A cross-entropy of labels always decides. Another function may be an auxiliary loss, unless it is the whole."""
-    entropies, loss = [term for term in record.terms if term.has_labels], record.loss
-    if counts := tuple(term.count for term in entropies if term.reduction == "mean"):
-        return Reading(counts, by_labels=True)
-    if not (loss and math.isfinite(loss)):
-        return Reading(by_labels=bool(entropies))
-    terms = entropies or [x for x in record.terms if math.isclose(x.total, loss, rel_tol=record.precision)][:1]
-    if not terms or (not entropies and terms[0].reduction == "none"):
-        return Reading()
-    if terms[0].reduction in ("mean", "batchmean"):
-        return Reading((terms[0].count,))
-    count, size = sum(term.count for term in terms), sum(term.size for term in terms)
-    found = sum(term.total for term in terms) / loss  # what the model has divided by itself
-    divisor = min((count, size, rows, 1), key=lambda each: abs(each - found))
-    means = [piece for piece in record.pieces if piece.is_mean]
-    is_counted = any(piece.is_counted for piece in means)
-    is_chance = divisor != count and (is_counted or (means and divisor == 1 and rows > 1))  # a scale undid the divisor
-    if is_chance or not math.isclose(divisor, found, rel_tol=record.precision):  # it is scaled, or has other addends
-        return Reading(by_labels=is_counted) if means else Reading(None)
-    is_sum = None if divisor == 1 and 1 in (count, rows) else divisor == 1
-    return Reading((divisor,), is_sum, by_labels=bool(entropies) and divisor == count and not is_sum)

@@ -6,7 +6,8 @@ the model's own call of cross-entropy, by finding its targets in the batch.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +47,32 @@ class Rule(NamedTuple):
         if self.class_weights is not None:
             counted *= counted.new_tensor(self.class_weights)[labels.where(labels != self.ignored, 0).long()]
         return counted.flatten(1).sum(1).tolist()
+
+    def shares(self, batch: Any, dim: int, parts: Sequence[Sequence[int]]) -> list[float]:
+        """Of the parts that have these rows."""
+        if self.is_sum:
+            return [1.0] * len(parts)
+        counts = self.counts(batch, dim)
+        return normalized([sum(counts[row] for row in rows) if counts else len(rows) for rows in parts])
+
+    def ignores_some(self, batch: Any) -> bool:
+        return self.tensor is not None and bool((_tensors(batch)[self.tensor][1] == self.ignored).any())
+
+    def with_few_labels(self, part: Any, batch: Any, dim: int, counts: tuple[int, int]) -> Any:
+        """`part`, in which only so many labels count, of its first row and of its last. They are some of `batch`'s."""
+        assert self.tensor is not None
+        old, values = _tensors(part)[self.tensor][1], _by_rows(_tensors(batch)[self.tensor][1], dim).unique()
+        values = [value for value in values.tolist() if value != self.ignored] or [0]
+        new = torch.full(old.shape, self.ignored, dtype=old.dtype, device="cpu")
+        for row, count in zip((0, -1), counts):
+            _by_rows(new, dim)[row, : count and count + self.skipped] = values[row]
+        return inputs.with_tensors(lambda x: torch.zeros_like(x) + new.to(x.device) if x is old else x, part)
+
+
+def normalized(weights: Sequence[float]) -> list[float]:
+    """Where nothing counts, the loss is what the model makes of that: usually NaN."""
+    total = math.fsum(weights)
+    return [weight / total if total else 1 / len(weights) for weight in weights]
 
 
 def _tensors(batch: Any) -> list[tuple[str, Tensor]]:

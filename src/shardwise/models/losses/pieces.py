@@ -1,0 +1,113 @@
+"""`Piece`: one addend of a loss, and what it was divided by.
+
+    errors[valid].mean()                    a mean of `valid.sum()` things, which the batch's values decide
+    (errors * valid).sum() / valid.sum()    the same, as a sum with that divisor
+    fused(hidden, labels) + 0.1 * z.mean()  an opaque piece, and a mean by rows, which the shapes decide
+    (load * probabilities.mean(0)).sum()    a statistic of the microbatch, for which no weight is right
+
+A piece's weight in each microbatch must be in proportion to what it was divided by.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from shardwise.comm.job.caller import model_line
+
+
+class Origin(NamedTuple):
+    """Of a number that one stage of a pipeline has computed. Only that stage knows its value and its pieces."""
+
+    name: Hashable
+    is_by_rows: bool
+
+
+class Piece(NamedTuple):
+    """One addend of a loss. Its numbers are tensors until `Recorder.read`.
+
+    Attributes:
+        kind: "opaque" if no reduction was seen, and "bent" if a function that is not linear has followed one.
+            An "inner" one is a mean that went into a larger tensor, so it can be checked and not weighted apart.
+        value: The piece when it first was one number.
+        factors: What the sum was multiplied by, each with the exponent 1 or -1.
+        applied: How many of those are in `value`.
+        size: How many elements were summed.
+        is_counted: That number, or a divisor, depends on the batch's values.
+        has_rows: A divisor is a multiple of the microbatch's rows.
+        is_columnwise: It began as one sum for each column, as a statistic does.
+        guess: The line that divides by that multiple, if it could be a constant.
+        is_guarded: A `clamp` or the like has left it as it was, which it need not in another batch.
+        order: Of a norm, which is a sum again when it is raised to that power.
+    """
+
+    kind: Literal["sum", "mean", "opaque", "bent", "statistic", "inner"]
+    value: Any = None
+    factors: tuple[tuple[Any, int], ...] = ()
+    applied: int = 0
+    size: int = 1
+    is_counted: bool = False
+    has_rows: bool = False
+    is_columnwise: bool = False
+    guess: str | None = None
+    origin: Origin | None = None
+    is_guarded: bool = False
+    order: float | None = None
+
+    def over_rows(self, is_guess: bool) -> Piece:
+        return self if self.has_rows else self._replace(has_rows=True, guess=model_line() if is_guess else None)
+
+    def times(self, factor: Any, exponent: int = 1) -> Piece:
+        is_one = not isinstance(factor, Tensor) and factor == 1
+        return self if is_one else self._replace(factors=(*self.factors, (factor, exponent)))
+
+    def bent(self, result: Tensor) -> Piece:
+        is_reduction = self.kind in ("sum", "mean", "bent", "inner") and not self.is_columnwise
+        if self.kind == "opaque" and not self.factors:  # as unknown as it was
+            return Piece("opaque", result, origin=origin_of(result))
+        return self._replace(kind="bent" if is_reduction else "statistic", order=None)
+
+    def mapped(self, function: Callable[[Any], Any]) -> Piece:
+        factors = tuple((function(x), exponent) for x, exponent in self.factors)
+        return self._replace(value=function(self.value), factors=factors)
+
+    @property
+    def is_mean(self) -> bool:
+        """Half a sum is none."""
+        return self.kind == "mean" and (self.is_counted or self.has_rows)
+
+    @property
+    def is_by_rows(self) -> bool:
+        if self.kind == "opaque":
+            return self.origin is not None and self.origin.is_by_rows
+        return self.kind == "mean" and not self.is_counted
+
+    @property
+    def divisor(self) -> float:
+        """0 if it is not known, or the piece does not count."""
+        if not all(x and math.isfinite(x) for x, _ in self.factors):
+            return 0.0
+        return abs(math.prod(x**-exponent for x, exponent in self.factors))
+
+    def addend(self) -> Tensor:
+        """With its graph."""
+        result: Tensor = self.value.sum() if self.value.ndim else self.value
+        for factor, exponent in self.factors[self.applied :]:
+            result = result * factor if exponent > 0 else result / factor
+        return result
+
+
+def origin_of(value: Any) -> Origin | None:
+    return getattr(value, "origin_of_number", None)
+
+
+def varying(losses: Sequence[Sequence[Piece]]) -> list[tuple[Piece, ...]]:
+    """Each piece in all microbatches, unless any weights are right for it, as for a penalty on the parameters."""
+
+    def is_constant(pieces: Sequence[Piece]) -> bool:
+        return len({(piece.value, piece.divisor) for piece in pieces}) == 1 and pieces[0].value is not None
+
+    return [pieces for pieces in zip(*losses) if any(x.divisor for x in pieces) and not is_constant(pieces)]
