@@ -220,7 +220,7 @@ class Shares:
         ran = [index for index, share in enumerate(self.values) if share]
         everyones = dict(zip(ran, self.read(ran)))
         names: list[Any] = [name for record in everyones.values() for name in record.numbers]
-        _blocks[self._model][self.kind] = {*(self._recorder.blocks or ()), *(name[0] for name in names)}
+        _blocks[self._model][self.kind] = {*_blocks[self._model].get(self.kind, ()), *(name[0] for name in names)}
         records = self._without_eager(everyones)
         showing = [index for index in ran if index not in records] or ran
         self.seen = [(len(self._parts[index].rows), everyones[index]) for index in showing]

@@ -294,7 +294,7 @@ class _Ending:
     def __call__(self) -> None:
         self.__del__()
         self._run.stages.turn_to(None)
-        share_gradients(self._run.pipeline.weights, self._run.stages)
+        share_gradients(self._run.pipeline.weights, self._run.stages, self._run.pipeline.gradient_hooks)
 
     def __del__(self) -> None:
         forms, self._forms = self._forms, []

@@ -23,6 +23,7 @@ from shardwise.base.patching import class_to_swap_in
 from shardwise.base.text import name_of
 from shardwise.comm.collectives.subject import Subject, sending
 from shardwise.models.losses import records
+from shardwise.models.pp.gradient_hooks import GradientHooks
 from shardwise.models.pp.lockstep import Lockstep
 from shardwise.models.pp.passes import Pass, replace_operands
 from shardwise.models.pp.placement import Placement
@@ -72,6 +73,7 @@ class Pipeline:
         self.remotes: weakref.WeakValueDictionary[Key, Remote] = weakref.WeakValueDictionary()
         self.routes: dict[Any, Any] = {}
         self.is_searching = False
+        self.gradient_hooks = GradientHooks()
         self._shown: dict[int, Remote] = {}  # during a pass, by the id of a weight
 
     @property
@@ -110,6 +112,11 @@ class Pipeline:
     def catch_up(self) -> None:
         if self.placement.catch_up(on_change=self._adopt_copies):
             self.routes.clear()
+        self.watch_hooks()
+
+    def watch_hooks(self) -> None:
+        if torch.is_grad_enabled():
+            self.gradient_hooks.watch_all((weight.tensor for weight in self.weights), self.names)
 
     def _adopt_copies(self) -> None:
         """A deep copy of a module brings a copy of the pipeline. Within this model it joins its original's stage."""
@@ -282,8 +289,9 @@ class Pipeline:
                 return x
             if x.value is None and (x.weight is None or not self.stages.plays(x.weight.home)):
                 raise ShardwiseNotImplementedError(
-                    "A checkpoint spans two stages of the pipeline. Checkpoint each block alone, as "
-                    "activation_checkpointing=True does."
+                    "A checkpoint spans two stages of the pipeline, or a gradient hook reads a tensor of another "
+                    "stage. Checkpoint each block alone, as activation_checkpointing=True does, and let a hook read "
+                    "only tensors of its own stage."
                 )
             return x.weight.for_use(self.param_dtype) if x.value is None else x.value
 
@@ -316,6 +324,7 @@ def _as_method(function: Any) -> Any:
 def _register_hook(run: Pass, remote: Remote, hook: Callable[[Tensor], Any]) -> RemovableHandle:
     """The hook runs on the stage that has computed the tensor, where all of its gradient arrives."""
     handles = [RemovableHandle(OrderedDict())]
+    hook = run.pipeline.gradient_hooks.watched((remote.key[1], run.count(f"hook of {remote.key[1]}")), hook)
 
     def register(value: Tensor) -> None:
         if remote.is_copy:

@@ -119,6 +119,7 @@ class Step:
     def _run(self) -> tuple[Any, list[int]]:
         stages, actions, subject = self.stages, self._actions(), self.pipeline.subject()
         self._connect()
+        self.pipeline.watch_hooks()
         for link, count in Counter(filter(None, map(self._inlet, actions))).items():
             link.expect(count)
         buffers, give_back = CopiedBuffers(self.pipeline.weights), self._lend_weights()
@@ -135,7 +136,7 @@ class Step:
         give_back()
         stages.turn_to(None)
         buffers.share(stages)
-        sending(subject, share_gradients, self.pipeline.weights, stages)
+        sending(subject, share_gradients, self.pipeline.weights, stages, self.pipeline.gradient_hooks)
         self._compare_samples()
         return self._agree()
 

@@ -20,6 +20,7 @@ from shardwise.base import torch_private
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.fsdp import deferred
 from shardwise.layout.layout import Layout
+from shardwise.models.pp import gradient_hooks
 from shardwise.models.pp.remote import Description, Remote
 from shardwise.models.pp.stages import Stages
 from shardwise.tensor.core.spec import make_spec
@@ -151,10 +152,10 @@ class Weight:
         return value if value.dtype == self._dtype(dtype) else value.to(self._dtype(dtype))
 
 
-def share_gradients(weights: Sequence[Weight], stages: Stages) -> None:
+def share_gradients(weights: Sequence[Weight], stages: Stages, hooks: gradient_hooks.GradientHooks) -> None:
     """After a backward: a parameter has a gradient on all stages or on none, so that their optimizers act alike."""
     trained = [weight for weight in weights if weight.tensor.requires_grad]
-    own = bytes(map(_has_gradient, trained))
+    own = bytes(map(_has_gradient, trained)) + pickle.dumps(hooks.report())
     flags = stages.line.exchange(own, "of which parameters have a gradient")
     reached = [weight for index, weight in enumerate(trained) if flags[weight.home][index]]
     for weight in reached:
@@ -166,6 +167,7 @@ def share_gradients(weights: Sequence[Weight], stages: Stages) -> None:
         if isinstance(tensor, DTensor):
             note_gradient(tensor)
     _copy_from_home([weight for weight in reached if weight.is_everywhere], lambda local: local.grad, stages)
+    gradient_hooks.check([pickle.loads(each[len(trained) :]) for each in flags])
 
 
 def _has_gradient(weight: Weight) -> bool:
