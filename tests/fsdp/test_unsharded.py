@@ -1,6 +1,7 @@
 """The whole copies that a module shows in place of its shards."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -274,18 +275,17 @@ def test_a_state_dict_holds_the_shards_of_rounded_copies(mesh):
 
 
 @on_ranks(3)
-def test_different_writes_to_one_element_raise_on_all_ranks(mesh):
-    def initializing(net, x):
-        net.layer.bias.data[0] = x.max()
-        return net.layer(x)
+def test_different_writes_to_one_element_are_averaged_with_a_warning(mesh):
+    def tracking(net, x):
+        net.layer.bias.data[0] = x.mean()
+        return x
 
-    model, reference = twins(Net(initializing, layer=nn.Linear(5, 2)))
-    fully_shard(model, mesh=mesh, reshard_after_forward=False)
-    with pytest.raises(ShardwiseError, match="different values to one element"):
-        model(torch.full((5,), 1 + 1e-4 * mesh.rank))
-    model.unshard()
-    same(weights(model), weights(reference))
-    model.layer.weight.data[1, 1] = mesh.rank
-    with pytest.raises(ShardwiseError, match="different values to one element"):
-        model.reshard()
-    same(model(torch.full((5,), 0.1)), reference(torch.full((5,), 0.1)))
+    model, reference = twins(Net(tracking, layer=nn.Linear(5, 2)))
+    fully_shard(model, mesh=mesh)
+    for batch, differs in [(torch.full((3, 5), 0.1), False), (torch.arange(15.0).view(3, 5), True)]:
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            model(batch[mesh.rank])
+        assert ["their mean" in str(x.message) for x in said] == [True] * (differs and mesh.rank == 0)
+        reference(batch)
+        same(weights(model), weights(reference))

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise.base import formats, torch_private
-from shardwise.base.errors import ShardwiseRuntimeError
+from shardwise.base import formats
+from shardwise.base.modes import FIRST_CALLS
 from shardwise.comm.redistribute.moves import between
 from shardwise.fsdp import buckets
 from shardwise.fsdp.buckets import Member
@@ -32,10 +34,7 @@ from shardwise.tensor.inner import (
 )
 
 _data: Any = Tensor.data
-_CONFLICT = (  # a device's assertion takes 255 characters
-    "Ranks wrote different values to one element of a gathered parameter, as from their own batches. The ranks share "
-    "it, so it cannot keep both. Average the value over the ranks first, or keep it in a buffer."
-)
+_writes = WeakIdKeyDictionary()  # how often each parameter was written back
 
 
 class _RemembersData(Tensor):
@@ -102,7 +101,7 @@ def stamp(substitute: Tensor) -> tuple[object, ...]:
 
 @torch.no_grad()
 def write_back(members: Sequence[Member], edited: Sequence[Tensor], tag: int) -> list[Tensor]:
-    """Gives each element of the shards the value that ranks changed it to. Returns the old wholes.
+    """Gives each element of the shards the mean of the values that ranks changed it to. Returns the old wholes.
 
     Ranks need not change the same elements: `Embedding(max_norm=...)` rescales the rows of each rank's own batch.
     """
@@ -114,32 +113,27 @@ def write_back(members: Sequence[Member], edited: Sequence[Tensor], tag: int) ->
     values = [new.where(mask, 0).to(member.reduce_dtype) for member, new, mask in zip(exact, after, changed)]
     terms: buckets.Gradients = [*values, *(value.abs().square() for value in values), *changed]
     totals: list[Any] = buckets.replica_sum(exact * 3, buckets.scatter_sum(exact * 3, terms, tag), tag)
-    sums, squares, counts = (totals[start : start + len(members)] for start in range(0, len(totals), len(members)))
-    conflict = _first_conflict(members, list(map(_are_alike, members, sums, squares, counts)), tag)
-    for member, total, count in zip(members, sums, counts):
-        with writing(member.parameter) as shard:  # which outdates the edited copy, also after a conflict
-            if conflict is None:
-                # Through `.data`: a new version would make backward refuse the weights that this very forward saved.
-                shard.data.copy_((total / count).to(shard).where((count != 0).to(shard.device), shard))
-    if conflict is not None:
-        raise ShardwiseRuntimeError(f"{_CONFLICT} It has the shape {tuple(conflict.parameter.shape)}.")
+    for member, total, squares, count in zip(members, totals, totals[len(members) :], totals[2 * len(members) :]):
+        _warn_of_mean(member, total, squares, count)
+        with writing(member.parameter) as shard:
+            # Through `.data`: a new version would make backward refuse the weights that this very forward saved.
+            shard.data.copy_((total / count).to(shard).where((count != 0).to(shard.device), shard))
     return before
 
 
-def _are_alike(member: Member, total: Tensor, squares: Tensor, count: Tensor) -> Tensor:
-    """Whether the values that make each element of `total` differ by rounding at most."""
+def _warn_of_mean(member: Member, total: Tensor, squares: Tensor, count: Tensor) -> None:
+    """If the values that make an element of `total` differ by more than rounding."""
+    writes = _writes[member.parameter] = _writes.get(member.parameter, 0) + 1
+    if total.is_meta or (writes > FIRST_CALLS and not total.is_cpu):
+        return
     rounding = max(torch.finfo(member.dtype).eps if member.dtype.is_floating_point else 0, 1e-6)
-    return ~(squares.abs() * count.abs() > total.abs().square() * (1 + rounding**2)).any()
-
-
-def _first_conflict(members: Sequence[Member], are_alike: Sequence[Tensor], tag: int) -> Member | None:
-    """Each rank knows only of its own shard. On an accelerator the device asserts, so that the host need not wait."""
-    for member, alike in zip(members, are_alike):
-        if not alike.is_cpu:
-            torch_private.assert_async(alike, _CONFLICT)
-        elif not all(map(any, member.sharding.scatter_group.exchange(bytes([bool(alike)]), "of writes", tag=tag))):
-            return member
-    return None
+    if (squares.abs() * count.abs() > total.abs().square() * (1 + rounding**2)).any():
+        warnings.warn(
+            f"Ranks wrote different values to one element of a parameter of shape {tuple(member.parameter.shape)}, "
+            "as from their own batches. Like a gradient, it gets their mean. For a maximum or any other statistic of "
+            "the whole batch, reduce the value over the ranks before you write it.",
+            stacklevel=1,
+        )
 
 
 @torch.no_grad()

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from shardwise.base import devices, torch_private
 from shardwise.base.dispatch_state import without_modes
 from shardwise.base.errors import ShardwiseRuntimeError
-from shardwise.base.modes import FIRST_CALLS
+from shardwise.base.modes import FIRST_CALLS, state
 
 _SAMPLED = 256  # elements
 # The relative change of a norm that is put down to rounding. Some kernels add their terms in no fixed order.
@@ -50,6 +50,9 @@ class Repetition:
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
         """It holds the block's activations until its end, as the recomputation will."""
+        if self._call > FIRST_CALLS and not state.compares:
+            yield
+            return
         saved: Saved = []
 
         def note(tensor: Tensor) -> None:
