@@ -271,6 +271,28 @@ def test_a_plain_tensor_that_differs_between_ranks_is_no_weight(mesh, write, has
         layer(torch.ones(5))
 
 
+@pytest.mark.parametrize("through_gradient", [False, True])
+@on_ranks(2)
+def test_a_plain_tensor_that_a_hook_writes_in_backward_is_compared(mesh, through_gradient):
+    def update(weight):
+        if through_gradient:
+            torch._foreach_sub_([weight], [weight.grad * rate])
+        else:
+            weight.sub_(rate)
+
+    layer, reference = twins(nn.Linear(5, 4))
+    fully_shard(layer, mesh=mesh)
+    rate = torch.tensor(0.5)
+    for each in (layer, reference):
+        each.weight.register_post_accumulate_grad_hook(update)
+        each(torch.ones(5)).sum().backward()
+    same(layer(torch.ones(5)), reference(torch.ones(5)))
+    rate += mesh.rank
+    with pytest.raises(ShardwiseError, match="ranks disagree"):
+        layer(torch.ones(5)).sum().backward()
+        layer(torch.ones(5))
+
+
 @on_ranks(2)
 def test_a_scalar_that_differs_between_ranks_and_meets_a_weight_without_grad(mesh):
     layer = fully_shard(nn.Linear(5, 4), mesh=mesh)

@@ -245,8 +245,8 @@ def of_numbers(numbers: Iterable[float]) -> int:
 
 
 def of_plain(tensor: Tensor, mesh: DeviceMesh) -> int:
-    """Of a plain tensor that counts as replicated: its values. Backward only repeats what its forward has compared."""
-    if _backward_id() != -1:
+    """Of a plain tensor that counts as replicated: its values."""
+    if _backward_id() != -1 and _is_recomputing():
         return 0
     # Every plain operand pays for these lines, so they spell out the commonest case of `_of_values`.
     if type(tensor) is Tensor and state.compares and not transforms.has_levels() and mesh.coordinate is not None:
@@ -262,7 +262,12 @@ def of_plains(tensors: Sequence[Tensor], mesh: DeviceMesh) -> int:
     """`of_plain` of many. An accelerator copies their summary at once."""
     if mesh.device_type == "cpu":
         return hash(tuple([of_plain(tensor, mesh) for tensor in tensors]))
-    return 0 if _backward_id() != -1 else _of_values(tensors, mesh, "operands")
+    return 0 if _backward_id() != -1 and _is_recomputing() else _of_values(tensors, mesh, "operands")
+
+
+def _is_recomputing() -> bool:
+    """In backward. A checkpoint only repeats what its forward has compared, whereas a hook may bring new values."""
+    return torch.is_grad_enabled() and torch_private.saved_tensor_hooks(True) is not None
 
 
 def with_own_shard(tensor: Any) -> Any:
