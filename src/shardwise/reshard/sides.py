@@ -22,6 +22,7 @@ class Holding(NamedTuple):
     layout: Layout
     dtype: Any
     device_type: str
+    digest: int = 0  # of a plain source's values. Ranks whose values differ are no replicas, and the first one's count.
 
 
 Statement = tuple[tuple[int, ...], dict[str, Holding]]  # some ranks, and what each of them holds

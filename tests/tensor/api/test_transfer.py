@@ -12,7 +12,7 @@ from shardwise import DeviceMesh, DTensor, Partial, Replicate, Shard, ShardwiseE
 from shardwise.layout.placements import from_layout
 from tests.oracle import place, same
 from tests.random_layouts import lacked, local_of, random_layout, random_mesh, random_shape, random_terms, reduced
-from tests.ranks import on_ranks
+from tests.ranks import on_accelerator, on_ranks
 from tests.scripts import run_spawning_script
 
 R, S0, S1 = Replicate(), Shard(0), Shard(1)
@@ -151,3 +151,29 @@ def test_targets_that_share_memory_need_values_that_agree(mesh):
             same([tied, other], [torch.zeros(4, 3), torch.zeros(2)])
             shardwise.transfer({"other": torch.ones(2), "a": value, "b": view(value).clone()}, target)
             same([tied, other], [value, torch.ones(2)])
+
+
+@pytest.mark.parametrize("rows", [5, 2**17])
+@on_ranks(3)
+def test_plain_sources_that_differ_give_the_first_ranks_values(mesh, rows):
+    first = torch.arange(rows * 3.0).view(3, rows).t()
+    own = first.clone()
+    own[-1] += mesh.rank
+    target = {
+        name: shardwise.empty(rows, 3, device_mesh=mesh, placements=[placement])
+        for name, placement in {"sharded": S0, "replicated": R}.items()
+    }
+    transfer(dict.fromkeys([*target, "plain"], own), target | {"plain": (plain := torch.empty(rows, 3))})
+    assert all(torch.equal(x.full_tensor(), first) for x in target.values()) and torch.equal(plain, own)
+    with trace() as traced:
+        transfer(dict.fromkeys(target, first), target)
+    assert received(traced) == 0
+
+
+@on_accelerator(2)
+def test_plain_sources_on_an_accelerator_give_the_first_ranks_values(mesh):
+    shapes = {"small": (5, 3), "large": (2**17, 3), "empty": (0, 3)}
+    source = {name: torch.full(shape, 1.0 + mesh.rank, device=mesh.device) for name, shape in shapes.items()}
+    target = {name: shardwise.empty(shape, device_mesh=mesh, placements=[S0]) for name, shape in shapes.items()}
+    transfer(source, target)
+    assert all(x.to_local().cpu().eq(1).all() for x in target.values())

@@ -17,6 +17,8 @@ from shardwise.base.modes import state as modes
 from shardwise.base.text import listed
 from shardwise.comm.collectives import agreement, attempts
 from shardwise.comm.collectives.group import Group, group_of
+from shardwise.comm.collectives.summary import Summary, read_arrivals
+from shardwise.comm.collectives.transport.elements import as_bytes
 from shardwise.comm.job import world
 from shardwise.comm.redistribute.moves import Move, between
 from shardwise.comm.redistribute.pack import BATCH_BYTES, Copy, copy_all
@@ -39,8 +41,9 @@ def transfer(
         shardwise.transfer(None, served.state_dict())   # on the server's
 
     Each rank passes what it holds, and the ranks tell each other their layouts. A plain tensor counts as replicated
-    over the ranks that pass it. Values take the target's dtype and device. Each rank receives only its own shards,
-    and small tensors share messages of up to `batch_bytes`. Not differentiable.
+    over the ranks that pass it. If their sources differ, as batch statistics do, the first rank's values are sent,
+    except from a plain source to a plain target on one rank. Values take the target's dtype and device. Each rank
+    receives only its own shards, and small tensors share messages of up to `batch_bytes`. Not differentiable.
 
     All of `ranks` make the call, by default the whole job. If the two sides do not fit, each of them raises the
     same error before anything is written.
@@ -101,9 +104,24 @@ def _statement(source: State | None, target: State | None, batch_bytes: int, ran
     aliasing.refuse_crossed_writes((target or {}).values(), (target or {}).values(), "transfer")
     if not isinstance(batch_bytes, int) or batch_bytes < 0:
         raise ShardwiseValueError(f"batch_bytes must be a number of bytes, and is {batch_bytes!r}.")
+    if modes.compares and source:
+        sent = {name: x for name, x in source.items() if _is_plain(x) and not _is_plain((target or {}).get(name))}
+        sources |= {name: sources[name]._replace(digest=digest) for name, digest in _digests(sent).items()}
     ties = _ties({name: held_by(tensor) for name, tensor in (target or {}).items()})
     claims = {(name, key): n for name, x in _distributed(source).items() for key, n in history.claims(x).items()}
     return sources, targets, batch_bytes, ties, claims if modes.compares else {}
+
+
+def _is_plain(tensor: Tensor | None) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter)
+
+
+def _digests(tensors: State) -> dict[str, int]:
+    """An accelerator sums up a large tensor itself, and the host waits for all of them at once."""
+    summaries = {name: Summary([as_bytes(x)]) for name, x in tensors.items()}
+    if summaries:
+        read_arrivals(may_wait=True)
+    return {name: summary.value.digest for name, summary in summaries.items() if summary.value}
 
 
 def _distributed(state: State | None) -> dict[str, DTensor]:
