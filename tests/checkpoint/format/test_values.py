@@ -218,3 +218,12 @@ def test_one_list_in_several_places_takes_each_saved_value(tmp_path):
     state = dict.fromkeys(saved, own := [])
     shardwise.load(state, tmp_path)
     assert state == saved and state["train"] is state["same"] is own
+
+
+@pytest.mark.parametrize("counts", [(1, 2), (0, 2), (1, 0), (1, 1)])
+def test_one_dict_with_tensors_in_several_places_takes_each_saved_value(tmp_path, counts):
+    saved = {name: {"t": torch.ones(()), "n": n, "all": [n]} for name, n in zip("ab", counts)}
+    shardwise.save(saved, tmp_path)
+    state = dict.fromkeys(saved, own := {"t": torch.zeros(()), "n": 0, "all": []})
+    shardwise.load(state, tmp_path)
+    assert state == saved and state["a"] is own and (state["b"] is own) == (counts[0] == counts[1])

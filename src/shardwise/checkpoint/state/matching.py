@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import functools
 import sys
 from collections.abc import Callable, Mapping, MutableMapping
@@ -41,6 +42,7 @@ class Matcher:
         self.mismatched: dict[str, str] = {}
         self._built: dict[str, Tensor] = {}  # by stored name, so that tied tensors stay tied
         self._refilled: dict[int, Any] = {}  # by the id of a dict or list: what was saved in its first place
+        self._updated: dict[int, tuple[Any, Any, Any]] = {}  # likewise, of one with tensors: it, that, its new items
         self._unfilled: list[tuple[Tensor, str]] = []
 
     def match(self, state: Any, saved: Any) -> None:
@@ -115,6 +117,9 @@ class Matcher:
         items = self._items(have, found, path, fixed)
         if not fixed or not isinstance(current, MutableMapping | list):
             return self._assemble(saved, items if is_mapping else list(items.values()), path, current)
+        _, first, taken = self._updated.setdefault(id(current), (current, found, items))
+        if any(x is not taken[key] and not _are_alike(first.get(key), found.get(key)) for key, x in items.items()):
+            current = copy.copy(current)  # it stands in another place too, and takes other values there
         for key, item in items.items():
             if item is not have[key]:
                 self.steps.append(functools.partial(current.__setitem__, key, item))
