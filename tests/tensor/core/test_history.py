@@ -126,6 +126,13 @@ def transferred(x):
     return target
 
 
+def orthogonalized(x, **options):
+    weight = nn.Parameter(x)
+    weight.square().sum().backward()
+    torch.optim.Muon([weight], **options).step()
+    return weight
+
+
 def loaded_momentum(x, rank):
     weight = nn.Parameter(x)
     optimizer = torch.optim.SGD([weight], momentum=0.5)
@@ -215,6 +222,7 @@ MISTAKES = {
     "a trip through PyTorch": lambda x, rank: shardwise.from_torch_dtensor(shardwise.to_torch_dtensor(x + rank)),
     "another all-reduced tensor": lambda x, rank: [all_reduced(x + i) for i in range(2)][rank],
     "a foreach scalar": lambda x, rank: torch._foreach_mul([x], [torch.tensor(1.0 + rank)])[0],
+    "Muon's steps": lambda x, rank: orthogonalized(x, ns_steps=1 + rank),
     "a whole optimizer state": loaded_momentum,
     "the gradient of an equal leaf": one_of_two_equal_leaves,
     "a number for a function with a rule": lambda x, rank: Scales.apply(x, 1.0 + rank),
@@ -537,6 +545,34 @@ def test_one_key_of_two_checkpoints_has_two_histories(mesh, kind, tmp_path):
         dcp.load(state, checkpoint_id=path) if "pytorch" in kind else shardwise.load(state, path)
         assert torch.equal(state["x"].full_tensor(), x.full_tensor())
     assert is_alone or not is_agreed(loaded[rank]["x"])
+
+
+@on_ranks(2)
+def test_safetensors_files_that_differ_in_one_small_tensor_have_two_histories(mesh, tmp_path):
+    from safetensors.torch import save_file
+
+    path, state = tmp_path / f"{mesh.rank}.safetensors", {"x": sharded(mesh)}
+    save_file({"a": torch.zeros(2**16), "empty": torch.zeros(0), "x": torch.full((5, 4), float(mesh.rank))}, path)
+    shardwise.load(state, path, strict=False)
+    assert not is_agreed(state["x"])
+
+
+@on_ranks(2, 2)
+def test_each_replica_may_resume_from_a_pytorch_checkpoint_of_its_own(mesh, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    def state(value):
+        whole = torch.full((4, 4), float(value))
+        return {name: shardwise.distribute_tensor(whole, mesh, [Replicate(), Shard(0)]) for name in "abcd"}
+
+    replica, loaded = mesh.get_local_rank("dp"), state(0)
+    dcp.save(state(1), checkpoint_id=tmp_path / f"host{replica}", process_group=mesh["tp"].get_group())
+    dcp.load(loaded, checkpoint_id=tmp_path / f"host{replica}")
+    assert is_agreed(loaded["a"]) and loaded["a"].sum().item() == 16
+    for step in range(2):  # but not from different ones that all have saved together
+        dcp.save(state(step), checkpoint_id=tmp_path / str(step))
+    dcp.load(loaded, checkpoint_id=tmp_path / str(replica))
+    assert not is_agreed(loaded["a"])
 
 
 @pytest.mark.parametrize("read", [shardwise.full_state_dict, lambda x: shardwise.transfer(x, {"x": torch.empty(5, 4)})])

@@ -17,7 +17,7 @@ from shardwise.checkpoint.format.values import Reference
 from shardwise.checkpoint.state import objects
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-_SAMPLES = 128
+_MOST_SAMPLED, _SAMPLE_BYTES = 1024, 1024  # tensors, and what is read at the start, middle and end of each
 
 
 def weights_at(path: Path) -> Path | None:
@@ -65,14 +65,21 @@ def files_of(source: Path) -> list[str]:
 
 
 def fingerprint(source: Path) -> str:
-    """Tells two models of one architecture apart. Not by their paths, since each host may have its own copy."""
-    names, samples = files_of(source), []
-    count = -(-_SAMPLES // max(1, len(names)))
-    for name in names:
-        with open(source.parent / name, "rb", buffering=0) as file:
-            start, stop = 8 + int.from_bytes(file.read(8), "little"), file.seek(0, os.SEEK_END)  # of its values
-            samples += [os.pread(file.fileno(), 256, start + (stop - start) * i // count) for i in range(count)]
-    return checksum(b"".join(samples))
+    """Tells two models of one architecture apart. Not by their paths, since each host may have its own copy.
+
+    It samples by tensor and not by file, since a fine-tuned model may differ in its head or its biases alone.
+    """
+    files = [TensorFile(source.parent, FileRecord(name)) for name in files_of(source)]
+    keys = sorted({key for file in files for key in file.entries})
+    chosen, samples = set(keys[:: len(keys) // _MOST_SAMPLED + 1]), []
+    for file in files:
+        with open(file.path, "rb", buffering=0) as opened:
+            for key in chosen.intersection(file.entries):
+                entry = file.entries[key]
+                length = min(entry.size, _SAMPLE_BYTES)
+                starts = sorted({entry.start + (entry.size - length) * half // 2 for half in range(3)})
+                samples.append((key, b"".join([os.pread(opened.fileno(), length, start) for start in starts])))
+    return checksum(b"".join([sample for _, sample in sorted(samples)]))
 
 
 def _is_index(source: Path) -> bool:

@@ -57,13 +57,23 @@ def name_histories(original: Callable[..., Any], state_dict: Any, metadata: Any,
     """`_chunks_to_load` does not hear what a tensor is called, nor of which save, and gives all the same history."""
     plan = original(state_dict, metadata, *args, **kwargs)
     save = getattr(metadata.storage_meta, "save_id", None)
+    writers = _count_writers(metadata)
     for name, target in state_dict.items():
         if isinstance(target, DTensor) and name in metadata.state_dict_metadata:
             # Without collectives each rank's save has an id of its own, and lists only that rank's chunks.
             chunks = getattr(metadata.state_dict_metadata[name], "chunks", ())
             is_joint = len(chunks) > 1 and sum(math.prod(chunk.sizes) for chunk in chunks) == target.numel()
-            history.fill(target, f"{save} {name}" if is_joint else name)
+            # Each replica may have made its own save too, as the hosts of an HSDP job do on their own disks.
+            grid, axes = layout_of(target).mesh, layout_of(target).sharded_axes
+            is_the_only = grid.size(axes) == len(grid.ranks) or writers >= len(grid.ranks)
+            history.fill(target, f"{save} {name}" if is_joint and is_the_only else name)
     return plan
+
+
+def _count_writers(metadata: Any) -> int:
+    """The ranks that have files in a checkpoint, which PyTorch calls `__RANK_NUMBER.distcp`. At most 1 if unknown."""
+    places = metadata.storage_data.values() if isinstance(metadata.storage_data, Mapping) else ()
+    return len({str(getattr(place, "relative_path", "")).rpartition("_")[0] for place in places})
 
 
 def _tensors_in(value: Any, *path: object) -> Iterator[tuple[str, Tensor]]:

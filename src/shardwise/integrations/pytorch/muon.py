@@ -12,6 +12,7 @@ from torch import Tensor
 from shardwise.base import torch_private
 from shardwise.tensor.api.map_whole import run_calls
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.inner import history
 
 
 class _Options(NamedTuple):
@@ -85,6 +86,9 @@ def _apply(matrices: list[_Matrix]) -> None:
     calls = list(zip(directions, is_state, [matrix.options for matrix in matrices]))
     updates = run_calls(_orthogonalized, calls, _cost, may_hide_writes=False)
     for (parameter, _, _, options), orthogonal in zip(matrices, updates):
+        if isinstance(orthogonal, DTensor):  # one rank has made it with its own options
+            numbers = [float(x) for x in (*options.ns_coefficients, options.ns_steps, options.eps)]
+            history.rewrite(orthogonal, history.mix(history.of(orthogonal), history.of_text(repr(numbers))))
         rate = options.lr.squeeze() if isinstance(options.lr, Tensor) else options.lr
         parameter.mul_(1 - rate * options.weight_decay)
         parameter.add_(orthogonal, alpha=-torch_private.muon_learning_rate(rate, options.adjust_lr_fn, parameter.shape))
