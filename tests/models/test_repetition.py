@@ -1,10 +1,13 @@
 """Each recomputation of a block is compared with its forward."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
 from shardwise import ShardwiseError, parallelize
+from shardwise.base import torch_private
 from shardwise.models.repetition import _sample_of
 from tests import simulator
 from tests.fsdp.common import Net, gradients
@@ -49,6 +52,40 @@ def test_an_accelerator_asserts_and_the_host_does_not_wait(mesh):
         with simulator.counting() as counts:
             model(x).sum().backward()
     assert not counts.syncs and counts.kernels.count("_assert_async") == 2
+
+
+@on_simulator(2, names=("dp",))
+def test_an_accelerators_assertion_fires(mesh):
+    model = parallelize(blocks(FORWARDS["a number"]), mesh, activation_checkpointing=True)
+    x, SCHEDULE["scale"] = torch.randn(16, 5).to(mesh.device), torch.tensor(1.0)
+    for _ in range(4):
+        model(x).sum().backward()
+    loss = model(x).sum()
+    SCHEDULE["scale"] = torch.tensor(0.9)
+    with mock.patch.object(torch_private, "assert_async") as assertion:  # an error in backward ends the simulator
+        loss.backward()
+    assert not all(call.args[0].item() for call in assertion.call_args_list)
+
+
+def unset_rows(net, x):
+    """Zeros are what unset memory often holds at first."""
+    rows = torch.cat([net.up(x)[:, :8], x.new_zeros(4, 8)])
+    offsets = torch.tensor([2, len(x)], dtype=torch.int32)
+    h = torch.nn.functional.grouped_mm(rows, net.up.weight.flatten()[:128].view(2, 8, 8), offs=offsets)
+    SCHEDULE["order"] += 1
+    h.data[len(x) :] = SCHEDULE["order"] if SCHEDULE["order"] > 12 else 0
+    return h.sin()[: len(x), :5] + net.down.bias
+
+
+@on_ranks(2, names=("dp",))
+def test_rows_that_a_grouped_product_leaves_unset_are_no_change(mesh):
+    SCHEDULE["order"] = 0
+    model, reference = twins(blocks(unset_rows), mesh, activation_checkpointing=True)
+    for _ in range(5):
+        x = torch.randn(16, 5)
+        for each in (model, reference):
+            each(x).square().mean().backward()
+    same(gradients(model), gradients(reference), atol=1e-4)
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (1, 7), (3, 5, 100), (64, 64), (2, 300, 4)])

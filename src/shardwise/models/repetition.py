@@ -54,10 +54,14 @@ class Repetition:
             yield
             return
         saved: Saved = []
+        is_ragged = False
 
         def note(tensor: Tensor) -> None:
+            nonlocal is_ragged
             self._count += 1
-            if _is_measured(tensor):
+            # Offsets, as a grouped product takes. It leaves the rows beyond the last one unset.
+            is_ragged = is_ragged or (type(tensor) is Tensor and tensor.dtype is torch.int32 and tensor.ndim == 1)
+            if _is_measured(tensor) and not (is_ragged and tensor.ndim == 2):
                 saved.append((self._count, tensor, tensor._version))
 
         try:
