@@ -238,3 +238,64 @@ def test_an_input_that_is_cast_gets_its_gradient(mesh):
     for given in (x.clone(), shardwise.distribute_tensor(x, mesh, [Shard(0)])):
         model(given).sum().backward()
         same(given.grad, 2 * x)
+
+
+@on_ranks(2)
+def test_a_later_write_to_a_returned_input_in_compiled_code(mesh):
+    def step(model, x, is_read_again):
+        hidden = x.sin()
+        result = model(hidden).mul_(2)
+        return result + hidden if is_read_again else result
+
+    torch.compiler.reset()
+    reference, x = Applying(lambda module, x: x), torch.randn(5, 3)
+    model, compiled = moving(reference, mesh, "prepare"), torch.compile(step, backend="eager", fullgraph=True)
+    for model.function in (lambda module, x: x.add_(1), reference.function):
+        reference.function = model.function
+        same(compiled(model, x, False), step(reference, x, False))
+    with pytest.raises(RuntimeError, match="would miss the input"):
+        compiled(model, x, True)
+    with pytest.raises(RuntimeError, match="would miss the input"):
+        torch.compile(lambda x: model(x).mul_(2), backend="eager")(x)
+
+
+@pytest.mark.parametrize("where", ["eager", "inputs", "graph"])
+@on_ranks(2)
+def test_a_write_to_one_of_two_inputs_that_share_memory(mesh, where):
+    class Pair(nn.Module):
+        def forward(self, x, y):
+            return x.mul_(2) + y
+
+    def split(model, base, start):
+        return model(base[:, :3], base[:, start : start + 3])
+
+    torch.compiler.reset()
+    style = PrepareModuleInput(input_layouts=(Replicate(),) * 2, desired_input_layouts=(Shard(0),) * 2)
+    model, ours, theirs = shardwise.parallelize_module(Pair(), mesh, style), torch.ones(4, 6), torch.ones(4, 6)
+    options = {"backend": "aot_eager", "fullgraph": True, "dynamic": False}
+    call = torch.compile(lambda x, y: model(x, y), **options) if where == "inputs" else model
+    run = torch.compile(split, **options) if where == "graph" else split
+    same(call(ours.clone(), ours), Pair()(theirs.clone(), theirs))
+    same((run(call, ours, 3), ours), (split(Pair(), theirs, 3), theirs))
+    torch.compiler.reset()  # as on one device, a graph serves only inputs that overlap as its first ones did
+    with pytest.raises(RuntimeError, match="shares memory with another input"):
+        run(call, ours, 2)
+
+
+@pytest.mark.parametrize("is_plain", [True, False])
+@on_ranks(2, names=("dp",))
+def test_writes_and_an_input_that_is_cast(mesh, is_plain):
+    def cast(model):
+        if not is_plain:
+            return shardwise.parallelize(model, mesh, mixed_precision=torch.bfloat16)
+        return shardwise.fully_shard(model, mesh=mesh, mp_policy=shardwise.MixedPrecisionPolicy(torch.bfloat16))
+
+    def run(model):
+        x = torch.arange(15.0).view(5, 3).requires_grad_()
+        hidden = x + 1
+        (model(hidden).float() + hidden).sum().backward()
+        return hidden, x.grad
+
+    reference = Applying(lambda module, x: x.mul_(2) + 1)
+    model = cast(copy.deepcopy(reference))
+    same(run(model), run(reference))

@@ -327,7 +327,7 @@ def _call_on_variables(context: Any) -> None:
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     variables = tracer.symbolic_locals
     notes = vars(tracer.output).setdefault("shardwise_notes", {})
-    tracing = Tracing(notes, tracer.output.root_tx.one_graph, context.graph_break)
+    tracing = Tracing(notes, tracer.output.root_tx.one_graph, context.graph_break, tracer.output.add_graph_finalizer)
     result = variables["function"].get_function()(tracing, *variables["args"].items)
     if result is not None:
         variables["result"] = result
@@ -339,6 +339,7 @@ class Tracing(NamedTuple):
     notes: dict[Any, Any]  # ours, which go with the trace
     is_one_graph: bool  # `fullgraph=True`
     break_graph: Callable[[str], None]
+    at_end: Callable[[Callable[[Any], None]], None]  # takes a function of the finished graph's module
 
 
 def compile_frames(code: Any) -> None:

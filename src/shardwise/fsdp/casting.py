@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwise.base.containers import replace_tensors
-from shardwise.parallel.write_back import pass_on_gradient
+from shardwise.parallel.write_back import pass_on_gradient, write
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import state_of
 
@@ -42,8 +42,8 @@ def cast_meanwhile(value: Any, dtype: torch.dtype | None, device: torch.device |
 
     def restore(tensor: Tensor) -> Tensor:
         original, before = originals.get(id(tensor), (tensor, None))
-        if before is not None and state_of(tensor) != before and not (tracked and original.requires_grad):
-            original.copy_(tensor)
+        if before is not None and state_of(tensor) != before:
+            write(original, tensor)
         if original is not tensor:
             pass_on_gradient(original, tensor)
         return original

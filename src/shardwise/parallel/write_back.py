@@ -86,9 +86,11 @@ def _pass_on(moved: Sequence[tuple[_Original, Tensor]], arguments: Sequence[Tens
 
 def _pass_on_in_graph(arguments: Sequence[Tensor]) -> None:
     for copy in arguments:
-        while (original := torch_private.call_on_variables(copies.original_if_written, copy)) is not None:
-            _write(original, copy)
+        while (original := torch_private.call_on_variables(copies.original_if_written, copy, *arguments)) is not None:
+            write(original, copy)
             copy = original
+    for copy in arguments:
+        torch_private.call_on_variables(copies.end_call, copy)
 
 
 class _Original:
@@ -148,7 +150,7 @@ class _Original:
         if self._is_assigned(copy):
             original.data = (copy if isinstance(original, DTensor) else _whole(copy)).detach().to(original.device)
         elif writes_to(copy) != self._writes:
-            if sum(inner.share_elements(original, other) for other in arguments) > 1:
+            if sum(_share_elements(original, other) for other in arguments) > 1:
                 raise ShardwiseRuntimeError(
                     f"A module wrote in place to an input of shape {tuple(original.shape)} that shares memory with "
                     "another input. It works on a copy in another layout, so the other has not seen that write. Pass "
@@ -160,9 +162,14 @@ class _Original:
                     "It works on a copy in another layout, so that gradient would lack the module's part. Write to a "
                     "clone() in the module."
                 )
-            _write(original, copy)
+            write(original, copy)
         if isinstance(copy, DTensor) or type(copy) is Tensor:
             pass_on_gradient(original, copy)
+
+
+def _share_elements(first: Tensor, second: Tensor) -> bool:
+    """Two DTensors that were each made of a plain tensor are related only by their local tensors."""
+    return inner.share_elements(first, second) or inner.share_elements(held_by(first), held_by(second))
 
 
 def pass_on_gradient(original: Tensor, copy: Tensor) -> None:
@@ -185,11 +192,11 @@ def pass_on_gradient(original: Tensor, copy: Tensor) -> None:
 def _listen(original: Tensor, reference: weakref.ref[DTensor], is_written: bool = False) -> None:
     if (copy := reference()) is not None:
         if is_written:
-            _write(original, copy)
+            write(original, copy)
         on_next_write(copy, id(original), functools.partial(_listen, original, reference, True))
 
 
-def _write(original: Tensor, copy: Tensor) -> None:
+def write(original: Tensor, copy: Tensor) -> None:
     # PyTorch allows a write to such a leaf only through `.data` or without gradients.
     with torch.set_grad_enabled(torch.is_grad_enabled() and not (original.is_leaf and original.requires_grad)):
         original.copy_(copy if isinstance(original, DTensor) else _whole(copy))
