@@ -198,12 +198,29 @@ def test_a_write_to_an_argument_whose_gradient_is_summed(mesh):
         check(mesh, lambda x, w: (function(x, w := w * 1), w.sin()), x, w, placements=(ROWS, ALL))  # noqa: B023
         check(mesh, lambda x, w: (function(x, (w := w * 1)[:, 1:]), w.sin()), x, w, placements=(ROWS, ALL))  # noqa: B023
         check(mesh, lambda x, w: function(x, w * 1), x, w, placements=(ROWS, ALL))  # noqa: B023
-    rows, declared = place(x, mesh, *ROWS), local_map(doubling, ROWS, in_grad_placements=(ROWS, TERMS))
-    with pytest.raises(RuntimeError, match="clone"):
-        declared(rows, place(w, mesh, *ALL) * 1)
     for gradients in (None, (ROWS, TERMS)):
         mapped = local_map(clamping, ROWS, in_grad_placements=gradients)
         check(mesh, lambda x, w: (mapped(x := x * 1, w), x), x, w, placements=(ROWS, ALL))  # noqa: B023
+
+
+@on_ranks(2)
+def test_a_write_to_an_argument_with_declared_gradients_is_right_unless_it_is_used_again(mesh):
+    declared = local_map(lambda x, w: x @ w.mul_(2), ROWS, (ROWS, ALL), (ROWS, TERMS), redistribute_inputs=True)
+    x, w = randn(4, 3), randn(3, 5)
+    for placements in (ALL, COLUMNS):  # the second is moved
+        for part in (lambda w: w, lambda w: w[:, 1:]):
+
+            def once(x, w, part=part):
+                w = w * 1
+                return w.sum(), declared(x, part(w))
+
+            check(mesh, once, x, w, placements=(ROWS, placements))
+            argument = place(w, mesh, *placements) * 1
+            result = declared(place(x, mesh, *ROWS), part(argument))
+            with pytest.raises(shardwise.ShardwiseError, match="used afterwards"):
+                (result.sum() + argument.sum()).backward()
+    with pytest.raises(RuntimeError, match="clone"):  # a leaf, as in one process
+        declared(place(x, mesh, *ROWS), place(w, mesh, *ALL))
 
 
 @on_ranks(2)

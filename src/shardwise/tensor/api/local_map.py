@@ -289,7 +289,7 @@ class _Sums:
             if torch_private.base_of(origin) is base:
                 with torch_private.preserving_version(origin):  # the function may have saved what it wrote
                     _Rejoin.apply(origin, shard, ranks)
-            else:
+            elif origin is not shard or base.grad_fn is None:  # or else it is `to_local`'s, which `forks.guard` watches
                 raise ShardwiseRuntimeError(
                     f"A local_map function wrote to an argument, of local shape {tuple(shard.shape)}, whose gradient "
                     "is summed over the ranks. Later uses of that tensor would get a wrong gradient. "
