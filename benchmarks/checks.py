@@ -15,7 +15,7 @@ import torch
 import shardwise
 from benchmarks.tensor_parallel import llama, trainer
 from benchmarks.timing import on_two_ranks, print_table
-from shardwise.base.modes import state
+from shardwise.base import modes  # run as a script, this file would send the ranks a copy of `modes.state`
 from shardwise.tensor.dispatch import plan_cache
 
 STEP_PAIRS, TOKEN_PAIRS = 300, 480
@@ -31,15 +31,15 @@ class Stopwatch:
 
     def lap(self):
         self.stop()
-        self._plans[state.compares] = dict(plan_cache.entries)  # a plan remembers whether it makes histories
-        state.compares = sum(map(len, self.seconds.values())) % 4 in (0, 3)  # as if SHARDWISE_COMPARE said so
+        self._plans[modes.state.compares] = dict(plan_cache.entries)  # a plan remembers whether it makes histories
+        modes.state.compares = sum(map(len, self.seconds.values())) % 4 in (0, 3)  # as SHARDWISE_COMPARE would
         plan_cache.forget()
-        plan_cache.entries.update(self._plans[state.compares])
+        plan_cache.entries.update(self._plans[modes.state.compares])
         self._start = time.perf_counter()
 
     def stop(self):
         if self._start is not None:
-            self.seconds[state.compares].append(time.perf_counter() - self._start)
+            self.seconds[modes.state.compares].append(time.perf_counter() - self._start)
         self._start = None
 
     def row(self, pairs):
@@ -52,7 +52,7 @@ class Stopwatch:
 
 
 def parallelized(axis, **options):
-    state.compares = True
+    modes.state.compares = True
     return shardwise.parallelize(llama(**options), shardwise.init_device_mesh("cpu", (2,), mesh_dim_names=(axis,)))
 
 

@@ -177,6 +177,7 @@ MISTAKES = {
     "a slice": lambda x, rank: x[:, rank : rank + 2],
     "one of several results": lambda x, rank: x.chunk(2, 1)[rank % 2],
     "a plain operand": lambda x, rank: x + torch.full((4,), float(rank)),
+    "a plain conjugate": lambda x, rank: x * [z := torch.full((4,), 1j), z.conj()][rank],
     "a plain number": lambda x, rank: x * torch.tensor(1.0 + rank),
     "a plain parameter": lambda x, rank: F.linear(x, nn.Parameter(torch.full((600, 4), float(rank)))),
     "a dtype on the way": lambda x, rank: x.bfloat16().float() if rank else x.clone(),
@@ -380,6 +381,7 @@ CORRECT = {
     "the grad mode": without_grad_on_one,
     "own shards": lambda x, rank: DTensor.from_local(torch.full((2,), rank), x.device_mesh, [Shard(0)]) * 2,
     "a write to the own shard": lambda x, rank: (x.to_local().add_(rank), x * 2)[1],
+    "a plain tensor with other strides": lambda x, rank: x + torch.arange(4.0).repeat_interleave(1 + rank)[:: 1 + rank],
     "a plain tensor that lends its dtype": lambda x, rank: x.type_as(torch.full((1,), rank, dtype=torch.float64)),
     "an unread addend": lambda x, rank: torch.addmm(torch.full((4,), float(rank)), x, torch.eye(4), beta=0),
     "a plain tensor that is overwritten": lambda x, rank: torch.full((5, 4), float(rank)).scatter(

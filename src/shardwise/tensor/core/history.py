@@ -30,6 +30,7 @@ from xxhash import xxh3_64_intdigest
 
 from shardwise.base import memory, torch_private, transforms
 from shardwise.base.dispatch_state import without_modes
+from shardwise.base.memory import memory_at
 from shardwise.base.modes import state
 from shardwise.comm.collectives import annex, captures, subject
 from shardwise.comm.collectives.annex import mix
@@ -45,7 +46,7 @@ PRIME = 2**61 - 1  # cuts are kept below it
 _SAMPLED = 1024  # elements of a plain parameter that seems unchanged. Reading all would double a decoding step.
 _STRIDED = torch.strided
 
-_backward_id = torch_private.backward_id
+_backward_id, _has_levels = torch_private.backward_id, transforms.has_levels
 _made: dict[tuple[Any, ...], int] = world.cache()  # a dry run counts apart, since one rank may make it alone
 _draws: dict[Ranks, int] = world.cache()
 _parameters = WeakIdKeyDictionary()  # of a large plain one: its state when it was last read whole, and what that gave
@@ -248,20 +249,32 @@ def of_plain(tensor: Tensor, mesh: DeviceMesh) -> int:
     """Of a plain tensor that counts as replicated: its values."""
     if _backward_id() != -1 and _is_recomputing():
         return 0
-    # Every plain operand pays for these lines, so they spell out the commonest case of `_of_values`.
-    if type(tensor) is Tensor and state.compares and not transforms.has_levels() and mesh.coordinate is not None:
-        try:
-            if address := memory.address_of(tensor):
-                return xxh3_64_intdigest(memory.memory_at(address, tensor.nbytes)) >> 3
-        except RuntimeError:  # it has no memory of its own, as a sparse or a batched one
-            pass
     return _of_values([tensor], mesh, "operand")
+
+
+def is_always_dense(tensor: Tensor, mesh: DeviceMesh) -> bool:
+    """Whether any tensor with its type, shape, strides, dtype and device has its elements in order in host memory."""
+    if type(tensor) is not Tensor or tensor.layout is not _STRIDED or mesh.coordinate is None or not state.compares:
+        return False
+    # A complex tensor may have a pending conjugation, and the imaginary part of one such number a pending negation.
+    return tensor.is_cpu and not tensor.is_complex() and tensor.numel() > 1 and tensor.is_contiguous()
+
+
+def of_dense(tensor: Tensor, mesh: DeviceMesh) -> int:
+    """`of_plain` in a third of the time, for a tensor that `is_always_dense`."""
+    if _backward_id() == -1 and not _has_levels():
+        try:
+            if address := tensor.data_ptr():
+                return xxh3_64_intdigest(memory_at(address, tensor.nbytes)) >> 3
+        except RuntimeError:  # it has no memory of its own, as a batched one
+            pass
+    return of_plain(tensor, mesh)
 
 
 def of_plains(tensors: Sequence[Tensor], mesh: DeviceMesh) -> int:
     """`of_plain` of many. An accelerator copies their summary at once."""
     if mesh.device_type == "cpu":
-        return hash(tuple([of_plain(tensor, mesh) for tensor in tensors]))
+        return hash(tuple([(of_dense if is_always_dense(x, mesh) else of_plain)(x, mesh) for x in tensors]))
     return 0 if _backward_id() != -1 and _is_recomputing() else _of_values(tensors, mesh, "operands")
 
 

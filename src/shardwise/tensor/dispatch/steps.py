@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import pi
 from typing import Any
 
@@ -36,6 +36,7 @@ class Step:
         digest: Of the operator and its arguments, less the floats that a call passes. None for a copy.
         read, written: Positions among the call's tensors.
         is_compound: Its plan may send tensors that it makes on the way, or draw random numbers.
+        of_plain: Gives the history of a plain operand.
         has_cuts: Gradients are enabled, which the cache's key holds too.
     """
 
@@ -44,6 +45,7 @@ class Step:
     written: Sequence[int]
     mesh: DeviceMesh
     is_compound: bool = False
+    of_plain: Callable[[Tensor, DeviceMesh], int] = history.of_plain
     has_cuts: bool = dataclasses.field(default_factory=torch.is_grad_enabled)
 
     def run(self, shortcut: Shortcut, operands: list[Any], floats: list[float], args: Args, kwargs: Kwargs) -> Any:
@@ -59,7 +61,7 @@ class Step:
             for index in self.read:
                 x = operands[index]
                 if type(x) is not DTensor:
-                    part = history.of_plain(x, self.mesh)
+                    part = self.of_plain(x, self.mesh)
                 elif (cell := x._cell) is None:
                     part = x._history
                     if self.has_cuts:
@@ -152,7 +154,9 @@ def step_of(
     all_floats: list[float] = []
     text = _spelled([value for key, value in given.items() if key not in _OF_THE_RANK], all_floats)
     digest = history.of_text(f"{name} {text}") + history.of_numbers(all_floats) - history.of_numbers(floats)
-    return kind(digest, read, written, mesh, type(plan) is OperatorPlan and not plan.has_own_batch)
+    is_compound = type(plan) is OperatorPlan and not plan.has_own_batch
+    are_dense = all(history.is_always_dense(x, mesh) for x in operands if type(x) is not DTensor)
+    return kind(digest, read, written, mesh, is_compound, history.of_dense if are_dense else history.of_plain)
 
 
 def _keeps_dtype(tensor: DTensor, given: dict[str, Any]) -> bool:
