@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from math import pi
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -20,6 +20,9 @@ from shardwise.tensor.core import history
 from shardwise.tensor.core.history import PRIME
 from shardwise.tensor.dispatch.plans import LocalPlan, OperatorPlan, Shortcut
 from shardwise.tensor.dtensor import DTensor
+
+if TYPE_CHECKING:
+    from shardwise.tensor.dispatch.plan_cache import Lookup
 
 # Their result has the values of their first operand. With a dtype, the last two do not.
 _COPIES = {"alias", "clone", "contiguous", "detach", "lift_fresh", "pin_memory", "_pin_memory", "to", "_to_copy"}
@@ -82,11 +85,8 @@ class Step:
                 result._history = made if cell is None else made - cell.history
                 if cuts and result._local.requires_grad:
                     result._cuts = cuts % PRIME if cell is None else cuts % PRIME - cell.cuts
-        elif isinstance(result, (tuple, list)):
-            given = set(map(id, operands))
-            for position, x in enumerate(result):
-                if type(x) is DTensor and id(x) not in given:
-                    history.give_cuts(history.give(x, mix(made, position)), cuts)
+        else:
+            _give_each(result, operands, made, cuts)
         if not self.written:
             return result
         for index in self.written:
@@ -95,12 +95,44 @@ class Step:
                 history.add_cuts(operands[index], cuts)
         return result
 
-    def for_function(self, order: Sequence[int], floats: list[float], operator_floats: list[float]) -> Step:
+    def for_function(self, order: Sequence[int], call: Lookup, operator_floats: list[float]) -> Step:
         """The same step, for a function that passes its tensors on in `order`. A rank may have either in its cache."""
-        shift = history.of_numbers(operator_floats) - history.of_numbers(floats)
+        shift = history.of_numbers(operator_floats) - history.of_numbers(call.floats)
         read, written = ([order[index] for index in positions] for positions in (self.read, self.written))
         digest = None if self.digest is None else self.digest + shift
-        return dataclasses.replace(self, digest=digest, read=read, written=written)
+        step = dataclasses.replace(self, digest=digest, read=read, written=written)
+        return step.quickest(len(call.operands), call.floats)
+
+    def quickest(self, operands: int, floats: list[float]) -> Step:
+        """The same step as a `Step` or an `Inference`, for a call with so many tensors."""
+        if type(self) not in (Step, Inference):
+            return self
+        is_special = self.digest is None or self.has_cuts or self.written or self.is_compound or floats
+        kind = Step if is_special or list(self.read) != list(range(operands)) else Inference
+        return kind(*[getattr(self, field.name) for field in dataclasses.fields(self)])
+
+
+class Inference(Step):
+    """`Step`, for nearly all operators of a decoded token: no graph, write or float, and all operands in order."""
+
+    __slots__ = ()
+
+    def run(self, shortcut: Shortcut, operands: list[Any], floats: list[float], args: Args, kwargs: Kwargs) -> Any:
+        made: Any = self.digest
+        for x in operands:
+            if type(x) is not DTensor:
+                part = self.of_plain(x, self.mesh)
+            elif (cell := x._cell) is None:
+                part = x._history
+            else:
+                part = x._history + cell.history
+            made = hash((made, part)) if type(part) is type(made) is int else mix(made, part)
+        result = shortcut(operands, args, kwargs)
+        if type(result) is not DTensor:
+            return _give_each(result, operands, made, 0)
+        if result is not x and result is not operands[0]:
+            result._history = made if (cell := result._cell) is None else made - cell.history
+        return result
 
 
 class Filling(Step):
@@ -156,7 +188,18 @@ def step_of(
     digest = history.of_text(f"{name} {text}") + history.of_numbers(all_floats) - history.of_numbers(floats)
     is_compound = type(plan) is OperatorPlan and not plan.has_own_batch
     are_dense = all(history.is_always_dense(x, mesh) for x in operands if type(x) is not DTensor)
-    return kind(digest, read, written, mesh, is_compound, history.of_dense if are_dense else history.of_plain)
+    step = kind(digest, read, written, mesh, is_compound, history.of_dense if are_dense else history.of_plain)
+    return step.quickest(len(operands), floats)
+
+
+def _give_each(result: Any, operands: list[Any], made: int, cuts: int) -> Any:
+    """For a result that may hold several tensors. Returns it."""
+    if isinstance(result, (tuple, list)):
+        given = set(map(id, operands))
+        for position, x in enumerate(result):
+            if type(x) is DTensor and id(x) not in given:
+                history.give_cuts(history.give(x, mix(made, position)), cuts)
+    return result
 
 
 def _keeps_dtype(tensor: DTensor, given: dict[str, Any]) -> bool:
