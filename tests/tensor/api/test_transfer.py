@@ -177,3 +177,15 @@ def test_plain_sources_on_an_accelerator_give_the_first_ranks_values(mesh):
     target = {name: shardwise.empty(shape, device_mesh=mesh, placements=[S0]) for name, shape in shapes.items()}
     transfer(source, target)
     assert all(x.to_local().cpu().eq(1).all() for x in target.values())
+
+
+@on_ranks(2)
+def test_targets_of_two_plain_sources_do_not_pass_for_one_tensor(mesh):
+    best, last = ({"w": shardwise.empty(4, 3, device_mesh=mesh, placements=[S0])} for _ in range(2))
+    for value, target in enumerate((best, last)):
+        transfer({"w": torch.full((4, 3), float(value))} if mesh.rank == 0 else None, target)
+    assert best["w"].sum().item() == 0 and last["w"].sum().item() == 12
+    if mesh.rank == 0:
+        last["w"].copy_(best["w"])
+    with pytest.raises(ShardwiseError, match="disagree"):
+        last["w"].full_tensor()

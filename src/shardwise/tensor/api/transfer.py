@@ -91,12 +91,15 @@ def transfer(
         for claims in histories:
             for (name, _), number in claims.items():
                 made[name] += number
+        digests, callers = {name: have.digest for name, have, _ in routes}, set(group.ranks)
         for name, tensor in (target or {}).items():
             if not receiving[name].is_inference():
                 torch.autograd.graph.increment_version(receiving[name])
             if isinstance(tensor, DTensor):
                 aliasing.note_write(tensor)
-                history.fill(tensor, f"{name} {made[name]}")
+                # Another slice of its root may make a transfer of its own, from values that are rounded differently.
+                is_joint = callers >= history.ranks_of(tensor.device_mesh.root.grid)
+                history.fill(tensor, f"{name} {made[name]} {digests.get(name) if is_joint else None}")
 
 
 def _statement(source: State | None, target: State | None, batch_bytes: int, rank: int) -> Statement:
