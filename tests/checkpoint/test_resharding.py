@@ -205,9 +205,20 @@ def test_ranks_that_disagree_all_raise(mesh, tmp_path):
         shardwise.save({"x": x if mesh.rank else x.double()}, tmp_path)
     with pytest.raises(shardwise.ShardwiseError, match="same path"):
         shardwise.save({"x": x}, tmp_path / str(mesh.rank))
+    with pytest.raises(shardwise.ShardwiseError, match=r"same options.*background=True.* on rank 2"):
+        shardwise.save({"x": x}, tmp_path, background=mesh.rank == 2)
     with pytest.raises(TypeError, match="Cannot save 'x', of type object"):
         shardwise.save({"x": object() if mesh.rank == 1 else 0}, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@on_ranks(3)
+def test_a_load_is_strict_on_all_ranks_if_it_is_on_one(mesh, tmp_path):
+    shardwise.save({"step": 1, "epoch": 2}, tmp_path)
+    with pytest.raises(shardwise.ShardwiseError, match="Only in the checkpoint: 'epoch'"):
+        shardwise.load({"step": 0}, tmp_path, strict=mesh.rank == 1)
+    shardwise.load(state := {"step": 0, "epoch": 0}, tmp_path, strict=mesh.rank == 1)
+    assert state == {"step": 1, "epoch": 2}
 
 
 def round_trip_on_the_simulator(folder):

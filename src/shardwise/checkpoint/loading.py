@@ -303,6 +303,7 @@ def _refuse_forks(job: _Load, coordinator: Coordinator) -> None:
 
 def _compare(job: _Load, coordinator: Coordinator, strict: bool) -> LoadResult:
     matcher = job.matcher
+    strict = any(coordinator.exchange(bool(strict)))  # all ranks raise, or none
     if len(coordinator.distinct(job.saved.version and [file.name for file in job.saved.files])) > 1:
         raise CheckpointError(f"The ranks found different checkpoints; this one is {job.source}. Give all the same.")
     views = [view for _, view in coordinator.distinct([matcher.missing, matcher.unexpected, matcher.mismatched])]

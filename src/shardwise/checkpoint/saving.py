@@ -77,7 +77,12 @@ def save(
 
 
 def _save(state: Any, path: Any, background: bool, format: str, coordinator: Coordinator) -> Future[None] | None:
-    coordinator.attempt(_check_options, background, format)
+    options = coordinator.gather(_checked_options, background, format)
+    if other := next((rank for rank, own in enumerate(options) if own != options[0]), None):
+        raise ShardwiseValueError(
+            f"All ranks save one checkpoint together, so they pass the same options. Got {options[0]} on rank 0, and "
+            f"{options[other]} on rank {other}."
+        )
     with torch.no_grad():
         if format == "huggingface":
             model = coordinator.attempt(export.checked_model, state)
@@ -91,12 +96,13 @@ def _save(state: Any, path: Any, background: bool, format: str, coordinator: Coo
     return None
 
 
-def _check_options(background: bool, format: str) -> None:
+def _checked_options(background: bool, format: str) -> str:
     checks.expect_flags(background=background)
     if format not in ("shardwise", "huggingface"):
         raise ShardwiseValueError(f"Unknown format {format!r}. Use 'shardwise' or 'huggingface'.")
     if background and format != "shardwise":
         raise ShardwiseValueError("An export gathers tensors as it writes, so it cannot run in the background.")
+    return f"background={bool(background)}, format={format!r}"
 
 
 def _begin_draft(path: Any, coordinator: Coordinator) -> Draft:
