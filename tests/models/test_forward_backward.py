@@ -687,6 +687,29 @@ def test_a_loss_that_advances_some_state_is_not_run_again():
         forward_backward(nn.Linear(3, 3), batch, 2, loss_fn)
 
 
+@pytest.mark.filterwarnings("ignore:size_average and reduce")
+@pytest.mark.parametrize("options", [{"size_average": False}, {"reduce": False}, {"reduce": True, "reduction": "sum"}])
+def test_the_deprecated_options_of_a_loss_function_overrule_its_reduction(options):
+    def loss_fn(model, part):
+        return entropy(model(part["ids"]), part, **options).mean()
+
+    reference, batch = nn.Embedding(11, 11), programs.batch(rows=6)
+    check(copy.deepcopy(reference), reference, batch, 3, loss_fn=loss_fn)
+
+
+@pytest.mark.parametrize("function", [F.mse_loss, F.l1_loss])
+def test_a_loss_function_with_a_weight_for_each_element(function):
+    def loss_fn(model, part, **options):
+        return function(model(part["x"]), part["x"], weight=part["w"], **options).mean()
+
+    reference, x, weights = nn.Linear(3, 3), torch.randn(6, 3), torch.arange(18.0).view(6, 3)
+    model = copy.deepcopy(reference)
+    check(model, reference, {"x": x, "w": weights % 3}, 3, loss_fn=loss_fn)
+    check(model, reference, {"x": x, "w": weights}, 3, loss_fn=functools.partial(loss_fn, reduction="none"))
+    with pytest.raises(ShardwiseError, match="weight_fn"):
+        forward_backward(model, {"x": x, "w": weights}, 3, loss_fn)
+
+
 def test_a_list_with_an_entry_for_each_row_is_divided_and_its_entries_are_not():
     def loss_fn(model, part):
         boxes = torch.stack([entry["boxes"].sum() for entry in part["targets"]])

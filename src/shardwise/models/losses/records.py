@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from shardwise.base import torch_private, transforms
 from shardwise.base.arguments import Args, Kwargs
+from shardwise.base.errors import ShardwiseValueError
 from shardwise.models.losses.means import Follower
 from shardwise.models.losses.orderings import Ordering
 from shardwise.models.losses.pieces import Origin, Piece, origin_of
@@ -22,6 +25,7 @@ from shardwise.tensor.dtensor import DTensor
 
 TRIAL = -1  # the index of a part that adds no gradient
 _ENTROPIES = (F.cross_entropy, F.nll_loss)
+_WEIGHTED = (F.mse_loss, F.l1_loss)  # with weights, their mean divides by the sum of those
 _FUNCTIONS = frozenset(
     value
     for name, value in vars(F).items()
@@ -131,7 +135,12 @@ class Recorder(torch.overrides.TorchFunctionMode):
             self.follower = before
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        if is_dynamo_compiling() or transforms.is_active() or (self.follower.is_paused and func not in _FUNCTIONS):
+        if is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        if func in _WEIGHTED and (weight := _lost_weight(func, kwargs or {})) is not None:
+            with self:
+                return _by_hand(func, args, kwargs or {}, weight)
+        if transforms.is_active() or (self.follower.is_paused and func not in _FUNCTIONS):
             return func(*args, **(kwargs or {}))
         follower, name = self.follower, getattr(func, "__name__", "")
         noted = follower.before(name, args)
@@ -143,7 +152,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             follower.note(name.strip("_"), noted, kwargs or {}, result)
             return result
         options, count = kwargs or {}, None
-        reduction, has_labels = options.get("reduction", "mean"), func in _ENTROPIES and not args[1].is_floating_point()
+        reduction, has_labels = _reduction_in(options), func in _ENTROPIES and not args[1].is_floating_point()
         if (value := self._value_of(result)) is not None and value.requires_grad and not value.is_meta:
             with torch.no_grad():
                 term = self._term(func, args, options, value)
@@ -161,7 +170,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
     def _term(self, func: Any, args: Args, options: Kwargs, result: Tensor) -> Term:
         """These functions hand on their operands by position, and their options by name."""
-        reduction, total = options.get("reduction", "mean"), result.sum(dtype=torch.float32)
+        reduction, total = _reduction_in(options), result.sum(dtype=torch.float32)
         if func not in _ENTROPIES or args[1].is_floating_point():
             size = _size(func, args[0], reduction)
             return Term(False, reduction, total, size, size)
@@ -285,6 +294,32 @@ def note_number(name: Hashable, value: Tensor, remotes: Mapping[int, Any]) -> Or
     if value.ndim or not value.requires_grad or value.is_meta or (recorder := _recorder.get()) is None:
         return None
     return recorder.note_number(name, value, remotes)
+
+
+def _reduction_in(options: Kwargs) -> str:
+    """The deprecated `reduce` and `size_average` overrule it."""
+    reduces, averages = options.get("reduce"), options.get("size_average")
+    if reduces is None and averages is None:
+        return str(options.get("reduction", "mean"))
+    return "none" if reduces not in (None, True) else "mean" if averages in (None, True) else "sum"
+
+
+def _lost_weight(func: Any, options: Kwargs) -> Any:
+    """One that a mean would hide, or that `l1_loss` has not handed on to the mode, and has only in its frame."""
+    if "weight" in options:
+        return options["weight"] if _reduction_in(options) == "mean" else None
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not func.__code__:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals.get("weight")
+
+
+def _by_hand(func: Any, args: Args, options: Kwargs, weight: Tensor) -> Tensor:
+    """A weighted loss, in calls that show its divisor."""
+    if weight.shape != args[0].shape:
+        raise ShardwiseValueError(f"{func.__name__} needs a weight of its input's shape, and got {tuple(weight.shape)}.")
+    reduction, terms = _reduction_in(options), func(*args, reduction="none") * weight
+    return terms if reduction == "none" else terms.sum() if reduction == "sum" else terms.sum() / weight.sum()
 
 
 def _size(func: Any, scores: Tensor, reduction: str) -> int:
