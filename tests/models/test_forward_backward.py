@@ -231,6 +231,7 @@ def test_so_it_is_on_a_mesh(name):
     check_constants(lambda model: shardwise.parallelize(model, mesh))
     check_orderings(lambda model: shardwise.parallelize(model, mesh), counts=(3,))
     check_fused(lambda model: shardwise.parallelize(model, mesh))
+    check_scales(lambda model: shardwise.parallelize(model, mesh))
 
 
 def test_a_loss_that_is_no_mean_raises_and_a_penalty_on_the_weights_passes():
@@ -391,6 +392,30 @@ def check_constants(parallelize=lambda model: model):
 
 def test_a_constant_that_is_a_multiple_of_the_rows_raises():
     check_constants()
+
+
+def check_scales(parallelize=lambda model: model):
+    """Microbatches of one size do not show whether a mean's factor follows their rows."""
+
+    def loss_fn(mean, scale, model, part):
+        return scale(mean(model(part["ids"]), part), part["labels"])
+
+    reference, ids = nn.Sequential(nn.Embedding(11, 6), nn.Linear(6, 11)), torch.randint(11, (6, 4))
+    batch, means = {"ids": ids, "labels": ids.flip(0)}, (entropy, lambda x, part: z(x).mean())
+    scales = (lambda x, y: x * len(y), lambda x, y: x / len(y), lambda x, y: (y >= 0).sum() * x)
+    for mean, microbatches in itertools.product(means, (3, 6)):
+        model = parallelize(copy.deepcopy(reference))
+        constant = functools.partial(loss_fn, mean, lambda x, y: 4 * x / 2)
+        check(model, copy.deepcopy(reference), batch, microbatches, loss_fn=constant)
+        for scale in scales:
+            with pytest.raises(ShardwiseError, match=r"scales one by .*test_forward_backward.*weight_fn"):
+                forward_backward(
+                    parallelize(copy.deepcopy(reference)), batch, microbatches, functools.partial(loss_fn, mean, scale)
+                )
+
+
+def test_a_mean_that_is_scaled_by_the_rows_raises():
+    check_scales()
 
 
 def test_the_trial_of_a_divisor_is_made_once_and_leaves_no_trace():

@@ -1,6 +1,7 @@
 """Extra forwards on a loss's first step, for what its microbatches leave open.
 
     errors.sum() / 8            does the divisor follow the rows?       a part of another size shows that
+    errors.mean() * 8           does the factor?                        so does that
     losses.topk(8)              is the selection across rows?           so does that
     fused(hidden, labels)       is it a mean over the labels?           then two parts' mean is that of their union
 
@@ -35,7 +36,8 @@ from shardwise.models.pp import outcome, step
 from shardwise.models.shares import Shares
 
 _CONSTANT = "the loss shows no mean, since it divides a sum by a number that does not follow the rows, at {}"
-_UNTRIED = "the loss divides or selects at {}, and its state forbids a trial of whether that follows the rows"
+_SCALED = "the loss is no mean, since it scales one by a number that follows the rows, at {}"
+_UNTRIED = "the loss scales, divides or selects at {}, and its state forbids a trial of whether that follows the rows"
 _FUSED = "the loss or an addend is fused or shows no mean, and {}"
 
 
@@ -110,7 +112,8 @@ class Trials:
     def guesses(self) -> set[str | None]:
         """The lines that need parts of two sizes."""
         orders = {line for _, record in self._shares.seen for line, _ in record.orderings}
-        return ({x.guess for x in self._pieces() if not x.is_counted} | orders) - self._findings.lines
+        guesses = {x.guess for x in self._pieces() if not x.is_counted or x.mean_at is not None}
+        return (guesses | orders) - self._findings.lines
 
     def _check_guesses(self, guesses: set[str | None]) -> None:
         """Where the parts differ in size, `checking.py` has had the answer."""
@@ -127,8 +130,10 @@ class Trials:
             if len(tried.addends) != len(example.addends):
                 raise cannot_tell(checking.UNLIKE, is_late=True)
             for ours, other in varying([example.addends, tried.addends]):
-                if ours.guess in guesses and not agree([ours.divisor * len(part.rows)], [other.divisor * rows]):
-                    raise cannot_tell(_CONSTANT.format(ours.guess), is_late=True)
+                is_scaled = not agree([ours.later_divisor], [other.later_divisor])
+                follows_rows = agree([ours.divisor * len(part.rows)], [other.divisor * rows])
+                if ours.guess in guesses and (is_scaled if ours.is_counted else not follows_rows):
+                    raise cannot_tell((_SCALED if is_scaled else _CONSTANT).format(ours.guess), is_late=True)
         elif has_one_size:
             raise untried
         self._findings.lines |= guesses

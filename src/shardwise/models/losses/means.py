@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from shardwise.base.arguments import Args, Kwargs, leaves
+from shardwise.comm.job.caller import model_line
 from shardwise.models.losses import names
 from shardwise.models.losses.marks import Marks, Notes
 from shardwise.models.losses.orderings import Orderings
@@ -192,6 +193,8 @@ class Follower:
     def _scaled(self, piece: Piece, factor: Any, exponent: int) -> Piece:
         """A sum becomes a mean by a count or its reciprocal, or by a number that the microbatch's shapes may give."""
         is_tensor = isinstance(factor, Tensor)
+        if piece.is_mean or (piece.kind == "opaque" and piece.origin):
+            piece = piece.rescaled(model_line() if self._may_follow_rows(factor, exponent) else None)
         if piece.kind == "sum" or (piece.kind == "mean" and exponent < 0):
             if (exponent < 0 or is_tensor) and self.marks.is_count(factor):
                 piece = piece._replace(kind="mean", is_counted=True)
@@ -199,6 +202,14 @@ class Follower:
                 piece = piece.over_rows(is_guess=True) if self._counts_rows(factor, piece.size) else piece
                 piece = piece._replace(kind="mean")
         return piece.times(factor, exponent)
+
+    def _may_follow_rows(self, factor: Any, exponent: int) -> bool:
+        """Of a mean's factor, as in `loss * len(x)`."""
+        if isinstance(factor, Tensor):
+            return exponent > 0 and self.marks.is_count(factor)
+        return factor == self._rows != 1 or (
+            isinstance(factor, int) and (factor % self._rows == 0 if exponent > 0 else factor == self._rows)
+        )
 
     def _counts_rows(self, divisor: float, size: int) -> bool:
         """Whether the divisor of a sum of `size` things seems to grow with the rows, and to be no constant."""

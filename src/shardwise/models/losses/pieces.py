@@ -39,9 +39,11 @@ class Piece(NamedTuple):
         is_counted: That number, or a divisor, depends on the batch's values.
         has_rows: A divisor is a multiple of the microbatch's rows.
         is_columnwise: It began as one sum for each column, as a statistic does.
-        guess: The line that divides by that multiple, if it could be a constant.
+        guess: The line that divides by that multiple, if it could be a constant. Or one that scales the finished mean
+            by a number that could follow the rows.
         is_guarded: A `clamp` or the like has left it as it was, which it need not in another batch.
         order: Of a norm, which is a sum again when it is raised to that power.
+        mean_at: How many factors it had when it was a mean already, and got another.
     """
 
     kind: Literal["sum", "mean", "opaque", "bent", "statistic", "inner"]
@@ -56,6 +58,7 @@ class Piece(NamedTuple):
     origin: Origin | None = None
     is_guarded: bool = False
     order: float | None = None
+    mean_at: int | None = None
 
     def over_rows(self, is_guess: bool) -> Piece:
         return self if self.has_rows else self._replace(has_rows=True, guess=model_line() if is_guess else None)
@@ -63,6 +66,12 @@ class Piece(NamedTuple):
     def times(self, factor: Any, exponent: int = 1) -> Piece:
         is_one = not isinstance(factor, Tensor) and factor == 1
         return self if is_one else self._replace(factors=(*self.factors, (factor, exponent)))
+
+    def rescaled(self, guess: str | None) -> Piece:
+        """A mean that is about to get another factor."""
+        if self.mean_at is not None:
+            return self._replace(guess=guess or self.guess)
+        return self._replace(mean_at=len(self.factors), guess=guess or (None if self.is_counted else self.guess))
 
     def bent(self, result: Tensor) -> Piece:
         is_reduction = self.kind in ("sum", "mean", "bent", "inner") and not self.is_columnwise
@@ -91,6 +100,11 @@ class Piece(NamedTuple):
         if not all(x and math.isfinite(x) for x, _ in self.factors):
             return 0.0
         return abs(math.prod(x**-exponent for x, exponent in self.factors))
+
+    @property
+    def later_divisor(self) -> float:
+        """Of the factors since it was a mean."""
+        return 1.0 if self.mean_at is None else self._replace(factors=self.factors[self.mean_at :]).divisor
 
     def addend(self) -> Tensor:
         """With its graph."""

@@ -94,7 +94,8 @@ def _opened(piece: Piece, numbers: dict[Hashable, tuple[Piece, ...]]) -> Iterato
         return
     for inner in (x for each in found for x in _opened(each, numbers)):
         kind = "inner" if inner.is_by_rows and not piece.is_by_rows else inner.kind
-        yield inner._replace(kind=kind, factors=(*inner.factors, *piece.factors))
+        marked = inner.rescaled(piece.guess) if inner.is_mean and piece.mean_at is not None else inner
+        yield marked._replace(kind=kind, factors=(*inner.factors, *piece.factors))
 
 
 class Recorder(torch.overrides.TorchFunctionMode):
@@ -317,7 +318,9 @@ def _lost_weight(func: Any, options: Kwargs) -> Any:
 def _by_hand(func: Any, args: Args, options: Kwargs, weight: Tensor) -> Tensor:
     """A weighted loss, in calls that show its divisor."""
     if weight.shape != args[0].shape:
-        raise ShardwiseValueError(f"{func.__name__} needs a weight of its input's shape, and got {tuple(weight.shape)}.")
+        raise ShardwiseValueError(
+            f"{func.__name__} needs a weight of its input's shape, and got {tuple(weight.shape)}."
+        )
     reduction, terms = _reduction_in(options), func(*args, reduction="none") * weight
     return terms if reduction == "none" else terms.sum() if reduction == "sum" else terms.sum() / weight.sum()
 
