@@ -735,6 +735,19 @@ def test_a_loss_function_with_a_weight_for_each_element(function):
         forward_backward(model, {"x": x, "w": weights}, 3, loss_fn)
 
 
+def test_a_cache_that_the_first_microbatch_makes_allows_a_trial():
+    class Cached(nn.Embedding):
+        table = None
+
+        def forward(self, ids):
+            if self.table is None:
+                self.table = torch.arange(11.0).cos()
+            return super().forward(ids) + self.table
+
+    reference, loss_fn = Cached(11, 11), functools.partial(fused, of_tokens)
+    check(copy.deepcopy(reference), reference, programs.batch(rows=6), 3, loss_fn=loss_fn)
+
+
 def test_a_list_with_an_entry_for_each_row_is_divided_and_its_entries_are_not():
     def loss_fn(model, part):
         boxes = torch.stack([entry["boxes"].sum() for entry in part["targets"]])

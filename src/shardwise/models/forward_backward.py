@@ -111,8 +111,7 @@ class _Run:
         self._strayed: list[int] = []
         self._keeps_graph = any(x.grad_fn is not None for _, x in inputs.tensors_in(named(shares.batch)))
         self._obstacles: list[str] = []
-        self._reach = Reach([loss_fn, model] if len(parts) > 1 else [], set(model.modules()))
-        self._before = self._reach.now()
+        self._note_state()
         self._trials = Trials(model, shares, divide, self._try, self._advanced, reshard)
         self.total: Any = 0
 
@@ -157,6 +156,10 @@ class _Run:
             self.parts[-2:] = self._spread(parts[-2:])
             self.shares.divide(parts)
 
+    def _note_state(self) -> None:
+        self._reach = Reach([self.loss_fn, self.model] if len(self.parts) > 1 else [], set(self.model.modules()))
+        self._before = self._reach.now()
+
     def _advanced(self) -> str | None:
         """The name of some state that the loss has changed in this call."""
         return first_change(self._before, self._reach.now())
@@ -176,7 +179,7 @@ class _Run:
             first = next((index for index in waiting if labels.has_labels(self.parts[index].batch)), 0)
             waiting.insert(0, waiting.pop(first))
         with Accumulation(self.model if len(waiting) > 1 and not self._reshard else None) as self._accumulation:
-            may_overlap = len(waiting) > 1 and not self._keeps_graph
+            may_overlap, is_first = len(waiting) > 1 and not self._keeps_graph, True
             while waiting := list(filter(shares.counts, waiting)):
                 shared = [index for index in waiting if shares.values and shares.values[index]]
                 if pipeline is not None and self.kind in pipeline.routes and shared == waiting and may_overlap:
@@ -185,6 +188,9 @@ class _Run:
                     index = next((index for index in waiting if index not in shared), waiting[0])
                     waiting.remove(index)
                     self._alone(index, is_last=not waiting)
+                    if is_first and any(map(shares.counts, waiting)) and self._advanced():
+                        self._note_state()  # a cache is made once, and what advances shows again in the next part
+                is_first = False
 
     def _loss(self, index: int, given: Part | None = None) -> tuple[Tensor, Tensor | None]:
         """And what `Shares.weigh` needs of it."""
