@@ -82,6 +82,14 @@ class BufferChange(NamedTuple):
     container: nn.Module
     name: str
     value: Tensor | None
+    is_transient: bool
+
+    @staticmethod
+    def of(module: nn.Module, name: str) -> BufferChange:
+        is_transient = name in torch_private.transient_buffer_names(module)
+        return BufferChange(module, name, torch_private.buffers_of(module)[name], is_transient)
 
     def apply(self) -> None:
         torch_private.buffers_of(self.container)[self.name] = self.value
+        names = torch_private.transient_buffer_names(self.container)
+        (names.add if self.is_transient else names.discard)(self.name)

@@ -150,6 +150,22 @@ def test_a_parameter_keeps_its_hook(mesh):
     same(*map(gradients, models))
 
 
+@pytest.mark.parametrize("persistent", [True, False])
+@on_ranks(2, names=("pp",))
+def test_a_block_registers_a_buffer_in_its_first_forward(mesh, persistent):
+    class Lazy(nn.Linear):
+        def forward(self, x):
+            if not hasattr(self, "table"):
+                self.register_buffer("table", torch.arange(4.0).cos(), persistent=persistent)
+            return super().forward(x) * self.table
+
+    model, reference = twins(nn.Sequential(Lazy(4, 4), Lazy(4, 4)), mesh)
+    for x in torch.randn(2, 6, 4):
+        shardwise.forward_backward(model, x, 3, lambda model, part: model(part).square().mean())
+        reference(x).square().mean().backward()
+    same((gradients(model), dict(model.state_dict())), (gradients(reference), dict(reference.state_dict())))
+
+
 @on_ranks(2, names=("pp",))
 def test_buffers_follow_their_stage(mesh):
     class Stateful(programs.Plain):

@@ -273,7 +273,7 @@ class Pass(abc.ABC):
             before = [(owner, table, dict(table)) for owner, table in tables]
             yield assigned
             for owner, table, old in before:
-                assigned += [BufferChange(owner, name, x) for name, x in table.items() if x is not old.get(name)]
+                assigned += [BufferChange.of(owner, name) for name, x in table.items() if x is not old.get(name)]
                 table.update(old)
 
     # Hooks
