@@ -21,6 +21,7 @@ from shardwise.integrations.pytorch import (  # noqa: F401  likewise
     adam,
     arguments,
     encoder,
+    l1_loss,
     muon,
     plain_parameters,
     sparse_steps,
@@ -52,6 +53,9 @@ def install() -> None:
     # A plain parameter whose gradient differs by rank would leave each rank with a model of its own.
     register_optimizer_step_pre_hook(plain_parameters.before_step)
     register_optimizer_step_post_hook(plain_parameters.after_step)
+
+    # `F.l1_loss(x, y, weight=w)` would ignore `w`.
+    l1_loss.keep_weight()
 
     # `torch.load` refuses any function that is not listed as safe.
     torch.serialization.add_safe_globals([pickling.rebuild])

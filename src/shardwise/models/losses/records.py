@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -138,9 +136,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         if is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
-        if func in _WEIGHTED and (weight := _lost_weight(func, kwargs or {})) is not None:
+        if func in _WEIGHTED and kwargs and kwargs.get("weight") is not None and _reduction_in(kwargs) == "mean":
             with self:
-                return _by_hand(func, args, kwargs or {}, weight)
+                return _by_hand(func, args, kwargs["weight"])
         if transforms.is_active() or (self.follower.is_paused and func not in _FUNCTIONS):
             return func(*args, **(kwargs or {}))
         follower, name = self.follower, getattr(func, "__name__", "")
@@ -305,24 +303,13 @@ def _reduction_in(options: Kwargs) -> str:
     return "none" if reduces not in (None, True) else "mean" if averages in (None, True) else "sum"
 
 
-def _lost_weight(func: Any, options: Kwargs) -> Any:
-    """One that a mean would hide, or that `l1_loss` has not handed on to the mode, and has only in its frame."""
-    if "weight" in options:
-        return options["weight"] if _reduction_in(options) == "mean" else None
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not func.__code__:
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals.get("weight")
-
-
-def _by_hand(func: Any, args: Args, options: Kwargs, weight: Tensor) -> Tensor:
-    """A weighted loss, in calls that show its divisor."""
+def _by_hand(func: Any, args: Args, weight: Tensor) -> Tensor:
+    """A weighted mean, in calls that show its divisor."""
     if weight.shape != args[0].shape:
         raise ShardwiseValueError(
             f"{func.__name__} needs a weight of its input's shape, and got {tuple(weight.shape)}."
         )
-    reduction, terms = _reduction_in(options), func(*args, reduction="none") * weight
-    return terms if reduction == "none" else terms.sum() if reduction == "sum" else terms.sum() / weight.sum()
+    return (func(*args, reduction="none") * weight).sum() / weight.sum()
 
 
 def _size(func: Any, scores: Tensor, reduction: str) -> int:
