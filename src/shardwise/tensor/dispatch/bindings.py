@@ -53,7 +53,7 @@ def remember(call: plan_cache.Lookup, only: OnlyOperator, result: Any) -> None:
     if operator.entry is None:
         return
     shortcut, plan, step = operator.entry
-    step = step and step.for_function(only.order, call, operator.floats)
+    step = step and step.for_function(only.order, len(call.operands), call.floats, operator.floats)
     if plan.is_direct and _keeps_order(only) and isinstance(func, _BINDINGS):
         # PyTorch's own binding is quicker than the operator, and takes this call's scalars.
         direct = plan.bind(func, passing(call.args, call.kwargs, len(only.order)))

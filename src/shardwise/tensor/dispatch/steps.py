@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from math import pi
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,9 +20,6 @@ from shardwise.tensor.core import history
 from shardwise.tensor.core.history import PRIME
 from shardwise.tensor.dispatch.plans import LocalPlan, OperatorPlan, Shortcut
 from shardwise.tensor.dtensor import DTensor
-
-if TYPE_CHECKING:
-    from shardwise.tensor.dispatch.plan_cache import Lookup
 
 # Their result has the values of their first operand. With a dtype, the last two do not.
 _COPIES = {"alias", "clone", "contiguous", "detach", "lift_fresh", "pin_memory", "_pin_memory", "to", "_to_copy"}
@@ -95,13 +92,14 @@ class Step:
                 history.add_cuts(operands[index], cuts)
         return result
 
-    def for_function(self, order: Sequence[int], call: Lookup, operator_floats: list[float]) -> Step:
+    def for_function(
+        self, order: Sequence[int], operands: int, floats: list[float], operator_floats: list[float]
+    ) -> Step:
         """The same step, for a function that passes its tensors on in `order`. A rank may have either in its cache."""
-        shift = history.of_numbers(operator_floats) - history.of_numbers(call.floats)
+        shift = history.of_numbers(operator_floats) - history.of_numbers(floats)
         read, written = ([order[index] for index in positions] for positions in (self.read, self.written))
         digest = None if self.digest is None else self.digest + shift
-        step = dataclasses.replace(self, digest=digest, read=read, written=written)
-        return step.quickest(len(call.operands), call.floats)
+        return dataclasses.replace(self, digest=digest, read=read, written=written).quickest(operands, floats)
 
     def quickest(self, operands: int, floats: list[float]) -> Step:
         """The same step as a `Step` or an `Inference`, for a call with so many tensors."""
