@@ -111,3 +111,16 @@ def test_the_full_state_dict_is_plain_and_on_the_first_rank(mesh):
     same(full["model"], dict(want["model"].state_dict()))
     same(full["optimizer"]["state"], want["optimizer"].state_dict()["state"])
     same([full["pending"], full["apart"]], [x, x])
+
+
+@on_ranks(2)
+def test_a_checkpoint_that_one_rank_saved_alone_does_not_fill_the_others(mesh, tmp_path):
+    x = torch.randn(5, 3)
+    saved, state = {"x": place(x, mesh, Shard(0))}, {"x": place(x * 0, mesh, Shard(0))}
+    dcp.save(saved, checkpoint_id=tmp_path / str(mesh.rank), no_dist=True)
+    dist.barrier()
+    for target in (state, {"x": x * 0}):
+        with pytest.raises(dcp.CheckpointException, match="only a part of 'x'"):
+            dcp.load(target, checkpoint_id=tmp_path / "0")
+    dcp.load(state, checkpoint_id=tmp_path / str(mesh.rank), no_dist=True)
+    same(state["x"], x)

@@ -6,6 +6,7 @@ import inspect
 import itertools
 import math
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -56,6 +57,7 @@ def refuse_diverged(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 def name_histories(original: Callable[..., Any], state_dict: Any, metadata: Any, *args: Any, **kwargs: Any) -> Any:
     """`_chunks_to_load` does not hear what a tensor is called, nor of which save, and gives all the same history."""
     plan = original(state_dict, metadata, *args, **kwargs)
+    _refuse_gaps(state_dict, metadata, plan)
     save = getattr(metadata.storage_meta, "save_id", None)
     writers = _count_writers(metadata)
     for name, target in state_dict.items():
@@ -68,6 +70,23 @@ def name_histories(original: Callable[..., Any], state_dict: Any, metadata: Any,
             is_the_only = grid.size(axes) == len(grid.ranks) or writers >= len(grid.ranks)
             history.fill(target, f"{save} {name}" if is_joint and is_the_only else name)
     return plan
+
+
+def _refuse_gaps(state: Any, metadata: Any, plan: Any) -> None:
+    """PyTorch reads what a checkpoint has of a tensor, and leaves the rest as it was."""
+    read: Counter[str] = Counter()
+    for item in plan.items:
+        read[item.dest_index.fqn] += math.prod(item.lengths)
+    for name, target in state.items():
+        if isinstance(target, DTensor):
+            wanted = sum(math.prod(chunk.sizes) for chunk in _chunks(target))
+        else:
+            wanted = target.numel() if type(target) in (Tensor, torch.nn.Parameter) and world.is_joined() else 0
+        if name in metadata.state_dict_metadata and read[name] < wanted:
+            raise ShardwiseRuntimeError(
+                f"The checkpoint holds only a part of {name!r}, and lacks some that this rank needs. A save with "
+                "no_dist=True, or in a smaller process group, writes only its own ranks' shards. Save on all ranks."
+            )
 
 
 def _count_writers(metadata: Any) -> int:
