@@ -612,3 +612,11 @@ def test_a_meta_start_and_checkpoints_between_any_meshes(tmp_path):
         shardwise.save({"model": model, "optimizer": ours}, tmp_path / str(step + 1))
     model.save_pretrained(tmp_path / "whole")
     same(dict(type(reference).from_pretrained(tmp_path / "whole").state_dict()), dict(reference.state_dict()))
+
+
+@on_ranks(2, names=("pp",))
+def test_stages_that_freeze_different_parameters_raise(mesh):
+    model = shardwise.parallelize(programs.Plain(), mesh)
+    list(model.parameters())[3].requires_grad_(mesh.rank == 0)
+    with pytest.raises(ShardwiseError, match="Freeze the same parameters"):
+        forward_backward(model, programs.batch(), 2)

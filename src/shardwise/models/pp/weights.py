@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.base import torch_private
+from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.fsdp import deferred
 from shardwise.layout.layout import Layout
@@ -155,8 +156,14 @@ class Weight:
 def share_gradients(weights: Sequence[Weight], stages: Stages, hooks: gradient_hooks.GradientHooks) -> None:
     """After a backward: a parameter has a gradient on all stages or on none, so that their optimizers act alike."""
     trained = [weight for weight in weights if weight.tensor.requires_grad]
-    own = bytes(map(_has_gradient, trained)) + pickle.dumps(hooks.report())
-    flags = stages.line.exchange(own, "of which parameters have a gradient")
+    own = bytes(weight.tensor.requires_grad for weight in weights), bytes(map(_has_gradient, trained)), hooks.report()
+    heard = stages.line.exchange(pickle.dumps(own), "of which parameters have a gradient")
+    choices, flags, reports = zip(*map(pickle.loads, heard))
+    if len(set(choices)) > 1:
+        raise ShardwiseRuntimeError(
+            f"The stages of a pipeline train different parameters: {[sum(each) for each in choices]} of them require "
+            "a gradient. Freeze the same parameters on every rank, whichever stage holds them."
+        )
     reached = [weight for index, weight in enumerate(trained) if flags[weight.home][index]]
     for weight in reached:
         tensor, local = weight.tensor, held_by(weight.tensor)
@@ -167,7 +174,7 @@ def share_gradients(weights: Sequence[Weight], stages: Stages, hooks: gradient_h
         if isinstance(tensor, DTensor):
             note_gradient(tensor)
     _copy_from_home([weight for weight in reached if weight.is_everywhere], lambda local: local.grad, stages)
-    gradient_hooks.check([pickle.loads(each[len(trained) :]) for each in flags])
+    gradient_hooks.check(list(reports))
 
 
 def _has_gradient(weight: Weight) -> bool:
