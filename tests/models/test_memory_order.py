@@ -10,6 +10,7 @@ from shardwise import Replicate, Shard
 from tests.models.compare import twins
 from tests.oracle import place, same
 from tests.ranks import on_ranks
+from tests.tensor.core.test_history import is_agreed
 
 
 def drawn(function, *inputs):
@@ -44,3 +45,12 @@ def test_a_transposed_pending_sum(mesh):
 
     x, weight = torch.randn(3, 4, 6), torch.randn(5, 6)
     same(drawn(function, place(x, mesh, Replicate()), place(weight, mesh, Shard(1))), drawn(function, x, weight))
+
+
+@on_ranks(2, names=("dp",))
+def test_ranks_may_hold_an_equal_input_in_different_orders_unless_they_draw(mesh):
+    model, reference = twins(nn.Sequential(nn.Dropout(), nn.Linear(5, 2)), mesh)
+    x = torch.randn(3, 5, 4).mT
+    own = x.contiguous() if mesh.rank else x
+    same(model.eval()(own), reference.eval()(x))
+    assert not is_agreed(model.train()(own))

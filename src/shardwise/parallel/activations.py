@@ -118,7 +118,9 @@ def with_started_sum(x: DTensor, axis_mesh: DeviceMesh, started: StartedSum) -> 
 
 def in_order_of(x: DTensor, copy: Any) -> Any:
     """A moved `copy` of `x`, transposed in memory as `x` is. The model did not ask for the move."""
-    return in_order(copy, spec_of(x).order)
+    ordered = in_order(copy, spec_of(x).order)
+    # Ranks may hold an equal input in different orders.
+    return history.give(ordered, history.of(copy)) if ordered is not copy and type(copy) is DTensor else ordered
 
 
 def on_mesh(x: DTensor, mesh: DeviceMesh) -> DTensor:

@@ -73,7 +73,9 @@ class Step:
                 made = hash((made, part)) if type(part) is type(made) is int else mix(made, part)
         if self.is_compound:
             before, result = history.draws(self.mesh), sending((made, self.mesh.grid), shortcut, operands, args, kwargs)
-            made = made if history.draws(self.mesh) == before else mix(made, history.of_count(before, self.mesh))
+            if history.draws(self.mesh) != before:  # the numbers are dealt out in the order of memory
+                orders = [dim for x in operands if type(x) is DTensor for dim in x._spec.order or ()]
+                made = mix(made, history.of_count(before, self.mesh), *orders)
         else:
             result = shortcut(operands, args, kwargs)
         if type(result) is DTensor:
