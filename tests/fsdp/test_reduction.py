@@ -235,3 +235,26 @@ def test_zero_grad_reaches_accumulated_gradients_and_the_models_own_method(mesh)
     wrapper.zero_grad()
     wrapper(torch.ones(2)).sum().backward()
     same([wrapper.module.bias.grad, calls], [torch.ones(2), [True]])
+
+
+def frozen_before_backward(model, loss):
+    result = loss()
+    model[2].requires_grad_(False)
+    result.backward()
+
+
+def with_a_penalty_on_grad(model, loss):
+    result = loss()
+    result.backward(create_graph=True)
+    (result + sum(parameter.grad.square().sum() for parameter in model.parameters())).backward()
+
+
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+@pytest.mark.parametrize("steps", [frozen_before_backward, with_a_penalty_on_grad])
+@on_ranks(2, names=("dp",))
+def test_what_cannot_wait_in_zero_stage_1(mesh, steps):
+    (model, reference), x = twins(mlp()), torch.randn(4, 5)
+    parallelize(model, mesh, zero_stage=1)
+    steps(model, lambda: energy(model, x))
+    steps(reference, lambda: energy(reference, x))
+    same(gradients(model), gradients(reference))

@@ -54,7 +54,7 @@ def fully_shard(
       `param_dtype` if the activations have that dtype. Its gradient is averaged. So is that of such a weight's
       `full_tensor()` or redistribution to `Replicate`, unless you pass `grad_placements`.
     - A view of a weight that the model keeps or returns stays valid, and keeps that weight's memory alive.
-    - `autograd.grad` reduces at once, even with gradient sync off.
+    - `autograd.grad` and `backward(create_graph=True)` reduce at once, even with gradient sync off.
     - Recomputation and backward share one gather. Reentrant checkpointing inside a unit costs one more reduce-scatter
       for each checkpoint.
 

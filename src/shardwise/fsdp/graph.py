@@ -121,6 +121,8 @@ class _Gather(torch.autograd.Function):
         if link.on_leaving:
             link.on_leaving()
         kept = [torch_private.will_accumulate(node) for node, _ in ctx.next_functions[0][0].next_functions]
+        # Autograd drops the gradient of a shard that has been frozen since forward, so none may wait for it either.
+        kept = [is_kept and held_by(member.parameter).requires_grad for is_kept, member in zip(kept, link.members)]
         if torch.is_grad_enabled():
             link.wait = at_once(lambda: _Reduce.apply(link, kept, _nothing(link).requires_grad_(), *gradients))
         else:
@@ -138,7 +140,8 @@ class _Reduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, link: Link, kept: list[bool], on_every_rank: Tensor, *gradients: Tensor | None) -> Any:
         ctx.link = link
-        totals = link.reduction.job(link.members, list(gradients), kept)()
+        # Also without sync, since what accumulates has no graph.
+        totals = link.reduction.job(link.members, list(gradients), kept, flushes=True)()
         return tuple([g if g is None else g.detach() for g in totals])
 
     @staticmethod
