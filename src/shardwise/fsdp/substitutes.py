@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise.base import formats
+from shardwise.base import formats, torch_private
+from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.base.modes import FIRST_CALLS
 from shardwise.comm.redistribute.moves import between
 from shardwise.fsdp import buckets
@@ -24,9 +25,12 @@ from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import (
     attributes_of,
     conform,
+    held_by,
     history,
     local_of,
     moved,
+    original_of,
+    set_original,
     state_of,
     version_of,
     wrap,
@@ -34,6 +38,7 @@ from shardwise.tensor.inner import (
 )
 
 _data: Any = Tensor.data
+_grad: Any = Tensor.grad
 _writes = WeakIdKeyDictionary()  # how often each parameter was written back
 
 
@@ -53,9 +58,46 @@ class _RemembersData(Tensor):
         _data.__set__(self, value)
 
 
+class _Behind:
+    """The parameter that a substitute stands for, with the attributes that it had then. The gradient is that one's."""
+
+    def __init__(self, parameter: DTensor) -> None:
+        self.parameter, self.attributes = parameter, attributes_of(parameter)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # a copy of the substitute stands for nothing
+
+    def meant_by(self, copy: Tensor) -> Tensor:
+        return self.parameter
+
+    def before_requires_grad(self, copy: DTensor, value: bool) -> None:
+        """See `keep_unfrozen`."""
+
+
 @formats.ordinary
 class GatheredParameter(_RemembersData, nn.Parameter):
-    """A plain tensor, except that it remembers its `.data`."""
+    """A plain tensor, except that it remembers its `.data`, and has its parameter's gradient and hooks."""
+
+    _behind: _Behind | None = None
+
+    def _meant(self) -> DTensor | None:
+        return None if self._behind is None or torch_private.current_compilation() else self._behind.parameter
+
+    @property
+    def grad(self) -> Tensor | None:
+        parameter = self._meant()
+        return _grad.__get__(self) if parameter is None else parameter.grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if (parameter := self._meant()) is None:
+            _grad.__set__(self, value)
+        else:
+            parameter.grad = value
+
+    def register_hook(self, hook: Any) -> Any:
+        parameter = self._meant()
+        return Tensor.register_hook(self, hook) if parameter is None else parameter.register_hook(hook)
 
 
 @functools.cache
@@ -65,13 +107,42 @@ def gathered_class(cls: type) -> type:
 
 
 def make(member: Member, gathered: Tensor) -> Tensor:
+    behind = _Behind(member.parameter)
     if member.sharding.used_as is None:
         gathered.__class__ = GatheredParameter
+        vars(gathered)["_behind"] = behind
     else:
         gathered = wrap(gathered, make_spec(*member.sharding.used_as, None, gathered.dtype, gathered.device))
         history.give(gathered, history.of(member.parameter))
-    vars(gathered).update(attributes_of(member.parameter))
+        set_original(gathered, behind)
+    vars(gathered).update(behind.attributes)
     return gathered
+
+
+def keep_attributes(substitute: Any) -> None:
+    """Gives the parameter the public attributes that forward has set, but no view of the copy, which would go stale."""
+    behind: Any = original_of(substitute) if isinstance(substitute, DTensor) else vars(substitute).get("_behind")
+    if isinstance(behind, _Behind):
+        for name, value in vars(substitute).items():
+            is_new = name[0] != "_" and (name not in behind.attributes or behind.attributes[name] is not value)
+            if is_new and not (
+                isinstance(value, Tensor) and torch_private.is_alias_of(held_by(value), held_by(substitute))
+            ):
+                vars(behind.parameter)[name] = value
+
+
+def keep_unfrozen(member: Member, substitute: Tensor) -> None:
+    """For a parameter that was frozen when it was gathered, so that no graph leads from its copy to its shard."""
+    if (local := held_by(substitute)).requires_grad and local.is_leaf:
+        member.parameter.requires_grad_()
+        local.register_post_accumulate_grad_hook(_refuse_gradient)
+
+
+def _refuse_gradient(local: Tensor) -> None:
+    raise ShardwiseRuntimeError(
+        "A sharded module's forward unfroze one of its own parameters, so the gradient of that call cannot reach the "
+        "shards. Call requires_grad_() before you call the module."
+    )
 
 
 def by_move(parameter: DTensor, sharding: Sharding, precision: MixedPrecisionPolicy, divisor: float | None) -> Tensor:
@@ -119,6 +190,10 @@ def write_back(members: Sequence[Member], edited: Sequence[Tensor], tag: int) ->
             # Through `.data`: a new version would make backward refuse the weights that this very forward saved.
             shard.data.copy_((total / count).to(shard).where((count != 0).to(shard.device), shard))
     return before
+
+
+def times_written_back(parameter: Tensor) -> int:
+    return _writes.get(parameter, 0) if isinstance(parameter, DTensor) else 0
 
 
 def _warn_of_mean(member: Member, total: Tensor, squares: Tensor, count: Tensor) -> None:

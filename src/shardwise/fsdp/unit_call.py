@@ -161,6 +161,8 @@ class UnitCall:
 
     def conclude(self, output: Any) -> Any:
         self.keep_edits(self.edited())
+        if not in_backward():
+            self._keep_settings()
         for loan, shown in self._tables:
             loan.keep_edits(shown)
         if self.unit.has_formats:
@@ -169,6 +171,13 @@ class UnitCall:
             output = casting.cast(output, self.unit.precision.output_dtype)
         has_parameters = self.members or self._staying
         return self._gated(output) if has_parameters and not torch.is_inference_mode_enabled() else output
+
+    def _keep_settings(self) -> None:
+        for substitute in self._substitutes:
+            substitutes.keep_attributes(substitute)
+        if len(self._trained) < len(self.members):
+            for index in sorted(set(range(len(self.members))).difference(self._trained)):
+                substitutes.keep_unfrozen(self.members[index], self._substitutes[index])
 
     def edited(self) -> list[int]:
         return [i for i, tensor in enumerate(self._substitutes) if substitutes.stamp(tensor) != self._stamps[i]]
