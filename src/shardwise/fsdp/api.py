@@ -13,7 +13,7 @@ from shardwise.base.dispatch_state import mode_of_weights
 from shardwise.base.errors import ShardwiseAssertionError, ShardwiseTypeError, ShardwiseValueError
 from shardwise.comm.job import world
 from shardwise.comm.mesh.device_mesh import DeviceMesh, current_mesh, init_device_mesh
-from shardwise.fsdp import extensions
+from shardwise.fsdp import aliases, extensions
 from shardwise.fsdp.census import Census
 from shardwise.fsdp.first_values import take_first
 from shardwise.fsdp.module import FSDPModule, enlist
@@ -141,10 +141,11 @@ def shard_modules(
     if own_batches:
         take_first(scheme.not_yet_sharded([parameter for _, parameter in named]), mesh)
     packed = [Packed(owner, name, scheme, mp_policy) for owner, name, _ in wrappers]
-    for _, _, parameter in found:
-        scheme.apply(parameter, shardings[id(parameter)])
-    for owner in owners:
-        move_buffers(owner, mesh.device)
+    with aliases.watching(owners):
+        for _, _, parameter in found:
+            scheme.apply(parameter, shardings[id(parameter)])
+        for owner in owners:
+            move_buffers(owner, mesh.device)
     inner = [part._unit for module in modules for part in module.modules() if isinstance(part, FSDPModule)]
     slots = [Slot(owner, name, shardings[id(parameter)]) for owner, name, parameter in found]
     reshard = _simplified(reshard_after_forward, mesh.grid.size(shard_axes))

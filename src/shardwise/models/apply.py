@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shardwise.base import formats, torch_private
 from shardwise.comm.mesh.device_mesh import DeviceMesh
-from shardwise.fsdp import zero
+from shardwise.fsdp import aliases, zero
 from shardwise.fsdp.api import shard_modules
 from shardwise.fsdp.module import FSDPModule
 from shardwise.fsdp.policies import MixedPrecisionPolicy
@@ -34,6 +34,11 @@ from shardwise.tensor.inner import take_over
 
 def apply_plan(model: nn.Module, mesh: DeviceMesh, plan: ParallelPlan, styles: Mapping[str, ParallelStyle]) -> None:
     """Changes `model` in place. `plan` was made for it and a mesh like `mesh`, with `styles` among its overrides."""
+    with aliases.watching(model.modules()):
+        _apply_steps(model, mesh, plan, styles)
+
+
+def _apply_steps(model: nn.Module, mesh: DeviceMesh, plan: ParallelPlan, styles: Mapping[str, ParallelStyle]) -> None:
     modules = dict(model.named_modules())
     blocks = [modules[name] for name in plan.blocks]
 

@@ -1,0 +1,46 @@
+"""Weights that are tied by their memory alone serve for inference, and are never trained apart unnoticed."""
+
+import pytest
+import torch
+from torch import nn
+
+from shardwise import ShardwiseError, parallelize
+from tests.fsdp.common import check_training, energy, mlp, shard_layers, twins
+from tests.oracle import same
+from tests.ranks import on_ranks
+
+
+def autoencoder():
+    model = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 5))
+    model[2].weight = nn.Parameter(model[0].weight.t())
+    return model
+
+
+@pytest.mark.parametrize("shard", [shard_layers, parallelize])
+@on_ranks(2, names=("dp",))
+def test_the_step_raises(mesh, shard):
+    model, x = autoencoder(), torch.randn(4, 5)
+    expected = model(x).detach()
+    shard(model, mesh)
+    model.load_state_dict(model.state_dict())
+    same(model(x), expected)
+    energy(model, x).backward()
+    torch.optim.SGD([model[0].bias], lr=0.1).step()
+    with pytest.raises(ShardwiseError, match="shared memory until they were sharded"):
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+
+@on_ranks(2)
+def test_parts_of_one_buffer_are_not_tied(mesh):
+    model, reference = twins(mlp())
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(model.parameters()).detach(), model.parameters())
+    check_training(shard_layers(model, mesh), reference, mesh)
+
+
+@on_ranks(2)
+def test_a_tie_that_has_ended(mesh):
+    model, reference = twins(autoencoder())
+    shard_layers(model, mesh)
+    for each in (model, reference):
+        each[2].weight.data = each[2].weight.data / 2
+    check_training(model, reference, mesh)
