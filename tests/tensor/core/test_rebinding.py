@@ -521,3 +521,21 @@ def test_the_data_of_an_assigned_gradient_is_that_of_the_assigned_tensor(mesh):
         for has_view, *placements in itertools.product((False, True), kinds[:2], kinds, kinds):  # noqa: B007
             placed = [x.clone() if p is None else place(x.clone(), mesh, p) for x, p in zip(values, placements)]
             same(program(*placed), program(*(x.clone() for x in values)))
+
+
+def gradient_of_another(w, other):
+    w.square().sum().backward()
+    other.grad = w.grad
+    w.sin().sum().backward()
+    accumulated = other.grad.clone()
+    other.grad.zero_()
+    w.cos().sum().backward()
+    other.exp().sum().backward()
+    return accumulated, w.grad, other.grad
+
+
+@on_ranks(2)
+def test_two_leaves_in_different_layouts_share_a_gradient(mesh):
+    w, other = (torch.randn(3, 4, requires_grad=True) for _ in range(2))
+    for first, second in itertools.permutations((Shard(0), Shard(1), Replicate()), 2):
+        both(mesh, gradient_of_another, (w, first), (other, second))

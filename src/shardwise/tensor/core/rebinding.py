@@ -185,7 +185,7 @@ def alias_in_layout(value: Tensor, spec: Spec, tracked: bool) -> DTensor:
         return result
     source, target = endpoints(given._spec, spec)
     with torch.no_grad():
-        if aliasing.cell_of(given).has_views:  # which would not follow
+        if aliasing.cell_of(given).has_views or given._grad_of is not None:  # views and autograd would not follow
             mirror = aliasing.Mirror(aliasing.data_of(given), source, target, local.data)
             return aliasing.view_of(given, local, spec.replace(is_shifted=given._spec.is_shifted), mirror)
         result = history.copied(wrap(local, spec), given)
