@@ -134,6 +134,11 @@ TORCH = [
     ),
     Patch(
         "torch.autograd:_engine_run_backward",
+        "shardwise.tensor.autograd.edges:with_plain_gradients",
+        "A DTensor that is passed as the gradient of a plain output would enter the graph of the local tensors.",
+    ),
+    Patch(
+        "torch.autograd:_engine_run_backward",
         "shardwise.fsdp.latecomers:run_backward",
         "autograd.grad would give each rank its own gradient of a parameter that was added after fully_shard.",
     ),

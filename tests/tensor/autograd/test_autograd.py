@@ -290,3 +290,14 @@ def test_a_gradient_edge_gets_the_whole_gradient(mesh):
     x = torch.randn(5, 2, requires_grad=True)
     for total in (torch.sum, lambda y: y.full_tensor().sum()):
         same(gradients(place(x, mesh, Shard(0)), total), gradients(x, torch.sum))
+
+
+@on_ranks(2)
+def test_a_plain_output_takes_a_dtensor_as_its_gradient(mesh):
+    (model, reference), x, gradient = twins(mesh), torch.randn(3, 5, requires_grad=True), torch.randn(3, 5)
+    for placement in (Shard(0), Replicate(), Partial()):
+        given = place(gradient, mesh, placement)
+        same(torch.autograd.grad(model(x).full_tensor(), x, given), torch.autograd.grad(reference(x), x, gradient))
+        model(x).full_tensor().backward(given)
+        reference(x).backward(gradient)
+        same(*[[p.grad for p in each.parameters()] for each in (model, reference)])

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from shardwise.tensor.autograd.graph import wrap_gradient
+from shardwise.tensor.autograd.graph import unwrap_gradient, wrap_gradient
 from shardwise.tensor.dtensor import DTensor
 
 _KEY = "shardwise.edge"  # with the output's number, in a node's metadata
@@ -30,6 +31,18 @@ def run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     if GradientEdge not in map(type, inputs):
         return results
     return tuple(map(wrap_gradient, results, map(_spec_of, inputs)))
+
+
+def with_plain_gradients(original: Callable[..., Any], roots: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps that call too. Dispatch never sees `plain.backward(dtensor)`."""
+    if DTensor in map(type, gradients):
+        gradients = tuple(map(_gradient_for, roots, gradients))
+    return original(roots, gradients, *args, **kwargs)
+
+
+def _gradient_for(root: Any, gradient: Any) -> Any:
+    is_plain = type(root) in (Tensor, nn.Parameter, GradientEdge)
+    return unwrap_gradient(gradient, _spec_of(root)) if is_plain else gradient
 
 
 def _spec_of(edge: Any) -> Any:
