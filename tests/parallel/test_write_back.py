@@ -1,6 +1,8 @@
 """A module that gets a moved copy of its input, or an alias of its weight, and writes to it."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch import nn
 
 import shardwise
 from shardwise import ColwiseParallel, PrepareModuleInput, Replicate, RowwiseParallel, SequenceParallel, Shard
-from tests.oracle import same
+from tests.oracle import place, same
 from tests.ranks import on_accelerator, on_ranks
 
 
@@ -299,3 +301,67 @@ def test_writes_and_an_input_that_is_cast(mesh, is_plain):
     reference = Applying(lambda module, x: x.mul_(2) + 1)
     model = cast(copy.deepcopy(reference))
     same(run(model), run(reference))
+
+
+def with_hooked_input(layer, x, use):
+    """The input is also used beside the layer, as by a residual connection."""
+    seen = []
+    if use == "write before":
+        handle = layer.register_forward_pre_hook(lambda module, args: seen.append(args[0].mul_(2)))
+    elif use == "retain":
+        handle = layer.register_forward_hook(lambda module, args, out: seen.append(args[0]) or args[0].retain_grad())
+    else:
+        handle = layer.register_forward_hook(lambda module, args, out: seen.append(args[0]))
+    hidden = x * 3
+    loss = layer(hidden).sin().sum() + hidden.cos().sum()
+    handle.remove()
+    if use == "hook":
+        seen[0].register_hook(lambda gradient: gradient * 2)
+    gradients = torch.autograd.grad(loss, seen[0] if use == "grad" else x)
+    if use == "write after":
+        with torch.no_grad():
+            seen[0].neg_()
+    return hidden, gradients, seen[0].grad if use == "retain" else None
+
+
+@pytest.mark.parametrize("style", [ColwiseParallel, RowwiseParallel, SequenceParallel])
+@on_ranks(2)
+def test_a_users_hook_gets_the_callers_input(mesh, style):
+    reference = nn.LayerNorm(6) if style is SequenceParallel else nn.Linear(6, 6)
+    layer = shardwise.parallelize_module(copy.deepcopy(reference), mesh, style())
+    x = torch.randn(2, 3, 6, requires_grad=True)
+    inputs = [place(x, mesh, placement) for placement in (Replicate(), Shard(0), Shard(1))]
+    for given in inputs if style is SequenceParallel else [x, *inputs]:
+        for use in ("write before", "write after", "retain", "hook", "grad"):
+            same(with_hooked_input(layer, given, use), with_hooked_input(reference, x, use))
+
+
+@on_ranks(2)
+def test_a_hooked_input_is_freed_without_the_collector(mesh):
+    layer = shardwise.parallelize_module(nn.Linear(6, 6), mesh, ColwiseParallel())
+    layer.register_forward_hook(lambda module, args, out: None)
+    x = torch.randn(2, 6, requires_grad=True)
+    gc.disable()
+    try:
+        for given in (x, place(x, mesh, Shard(0))) * 2:
+            hidden = given * 3
+            layer(hidden).sum().backward()
+            reference = weakref.ref(hidden)
+            del hidden
+            assert reference() is None
+    finally:
+        gc.enable()
+
+
+@on_ranks(2)
+def test_a_compiled_hook_may_not_write_to_a_moved_input_that_is_read_again(mesh):
+    layer = shardwise.parallelize_module(copy.deepcopy(reference := nn.Linear(6, 6)), mesh, ColwiseParallel())
+    x = torch.randn(3, 6, requires_grad=True)
+    for each in (layer, reference):
+        each.register_forward_pre_hook(lambda module, args: args[0].mul_(2))
+    same(torch.compile(lambda x: layer(x * 3), backend="aot_eager")(x), reference(x * 3))
+    with torch.no_grad():
+        hidden = x * 3
+        same([torch.compile(layer, backend="aot_eager")(hidden), hidden], [reference(x * 3), x * 6])
+    with pytest.raises(Exception, match="gave it to a hook"):
+        torch.compile(layer, backend="aot_eager")(x * 3)

@@ -242,10 +242,25 @@ def _in_place_of(module: nn.Module, function: Callable[..., Tensor], x: Tensor, 
 
 
 def _on_writable_input(function: Callable[..., Tensor], options: Args, module: nn.Module, *given: Any) -> Any:
-    return _on_input(functools.partial(_in_place_of, module, function), options, module, *given)
+    return _with_input(functools.partial(_in_place_of, module, function), options, *given)
+
+
+def _for_hooks(function: Callable[..., Tensor], x: Tensor, *options: Any) -> Tensor:
+    guard = write_back.unwritten if torch.compiler.is_dynamo_compiling() else write_back.for_hooks
+    return guard(x, function(x, *options))
 
 
 def _on_input(function: Callable[..., Tensor], options: Args, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        is_hooked = len(torch_private.call_hooks_of(module)[0]) > 1
+    else:
+        is_hooked = write_back.has_users_hooks(module) and not torch.compiler.is_compiling()
+    if is_hooked:
+        function = functools.partial(_for_hooks, function)
+    return _with_input(function, options, args, kwargs)
+
+
+def _with_input(function: Callable[..., Tensor], options: Args, args: Args, kwargs: Kwargs) -> Any:
     """A layer's one input may be passed by name."""
     if args:
         return (function(args[0], *options), *args[1:]), kwargs

@@ -35,8 +35,50 @@ def in_place_of(module: nn.Module, original: Tensor, copy: T) -> T:
     if is_dynamo_compiling():
         torch_private.call_on_variables(copies.note, original, copy)
     elif copy is not original and isinstance(copy, DTensor) and not is_compiling():
-        _Original(original, copy, module)
+        if not has_users_hooks(module):
+            _Original(original, copy, module)
+            return copy
+        alias: Any = _alias(copy)
+        _Original(original, alias, module, is_lasting=True)
+        return alias
     return copy
+
+
+def has_users_hooks(module: nn.Module) -> bool:
+    """Whether a hook other than ours gets the module's inputs. It may use them after the call too."""
+    before, after, *_ = torch_private.call_hooks_of(module)
+    after_all = torch_private.global_call_hooks()[1]
+    if len(before) == 1 and not after and not after_all:  # only the hook that asks
+        return False
+    return not all(map(_is_ours, [*before.values(), *after.values(), *after_all.values()]))
+
+
+def _is_ours(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("shardwise.")
+
+
+def for_hooks(original: Tensor, copy: Tensor) -> Tensor:
+    """`in_place_of`, for a layer that only reads its input. It needs no `install`: writes are passed on at once."""
+    if not isinstance(copy, DTensor) or copy.shape != original.shape or held_by(copy) is held_by(original):
+        return copy
+    if not isinstance(original, DTensor):
+        original = inner.as_replicated(original, inner.spec_of(copy))
+    alias = _alias(copy)
+    _Original(original, alias, is_lasting=True).listen(alias)
+    return alias
+
+
+def unwritten(original: Tensor, copy: Tensor) -> Tensor:
+    """While Dynamo traces: `for_hooks`, but a write to `copy` raises if the original may still be read."""
+    if isinstance(original, DTensor) or original.requires_grad:  # else `copy` only wraps it
+        torch_private.call_on_variables(copies.note, original, copy)
+        torch_private.call_on_variables(copies.end_call, copy)
+    return copy
+
+
+def _alias(copy: DTensor) -> DTensor:
+    """The original may remember `copy`, so a lasting link from that would keep both alive."""
+    return inner.view_of(copy, inner.local_of(copy), inner.spec_of(copy))
 
 
 def _write_back(module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> None:
@@ -80,8 +122,8 @@ def _pass_on(moved: Sequence[tuple[_Original, Tensor]], arguments: Sequence[Tens
     for original, copy in moved:
         original.take_changes(copy, arguments)
         # On one device such a result is the input itself, so a later write to it must reach that too.
-        if isinstance(copy, DTensor) and any(x is copy for x in containers.tensors_in(output)):
-            _listen(original.tensor, weakref.ref(copy))
+        if isinstance(copy, DTensor) and (original.is_lasting or any(x is copy for x in containers.tensors_in(output))):
+            original.listen(copy)
 
 
 def _pass_on_in_graph(arguments: Sequence[Tensor]) -> None:
@@ -96,8 +138,10 @@ def _pass_on_in_graph(arguments: Sequence[Tensor]) -> None:
 class _Original:
     """The caller's tensor, and how it and its copy were when the call began. A DTensor that is the copy holds this."""
 
-    def __init__(self, tensor: Tensor, copy: Tensor, receiver: nn.Module | None = None) -> None:
-        self.tensor, self.receiver = tensor, receiver
+    def __init__(
+        self, tensor: Tensor, copy: Tensor, receiver: nn.Module | None = None, *, is_lasting: bool = False
+    ) -> None:
+        self.tensor, self.receiver, self.is_lasting = tensor, receiver, is_lasting
         self._stamp, self._writes, self._required_grad = stamp_of(tensor), writes_to(copy), copy.requires_grad
         self._memory, self._node = None, held_by(copy).grad_fn
         if isinstance(copy, DTensor):
@@ -118,11 +162,15 @@ class _Original:
             inner.follow_graph(copy, self.tensor)
             self._node, self._required_grad = held_by(copy).grad_fn, value
 
+    def listen(self, copy: DTensor) -> None:
+        """Passes each later write on at once. If the link lasts, only `copy` keeps the original alive."""
+        _listen(weakref.proxy(self) if self.is_lasting else self, weakref.ref(copy))
+
     def end_call(self, copy: Tensor) -> None:
         self.receiver = None
         # The link keeps the original alive, so it stays only if the module may come back for the gradient.
         has_gradient = self._required_grad and (held_by(self.tensor).is_leaf or held_by(copy).retains_grad)
-        if isinstance(copy, DTensor) and not has_gradient:
+        if isinstance(copy, DTensor) and not (has_gradient or self.is_lasting):
             inner.set_original(copy, None)
         if stamp_of(self.tensor) != self._stamp and not self._is_up_to_date(copy):
             raise ShardwiseRuntimeError(
@@ -189,11 +237,11 @@ def pass_on_gradient(original: Tensor, copy: Tensor) -> None:
             accumulate(copy.grad.clone())
 
 
-def _listen(original: Tensor, reference: weakref.ref[DTensor], is_written: bool = False) -> None:
+def _listen(original: _Original, reference: weakref.ref[DTensor], is_written: bool = False) -> None:
     if (copy := reference()) is not None:
         if is_written:
-            write(original, copy)
-        on_next_write(copy, id(original), functools.partial(_listen, original, reference, True))
+            write(original.tensor, copy)
+        on_next_write(copy, id(original.tensor), functools.partial(_listen, original, reference, True))
 
 
 def write(original: Tensor, copy: Tensor) -> None:

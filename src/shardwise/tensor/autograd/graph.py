@@ -259,7 +259,7 @@ def _grad(outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -
     if options.get("is_grads_batched"):
         raise ShardwiseRuntimeError("is_grads_batched does not work on DTensors. Use torch.func's vmap and vjp.")
     roots, seeds = _roots(outputs, grad_outputs)
-    inputs = [meant if _has_hooks(meant := _meant(x), x) else x for x in inputs]
+    inputs = [meant if _may_differ(meant := _meant(x), x) else x for x in inputs]
     run = functools.partial(torch.autograd.grad, roots, [reading.unwrap(value) for value in inputs], seeds, **options)
     return subject.starting_backward(_sources(outputs, grad_outputs), lambda: tuple(map(_gradient_of, inputs, run())))
 
@@ -269,9 +269,9 @@ def _meant(value: Any) -> Any:
     return value if original is None else original
 
 
-def _has_hooks(original: Tensor, copy: Any) -> bool:
-    """Without any, the gradient of a moved input is the same, and need not be moved back."""
-    return original is not copy and bool(torch_private.hooks_of(held_by(original))[0])
+def _may_differ(original: Tensor, copy: Any) -> bool:
+    """Within the call and without hooks, the gradient of a moved input is the same, and need not be moved back."""
+    return original is not copy and (copy._original.is_lasting or bool(torch_private.hooks_of(held_by(original))[0]))
 
 
 def _gradient_of(value: Any, local: Tensor | None) -> Tensor | None:

@@ -61,8 +61,9 @@ def _refuse_later_write(copy: Node, writes: int, source: Node, last: Node, finis
     later = [user for x in aliases for user in x.users if user > last]
     if later or any(x.op in ("placeholder", "get_attr") for x in aliases):
         raise ShardwiseRuntimeError(
-            f"A module returned its input, of shape {tuple(_fake(copy).shape)}, as a copy in another layout. Compiled "
-            "code then writes to that result, which would miss the input. Write `y = y + z` for `y += z`."
+            f"A module returned its input, of shape {tuple(_fake(copy).shape)}, or gave it to a hook, as a copy in "
+            "another layout. Compiled code then writes to that copy, which would miss the input. Write `y = y + z` for "
+            "`y += z`."
         )
 
 
