@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import shardwise
-from shardwise import Shard
+from shardwise import SequenceParallel, Shard
 from shardwise.parallel import buckets
 from tests.oracle import place, same
 from tests.overlap import at_any_size, events, spelled
@@ -35,3 +35,35 @@ def test_a_full_bucket_leaves_while_backward_goes_on(mesh, transport):
 @on_accelerator(2)
 def test_buckets_leave_on_a_side_stream(mesh):
     assert order_of_backward(mesh) == spelled("c c c c s0 c s1 w0 w1")
+
+
+def normed_blocks(mesh):
+    reference = nn.Sequential(*[nn.Sequential(nn.LayerNorm(4), nn.Tanh()) for _ in range(2)])
+    return shardwise.parallelize_module(copy.deepcopy(reference), mesh, {"*.0": SequenceParallel()}), reference
+
+
+@on_ranks(2)
+def test_a_block_is_compiled_while_its_aliases_have_gradients(mesh):
+    model, reference = normed_blocks(mesh)
+    for block in model:
+        block.compile(backend="aot_eager", dynamic=False)
+    for length in (4, 6):
+        x = torch.randn(2, length, 4)
+        model(place(x, mesh, Shard(1))).sum().backward()
+        reference(x).sum().backward()
+    same(*[[p.grad for p in each.parameters()] for each in (model, reference)])
+
+
+def with_hook_on_weight(model, x):
+    def clamp(module, args):
+        module.weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+
+    model[0][0].register_forward_pre_hook(clamp)
+    (model(x).sum() + model[0][0].weight.square().sum()).backward()
+    return [p.grad for p in model.parameters()]
+
+
+@on_ranks(2)
+def test_a_hook_on_an_alias_gets_the_whole_gradient_of_its_parameter(mesh):
+    (model, reference), x = normed_blocks(mesh), torch.randn(2, 3, 4)
+    same(with_hook_on_weight(model, place(x, mesh, Shard(1))), with_hook_on_weight(reference, x))

@@ -8,10 +8,11 @@ full, and backward goes on meanwhile.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,7 @@ from shardwise.layout.layout import Layout, summed_over
 from shardwise.parallel.activations import meeting
 from shardwise.tensor.core.spec import Spec
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import attributes_of, local_of, memory_id, set_grad_keeper, spec_of, view_of
+from shardwise.tensor.inner import attributes_of, local_of, memory_id, set_grad_keeper, set_original, spec_of, view_of
 
 Slot = tuple[nn.Module, str]
 
@@ -110,10 +111,15 @@ def _reduced(spec: Spec, key: MeshKey) -> tuple[Spec, tuple[int, ...]] | None:
     return (spec.with_layout(layout._replace(reduced=tuple(sorted(layout.reduced + axes)))), axes) if axes else None
 
 
-class _GradientOf(NamedTuple):
-    """An alias's `.grad` is its parameter's."""
+@dataclasses.dataclass(eq=False)
+class _GradientOf:
+    """An alias's `.grad` and gradient hooks are its parameter's."""
 
     parameter: DTensor
+    is_lasting: bool = True
+
+    def meant_by(self, copy: DTensor) -> Tensor:
+        return self.parameter
 
     def get(self) -> Tensor | None:
         return self.parameter.grad
@@ -142,7 +148,8 @@ def _reduced_aliases(parameters: list[DTensor], mesh: DeviceMesh) -> dict[int, D
         for (parameter, spec), shard in zip(members, reduced):
             alias = aliases[id(parameter)] = view_of(parameter, shard, spec)
             vars(alias).update(attributes_of(parameter))
-            set_grad_keeper(alias, _GradientOf(parameter))
+            set_grad_keeper(alias, keeper := _GradientOf(parameter))
+            set_original(alias, keeper)
     return aliases
 
 

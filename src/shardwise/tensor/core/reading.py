@@ -43,8 +43,10 @@ def bridged(tensor: DTensor) -> Tensor:
         with _raw():
             node, wanted = _raw_grad_fn(tensor), _raw_requires_grad.__get__(tensor)
         if node is not None and is_dynamos(tensor):
+            gradient = tensor._local.grad
             with torch.enable_grad():
                 tensor._local = tensor._local.requires_grad_().clone()
+            tensor._local.grad = gradient
         elif node is not None:
             _check_ends_in_plain_tensors(node)
             with torch.enable_grad():
