@@ -493,7 +493,7 @@ ACROSS_ROWS = (
     lambda x, part, w: z(x).view(1, -1).topk(len(x)).values.mean(),
     lambda x, part, w: hardest(z(x).flatten()).mean(),
     lambda x, part, w: z(x).amax(0).mean(),
-    lambda x, part, w: (z(x) * (z(x) > z(x).quantile(0.5).item() + 1e-4)).mean(),  # equal ids tie at the median
+    lambda x, part, w: (z(x) * (z(x) > z(x).quantile(0.5).item())).mean(),
     lambda x, part, w: F.mse_loss(x[..., 0], x[..., 1].sort(0).values),
     lambda x, part, w: z(x).mean() + z(x).logcumsumexp(dim=0).mean(),
 )
