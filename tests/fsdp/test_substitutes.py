@@ -14,9 +14,9 @@ both_ways = pytest.mark.parametrize("shard", [fully_shard, parallelize])
 
 def binarized(net, x):
     weight = net.layer.weight
-    if not hasattr(weight, "real_valued"):
-        weight.real_valued = weight.data.clone()
-    weight.data = weight.real_valued.sign()
+    if not hasattr(weight, "_real_valued"):
+        weight._real_valued = weight.data.clone()
+    weight.data = weight._real_valued.sign()
     return net.layer(x)
 
 
@@ -54,10 +54,10 @@ def test_attributes_hooks_and_gradients(mesh, forward, shard):
         for _ in range(3):
             energy(each, x).backward()
             if forward is binarized:
-                each.layer.weight.data.copy_(each.layer.weight.real_valued)
+                each.layer.weight.data.copy_(each.layer.weight._real_valued)
             optimizer.step()
             if forward is binarized:
-                each.layer.weight.real_valued.copy_(each.layer.weight.data)
+                each.layer.weight._real_valued.copy_(each.layer.weight.data)
     same([weights(model), gradients(model)], [weights(reference), gradients(reference)])
 
 

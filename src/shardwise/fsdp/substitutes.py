@@ -39,6 +39,7 @@ from shardwise.tensor.inner import (
 
 _data: Any = Tensor.data
 _grad: Any = Tensor.grad
+_OUR_NAMES = frozenset({*DTensor.__annotations__, "_aliases", "_behind", "_format"})  # on a substitute
 _writes = WeakIdKeyDictionary()  # how often each parameter was written back
 
 
@@ -120,11 +121,11 @@ def make(member: Member, gathered: Tensor) -> Tensor:
 
 
 def keep_attributes(substitute: Any) -> None:
-    """Gives the parameter the public attributes that forward has set, but no view of the copy, which would go stale."""
+    """Gives the parameter the attributes that forward has set, but no view of the copy, which would go stale."""
     behind: Any = original_of(substitute) if isinstance(substitute, DTensor) else vars(substitute).get("_behind")
     if isinstance(behind, _Behind):
         for name, value in vars(substitute).items():
-            is_new = name[0] != "_" and (name not in behind.attributes or behind.attributes[name] is not value)
+            is_new = name not in _OUR_NAMES and (name not in behind.attributes or behind.attributes[name] is not value)
             if is_new and not (
                 isinstance(value, Tensor) and torch_private.is_alias_of(held_by(value), held_by(substitute))
             ):
