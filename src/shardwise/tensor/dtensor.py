@@ -119,9 +119,10 @@ class GradKeeper(Protocol):
 
 
 class Original(Protocol):
-    """The caller's tensor, of which a module has got a moved copy: see `parallel/write_back.py`."""
+    """The caller's tensor, of which a module has got a moved copy: see `parallel/write_back.py`.
 
-    is_lasting: bool  # a hook may hold the copy, and ask for its gradient after the call
+    With a true attribute `is_lasting`, a hook may hold the copy and ask for its gradient after the call.
+    """
 
     def meant_by(self, copy: DTensor) -> Tensor | None: ...
 

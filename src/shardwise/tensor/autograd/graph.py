@@ -271,7 +271,9 @@ def _meant(value: Any) -> Any:
 
 def _may_differ(original: Tensor, copy: Any) -> bool:
     """Within the call and without hooks, the gradient of a moved input is the same, and need not be moved back."""
-    return original is not copy and (copy._original.is_lasting or bool(torch_private.hooks_of(held_by(original))[0]))
+    if original is copy:
+        return False
+    return getattr(copy._original, "is_lasting", False) or bool(torch_private.hooks_of(held_by(original))[0])
 
 
 def _gradient_of(value: Any, local: Tensor | None) -> Tensor | None:
