@@ -72,3 +72,22 @@ def test_unfreezing(mesh, shard):
     for each in (model, reference):
         energy(each, x).backward()
     same(gradients(model), gradients(reference))
+
+
+def with_its_own_gradient(net, x):
+    y = net.layer(x).tanh()
+    (gradient,) = torch.autograd.grad(y.square().mean(), net.layer.weight, create_graph=True)
+    net.seen.append(net.layer.weight)
+    return nn.functional.linear(y, net.layer.weight - gradient)
+
+
+@pytest.mark.parametrize("options", [{}, {"zero_stage": 1}, {"mixed_precision": torch.float64}])
+@on_ranks(2, names=("dp",))
+def test_autograd_grad_counts_all_uses_of_a_weight(mesh, options):
+    (model, reference), x = twins(Net(with_its_own_gradient, layer=nn.Linear(5, 5), seen=[])), torch.randn(4, 5)
+    parallelize(model, mesh, **options)
+    results = []
+    for each in (model, reference):
+        loss = energy(each, x) + energy(each, 2 * x if "mixed_precision" in options else each(x))
+        results.append(torch.autograd.grad(loss, each.seen[0]))
+    same(*results)

@@ -62,8 +62,15 @@ class _RemembersData(Tensor):
 class _Behind:
     """The parameter that a substitute stands for, with the attributes that it had then. The gradient is that one's."""
 
-    def __init__(self, parameter: DTensor) -> None:
-        self.parameter, self.attributes = parameter, attributes_of(parameter)
+    def __init__(self, member: Member) -> None:
+        self.parameter, self.attributes = member.parameter, attributes_of(member.parameter)
+        self.is_in_forward = True
+        self._is_trained, self._is_cast = held_by(self.parameter).requires_grad, member.dtype != self.parameter.dtype
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether `autograd.grad` counts the parameter's other uses too. A forward needs the result in its dtype."""
+        return self._is_trained and not (self._is_cast and self.is_in_forward)
 
     def __reduce__(self) -> Any:
         return type(None), ()  # a copy of the substitute stands for nothing
@@ -108,7 +115,7 @@ def gathered_class(cls: type) -> type:
 
 
 def make(member: Member, gathered: Tensor) -> Tensor:
-    behind = _Behind(member.parameter)
+    behind = _Behind(member)
     if member.sharding.used_as is None:
         gathered.__class__ = GatheredParameter
         vars(gathered)["_behind"] = behind
@@ -124,6 +131,7 @@ def keep_attributes(substitute: Any) -> None:
     """Gives the parameter the attributes that forward has set, but no view of the copy, which would go stale."""
     behind: Any = original_of(substitute) if isinstance(substitute, DTensor) else vars(substitute).get("_behind")
     if isinstance(behind, _Behind):
+        behind.is_in_forward = False
         for name, value in vars(substitute).items():
             is_new = name not in _OUR_NAMES and (name not in behind.attributes or behind.attributes[name] is not value)
             if is_new and not (
