@@ -258,3 +258,16 @@ def test_what_cannot_wait_in_zero_stage_1(mesh, steps):
     steps(model, lambda: energy(model, x))
     steps(reference, lambda: energy(reference, x))
     same(gradients(model), gradients(reference))
+
+
+@pytest.mark.parametrize("later", [0, 2])
+@on_ranks(2, names=("dp",))
+def test_a_hook_misses_earlier_microbatches_in_zero_stage_1(mesh, later):
+    (model, reference), batches = twins(mlp()), torch.randn(3, 4, 5)
+    parallelize(model, mesh, zero_stage=1)
+    for each in (model, reference):
+        energy(each, batches[0]).backward()
+        each[2].weight.register_hook(lambda gradient: gradient * 3)
+        for batch in batches[1 : 1 + later]:
+            energy(each, batch).backward()
+    same(gradients(model), gradients(reference))

@@ -41,6 +41,7 @@ class Reduction:
         self.start: Start = at_once  # its unit sets this
         self._deferred: dict[int, Member] = {}  # those that have accumulated, once the jobs that were made have run
         self._reached: set[int] = set()  # those of them that have had a gradient
+        self._unheard: set[int] = set()  # and those that have waited for a reader, when they had no hook
         self._accumulated: tuple[Accumulated, Accumulated] = ({}, {})
         self._divisors: dict[int, float] = {}  # what each accumulated gradient has yet to be divided by
 
@@ -76,14 +77,20 @@ class Reduction:
         for key in list(self._deferred) if parameter is None else [id(parameter)]:
             for table in (self._deferred, *self._accumulated):
                 table.pop(key, None)
+            self._unheard.discard(key)
 
     def flush(self) -> None:
         """Reduces all that has accumulated, whatever the settings, and adds it to the shards' gradients."""
+        early, self._unheard = self._older_than_hooks(), set()
         if members := list(self._deferred.values()):
             with torch.inference_mode(False), torch.no_grad():
                 job = self.job(members, [None] * len(members), [True] * len(members), flushes=True)
                 for member, gradient in zip(members, self.start(job, members)()):
-                    _add_to_grad(held_by(member.parameter), gradient)
+                    _add_to_grad(held_by(member.parameter), gradient, runs_hooks=id(member.parameter) not in early)
+
+    def _older_than_hooks(self) -> set[int]:
+        """The parameters whose accumulated gradients were in `.grad`, on one device, before they got a hook."""
+        return {key for key in self._unheard if has_gradient_hooks(self._deferred[key].parameter)}
 
     def job(
         self, members: Sequence[Member], gradients: Gradients, kept: Sequence[bool], flushes: bool = False
@@ -94,6 +101,8 @@ class Reduction:
         Any other is wanted for this pass alone, as by `autograd.grad`, and is reduced at once.
         """
         waits = self._waits(members)
+        if not waits and self._older_than_hooks():
+            self.flush()
         stages_on = flushes or (self.scatters and not waits), flushes or (self.all_reduces and not waits)
         if not all(stages_on) and not all(deferred.is_possible(member.parameter) for member in members):
             stages_on = True, True
@@ -105,9 +114,12 @@ class Reduction:
                     self._reached.discard(id(member.parameter))
                 self._deferred[id(member.parameter)] = member
                 deferred.note(member.parameter, self)
+                if waits:
+                    self._unheard.add(id(member.parameter))
         elif self._deferred:
             for member in compress(members, kept):
                 self._deferred.pop(id(member.parameter), None)
+                self._unheard.discard(id(member.parameter))
 
         def run_for(
             chosen: Sequence[bool], accumulated: Sequence[Accumulated], stages_on: Sequence[bool]
@@ -250,10 +262,10 @@ def _early_divisor(member: Member) -> int:
     return 1 << (member.sharding.batches.bit_length() // 2) if member.reduce_dtype is torch.float16 else 1
 
 
-def _add_to_grad(shard: Tensor, gradient: Tensor | None) -> None:
-    if gradient is not None and shard.requires_grad:
-        shard.backward(gradient)  # which runs its hooks
-    elif gradient is not None:  # it has been frozen since
+def _add_to_grad(shard: Tensor, gradient: Tensor | None, runs_hooks: bool) -> None:
+    if gradient is not None and runs_hooks and shard.requires_grad:  # it may have been frozen since
+        shard.backward(gradient)
+    elif gradient is not None:
         shard.grad = gradient if shard.grad is None else shard.grad.add_(gradient)
 
 
