@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from shardwise import ShardwiseError, parallelize
-from tests.fsdp.common import check_training, energy, mlp, shard_layers, twins
+from shardwise import ShardwiseError, fully_shard, parallelize
+from tests.fsdp.common import Net, check_training, energy, mlp, shard_layers, twins
 from tests.oracle import same
 from tests.ranks import on_ranks
 
@@ -26,7 +26,7 @@ def test_the_step_raises(mesh, shard):
     same(model(x), expected)
     energy(model, x).backward()
     torch.optim.SGD([model[0].bias], lr=0.1).step()
-    with pytest.raises(ShardwiseError, match="shared memory until they were sharded"):
+    with pytest.raises(ShardwiseError, match="share memory, which their shards do not"):
         torch.optim.SGD(model.parameters(), lr=0.1).step()
 
 
@@ -44,3 +44,33 @@ def test_a_tie_that_has_ended(mesh):
     for each in (model, reference):
         each[2].weight.data = each[2].weight.data / 2
     check_training(model, reference, mesh)
+
+
+@pytest.mark.parametrize("shard", [shard_layers, fully_shard])
+@on_ranks(2)
+def test_a_tie_after_sharding(mesh, shard):
+    model = shard(autoencoder(), mesh=mesh)
+    model[2].weight = nn.Parameter(model[0].weight.t())
+    energy(model, torch.randn(4, 5)).backward()
+    with pytest.raises(ShardwiseError, match="share memory"):
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+
+def tying(net, x):
+    net.decoder.weight.data = net.encoder.weight.data.t()
+    return net.decoder(net.encoder(x).tanh())
+
+
+@pytest.mark.parametrize("shard", [fully_shard, parallelize])
+@on_ranks(2, names=("dp",))
+def test_a_tie_in_forward(mesh, shard):
+    model, reference = twins(Net(tying, encoder=nn.Linear(5, 8), decoder=nn.Linear(8, 5)))
+    shard(model, mesh=mesh)
+    x = torch.randn(4, 5)
+    for each in (model, reference):
+        for _ in range(2):
+            energy(each, x).backward()
+            torch.optim.SGD(each.encoder.parameters(), lr=0.1).step()
+    same(model(x), reference(x))
+    with pytest.raises(ShardwiseError, match="share memory"):
+        torch.optim.SGD(model.parameters(), lr=0.1).step()

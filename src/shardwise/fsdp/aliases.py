@@ -1,6 +1,7 @@
 """Weights that are tied by their memory alone, as by `b.weight.data = a.weight.data`.
 
 Sharding gives each its own memory. That changes nothing until one of them is trained, so the optimizer's step raises.
+A later tie may share the shards' memory. If it does not, the same holds.
 """
 
 from __future__ import annotations
@@ -19,8 +20,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from shardwise.base import formats, overlaps, torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.fsdp import substitutes
+from shardwise.fsdp.slots import Slot
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import held_by, memory_id
+from shardwise.tensor.inner import held_by, memory_id, share_elements
 
 
 class _Place:
@@ -29,8 +31,8 @@ class _Place:
     def __init__(self, owner: nn.Module, name: str, tensor: Tensor) -> None:
         self._owner, self._name, self.key = weakref.ref(owner), name, id(tensor)
         self.label = f"{type(owner).__name__}.{name}"
-        self.extent = overlaps.Extent.of(tensor, overlaps.span_of(tensor)[0])
         self.state: object = None
+        self.may_be_trained = False  # see `note_tie`
 
     def tensor(self) -> Any:
         """None once the place holds another."""
@@ -49,7 +51,7 @@ def _state_of(tensor: Tensor) -> object:
 
 
 # By storage, which lasts until the last unit that has a part of it is sharded.
-_places: weakref.WeakKeyDictionary[Any, list[_Place]] = weakref.WeakKeyDictionary()
+_places: weakref.WeakKeyDictionary[Any, list[tuple[_Place, overlaps.Extent]]] = weakref.WeakKeyDictionary()
 _pairs: list[tuple[_Place, _Place]] = []
 
 
@@ -61,15 +63,37 @@ def watching(owners: Iterable[nn.Module]) -> Iterator[None]:
         is_plain = not (isinstance(x, DTensor) or nn.parameter.is_lazy(x) or formats.is_wrapper(x))
         if is_plain and x.layout is torch.strided and not (x.is_meta or x.is_nested):
             place, others = _Place(owner, name, x), _places.setdefault(x.untyped_storage(), [])
-            if all(other.key != place.key for other in others):
-                _pairs.extend((other, place) for other in others if other.extent.meets(place.extent))
-                others.append(place)
+            if all(other.key != place.key for other, _ in others):
+                extent = overlaps.Extent.of(x, overlaps.span_of(x)[0])
+                _pairs.extend((other, place) for other, theirs in others if theirs.meets(extent))
+                others.append((place, extent))
     yield
     keys = {id(x) for *_, x in tensors}
     for place in itertools.chain(*_pairs):
         _hear_of_steps()
         if (place.key in keys or place.state is None) and (tensor := place.tensor()) is not None:
             place.state = _state_of(tensor)
+
+
+def tied_to(parameter: Tensor, slots: Iterable[Slot]) -> list[Slot]:
+    """Those that hold another parameter with some of its memory."""
+    others = [(slot, x) for slot in slots if isinstance(x := slot.parameter, DTensor) and x is not parameter]
+    return [slot for slot, other in others if share_elements(other, parameter)]
+
+
+def note_tie(source: Slot, target: Slot, is_renewed: bool = False) -> None:
+    """Once both are sharded. A tie that each forward renews loses only the updates of `target`."""
+    first, second = pair = _settled(source), _settled(target)
+    first.may_be_trained = is_renewed
+    _pairs[:] = [*(old for old in _pairs if (old[0].key, old[1].key) != (first.key, second.key)), pair]
+    _hear_of_steps()
+
+
+def _settled(slot: Slot) -> _Place:
+    parameter: Any = slot.parameter
+    place = _Place(slot.owner, slot.name, parameter)
+    place.state = _state_of(parameter)
+    return place
 
 
 def _tensors_of(owner: nn.Module) -> dict[str, Any]:
@@ -87,10 +111,10 @@ def _refuse_step(optimizer: Any, *_: Any) -> None:
     stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]} if _pairs else ()
     for first, second in _pairs:
         tensors = first.tensor(), second.tensor()
-        is_trained = any(id(x) in stepped and x.grad is not None for x in tensors)
+        is_trained = any(id(x) in stepped and x.grad is not None for x in tensors[first.may_be_trained :])
         if is_trained and not torch_private.is_alias_of(*map(held_by, tensors)):
             raise ShardwiseRuntimeError(
-                f"{first.label} and {second.label} are two tensors that shared memory until they were sharded, so this "
-                "step would move them apart. To tie them, give both modules one Parameter (b.weight = a.weight), or "
-                "take the transpose in forward. To part them, clone() one before sharding."
+                f"{first.label} and {second.label} are two tensors that share memory, which their shards do not, so "
+                "this step would move them apart. To tie them, give both modules one Parameter (b.weight = a.weight), "
+                "or take the transpose in forward. To part them, clone() one."
             )

@@ -19,7 +19,7 @@ from shardwise.comm.collectives import background
 from shardwise.comm.collectives.group import group_of
 from shardwise.comm.collectives.subject import sending
 from shardwise.comm.job import world
-from shardwise.fsdp import buckets, extensions, latecomers, tables
+from shardwise.fsdp import aliases, buckets, extensions, latecomers, tables
 from shardwise.fsdp.buckets import Member
 from shardwise.fsdp.census import Census
 from shardwise.fsdp.packed import Packed, Parts
@@ -182,7 +182,7 @@ class Unit:
             else:
                 slots.append(Slot(owner, name, self.scheme.sharding_for(parameter)))
                 self.scheme.share_first_value(parameter)
-                self.scheme.apply(parameter, slots[-1].sharding)
+                self._apply_late(slots[-1], parameter)
             move_buffers(owner, self.scheme.mesh.device)
         self._set_slots(slots, packed)
         self._census = census
@@ -268,7 +268,17 @@ class Unit:
             if not slot.sharding.describes(parameter):  # the module has been given another parameter
                 slot.sharding = self.scheme.sharding_for(parameter)
                 self.scheme.share_first_value(parameter)
-            self.scheme.apply(parameter, slot.sharding)
+            self._apply_late(slot, parameter)
+
+    def _apply_late(self, slot: Slot, parameter: Tensor) -> None:
+        """A view of a sharded parameter gets memory of its own if it has to be laid out anew."""
+        units = [unit for unit in own_batches.owners if isinstance(unit, Unit)]
+        is_view = isinstance(parameter, DTensor) and not (parameter.is_meta or slot.sharding.describes(parameter))
+        tied = aliases.tied_to(parameter, (each for unit in units for each in unit.slots)) if is_view else []
+        self.scheme.apply(parameter, slot.sharding)
+        for other in tied:
+            if not aliases.tied_to(parameter, [other]):
+                aliases.note_tie(other, slot)
 
     def member(self, slot: Slot, parameter: Any) -> Member:
         self._shard(slot, parameter)

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from shardwise.base import containers, swapping
 from shardwise.base.dispatch_state import in_backward
-from shardwise.fsdp import casting, graph, restoring, substitutes, tables
+from shardwise.fsdp import aliases, casting, graph, restoring, substitutes, tables
 from shardwise.fsdp.buckets import Member
 from shardwise.fsdp.schedule import schedule
 from shardwise.fsdp.unit import Unit
 from shardwise.tensor.core.saving import SavedByPlace
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import check_unchanged, held_by, local_of, spec_of, version_of, view_of
+from shardwise.tensor.inner import check_unchanged, held_by, local_of, share_elements, spec_of, version_of, view_of
 
 _swapped_in: dict[UnitCall, None] = {}  # in the order of swapping, which is the same on all ranks
 _saved = SavedByPlace()  # one for all units, since the outermost unit's hooks serve the inner ones
@@ -71,6 +71,10 @@ def _memory(tensor: Tensor) -> object:
     """Equal for a tensor and its views."""
     local = held_by(tensor)
     return local.untyped_storage() if local.layout is torch.strided else id(local)
+
+
+def _without_class(tensor: Tensor) -> Tensor:
+    return tensor if isinstance(tensor, DTensor) else tensor.detach().as_subclass(Tensor)
 
 
 class UnitCall:
@@ -132,17 +136,17 @@ class UnitCall:
 
     def _attach(self) -> None:
         """Makes the substitutes. Backward needs them too: a checkpoint inside the module reads the weights again."""
-        unit, trained, aliases = self.unit, self._trained_now(), {}
+        unit, trained, linked = self.unit, self._trained_now(), {}
         if trained:
             members = [self.members[index] for index in trained]
             link = graph.Link(members, unit.reduction, unit.start, None if self._was_attached else self._reducing)
             shards = [held_by(member.parameter) for member in members]
             self._token, *tracked = graph.attach(link, shards, [self.gathered[index] for index in trained])
-            aliases = dict(zip(trained, tracked))
+            linked = dict(zip(trained, tracked))
             if unit.overlaps and not in_backward():
                 schedule.postpone(self._token.grad_fn.next_functions[0][0])  # type: ignore[union-attr]
         self._was_attached = True
-        tensors = [aliases[i] if i in aliases else tensor.detach() for i, tensor in enumerate(self.gathered)]
+        tensors = [linked[i] if i in linked else tensor.detach() for i, tensor in enumerate(self.gathered)]
         self._substitutes = list(map(substitutes.make, self.members, tensors))
         loans = [tables.Loan(x.member, unit.precision, unit.divisor, unit.reduction.tag) for x in self._staying]
         self._tables = [(loan, loan.substitute()) for loan in loans]
@@ -185,6 +189,18 @@ class UnitCall:
     def keep_edits(self, edited: list[int]) -> None:
         if edited:
             self.write_back([self.members[i] for i in edited], [self._substitutes[i] for i in edited])
+            self._note_ties(set(edited))
+
+    def _note_ties(self, edited: set[int]) -> None:
+        """As by `b.weight.data = a.weight.data` in forward. The shards get its values, but not the tie."""
+        by_memory = collections.defaultdict(list)
+        for call in _swapped_in:
+            for slot, index in call._places:
+                by_memory[_memory(call._substitutes[index])].append((slot, call._substitutes[index]))
+        for target, tensor in [(slot, self._substitutes[i]) for slot, i in self._places if i in edited]:
+            for source, other in by_memory[_memory(tensor)]:
+                if source.parameter is not target.parameter and share_elements(*map(_without_class, (other, tensor))):
+                    aliases.note_tie(source, target, is_renewed=True)
 
     def write_back(self, members: list[Member], edited: list[Tensor]) -> None:
         """Writes to the shards, and to the substitutes that other calls show for the same, tied parameters."""
