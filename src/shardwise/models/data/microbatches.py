@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,8 +51,7 @@ def split(batch: Any, count: int, dim: int, is_uneven: bool = False, in_pairs: b
     factor = shardings.as_one_factor(sharding) if sharding else None
     held = [[row for run in shard for row in range(*run)] for shard in factor.shards] if factor else [list(range(size))]
     count = min(count, max(map(len, held)))
-    parts, listed = [], _listed_rows(batch, size, dim)
-    rest = {name: None if name in listed else x for name, x in batch.items()} if listed else batch
+    parts = []
 
     def edge(length: int, index: int) -> int:
         return min(length, -(-length * index // count) + (is_uneven and 0 < index == count - 1))
@@ -61,8 +61,7 @@ def split(batch: Any, count: int, dim: int, is_uneven: bool = False, in_pairs: b
         if not (rows := [row for own, (start, stop) in zip(held, bounds) for row in own[start:stop]]):
             continue
         take = functools.partial(_take, size, dim, sharding, bounds, rows)
-        part, entries = inputs.with_tensors(take, rest), {name: [batch[name][row] for row in rows] for name in listed}
-        parts.append(Part(part | entries if entries else part, rows))
+        parts.append(Part(_Division(take, batch, lead, dim, rows).of([("", batch)])[0], rows))
     return parts
 
 
@@ -89,15 +88,36 @@ def _take(
     return history.give(part, history.mix(history.of(x), *itertools.chain(*bounds)))
 
 
-def _listed_rows(batch: Any, size: int, dim: int) -> list[Any]:
-    """The names of the lists with an entry for each row, such as captions or boxes. An entry is not divided further.
+class _Division(inputs.Substitution):
+    """Also takes `rows` of each array, and of each list or tuple with an entry for each row, such as captions or boxes.
 
-    A list whose tensors all have the batch's rows, as feature maps do, is taken to be no such list.
+    An entry is not divided further. A list whose tensors all have the batch's rows, as feature maps do, is opened.
     """
 
-    def has_rows(entries: list[Any]) -> bool:
-        tensors = [x for _, x in inputs.tensors_in([("", entries)])]
-        return bool(tensors) and all(x.ndim and x.shape[min(dim, x.ndim - 1)] == size for x in tensors)
+    def __init__(self, take: Callable[[Tensor], Tensor], batch: Any, lead: Tensor, dim: int, rows: list[int]) -> None:
+        super().__init__(lambda _, x: take(x), skipped=())
+        self._batch, self._lead, self._dim, self._rows = batch, lead, dim, rows
+        self._size = self._length(lead)
 
-    items = batch.items() if isinstance(batch, Mapping) else ()
-    return [name for name, x in items if type(x) is list and len(x) == size and not has_rows(x)]
+    def _length(self, x: Tensor | np.ndarray[Any, Any]) -> int | None:
+        return x.shape[min(self._dim, x.ndim - 1)] if x.ndim else None
+
+    def _changed(self, name: str, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and self._length(value) == self._size:
+            return value.take(self._rows, min(self._dim, value.ndim - 1))
+        if type(value) in (list, tuple) and value is not self._batch and self._lists_rows(value):
+            return type(value)(value[row] for row in self._rows)
+        return super()._changed(name, value)
+
+    def _lists_rows(self, entries: Any) -> bool:
+        tensors = [x for _, x in inputs.tensors_in([("", entries)])]
+        if tensors and all(self._length(x) == self._size for x in tensors):
+            return False
+        if not any(x is self._lead for x in tensors):
+            return len(entries) == self._size
+        if all(isinstance(x, Tensor) and x.ndim == self._lead.ndim for x in entries):
+            raise ShardwiseValueError(
+                "Cannot divide the batch into microbatches, since its main input is a list of tensors of unequal "
+                "lengths. Pad them to one tensor, or put a tensor with a row for each example first."
+            )
+        return False
