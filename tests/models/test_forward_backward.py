@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -756,6 +757,58 @@ def test_a_list_with_an_entry_for_each_row_is_divided_and_its_entries_are_not():
     reference, targets = nn.Linear(2, 1), [{"boxes": torch.randn(count, 4)} for count in (1, 3, 2)]
     batch = {"x": torch.randn(3, 2), "targets": targets, "maps": list(torch.randn(3, 3, 1))}
     check(copy.deepcopy(reference), reference, batch, 2, loss_fn=loss_fn)
+
+
+@pytest.mark.parametrize("container", [list, tuple, np.array])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_entries_for_each_row_are_divided_wherever_they_are(container, is_nested):
+    def loss_fn(model, part):
+        x, lengths = (part["x"], part["more"]["lengths"]) if is_nested else part
+        return torch.stack([row[length - 1] for row, length in zip(model(x), lengths)]).square().mean()
+
+    reference, x, lengths = nn.Linear(2, 3), torch.randn(5, 4, 2), container([1, 4, 2, 3, 4])
+    batch = {"x": x, "more": {"lengths": lengths}} if is_nested else (x, lengths)
+    check(copy.deepcopy(reference), reference, batch, 3, loss_fn=loss_fn)
+
+
+def test_a_main_input_that_lists_unequal_sequences_is_not_cut_along_the_first():
+    def loss_fn(model, part):
+        return F.mse_loss(model(nn.utils.rnn.pad_sequence(part["sequences"], True))[:, 1], part["y"])
+
+    reference, y, sequences = nn.Linear(2, 1), torch.randn(3, 1), [torch.randn(length, 2) for length in (4, 2, 5)]
+    model = copy.deepcopy(reference)
+    with pytest.raises(ShardwiseError, match="unequal lengths"):
+        forward_backward(copy.deepcopy(model), {"sequences": sequences, "y": y}, 2, loss_fn)
+    check(model, reference, {"y": y, "sequences": sequences}, 2, loss_fn=loss_fn)
+
+
+@pytest.mark.parametrize("rows", [8, 7])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda out, y, penalty, total: F.mse_loss(out, y) + penalty / len(y),
+        lambda out, y, penalty, total: F.mse_loss(out, y) + penalty.sqrt() / len(y),
+        lambda out, y, penalty, total: F.mse_loss(out, y, reduction="sum") + 1e-5 * penalty,
+        lambda out, y, penalty, total: sum(F.mse_loss(out[row], y[row]) for row in range(len(y))),
+        lambda out, y, penalty, total: sum((a - b).abs().mean() for a, b in zip(out, y)),
+        lambda out, y, penalty, total: (out - y).square().sum() / total,
+    ],
+)
+def test_losses_that_only_look_like_a_mean_or_a_sum_in_parts_of_one_size(loss, rows):
+    def loss_fn(model, part):
+        return loss(model(part["x"]), part["y"], model.weight.square().sum(), part["total"])
+
+    batch = {"x": torch.randn(rows, 3), "y": torch.randn(rows, 4), "total": torch.tensor([rows * 4])}
+    with pytest.raises(ShardwiseError, match="cannot tell"):
+        forward_backward(nn.Linear(3, 4), batch, 4, loss_fn)
+
+
+def test_half_a_penalty_in_parts_of_two_rows():
+    def loss_fn(model, part):
+        return F.mse_loss(model(part["x"]), part["y"]) + model.weight.square().sum() / 2
+
+    reference, batch = nn.Linear(3, 4), {"x": torch.randn(8, 3), "y": torch.randn(8, 4)}
+    check(copy.deepcopy(reference), reference, batch, 4, loss_fn=loss_fn)
 
 
 @pytest.mark.parametrize(

@@ -113,6 +113,8 @@ class Trials:
         """The lines that need parts of two sizes."""
         orders = {line for _, record in self._shares.seen for line, _ in record.orderings}
         guesses = {x.guess for x in self._pieces() if not x.is_counted or x.mean_at is not None}
+        # A penalty is the same in parts of one size, even if it is divided by their rows.
+        guesses |= {x.guess for _, record in self._shares.seen for x in record.addends if x.may_be_penalty_per_row}
         return (guesses | orders) - self._findings.lines
 
     def _check_guesses(self, guesses: set[str | None]) -> None:
@@ -130,6 +132,7 @@ class Trials:
             if len(tried.addends) != len(example.addends):
                 raise cannot_tell(checking.UNLIKE, is_late=True)
             for ours, other in varying([example.addends, tried.addends]):
+                checking.check_penalty([ours, other])
                 is_scaled = not agree([ours.later_divisor], [other.later_divisor])
                 follows_rows = agree([ours.divisor * len(part.rows)], [other.divisor * rows])
                 if ours.guess in guesses and (is_scaled if ours.is_counted else not follows_rows):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.models.losses.labels import normalized
-from shardwise.models.losses.pieces import varying
+from shardwise.models.losses.pieces import Piece, is_penalty, varying
 from shardwise.models.losses.readings import Reading
 from shardwise.models.losses.records import Record
 
@@ -15,6 +15,8 @@ NOT_IN_BATCH = "the loss takes a cross-entropy of targets that are not in the ba
 BY_HAND = "the loss reduces its terms in its own way, or is a sum over a single row"
 NO_MEAN = "the loss or a part of it shows no mean, as a sum of your own, a root, or a fused loss without `labels`"
 UNSEEN = "an addend of the loss is fused, compiled or no mean, and may count by labels, as {}, or by rows, as {}"
+PER_ROW = "the loss divides a penalty by the number of rows, which is another in a microbatch"
+WITH_SUM = "the loss adds a penalty to a sum, so each microbatch would add it again"
 SKIPPED = "one without labels was left out, and the loss also has a mean over all rows"
 UNLIKE = "their losses show other terms, as when compiled code hides them. Compile only the blocks if you can"
 LATE = " The microbatches have added to .grad already, so call zero_grad() before you go on."
@@ -65,6 +67,7 @@ def check_pieces(
     if is_unseen and len(by_labels) > 1 and not agree(shares, rows):
         raise cannot_tell(UNSEEN.format(shown(shares), shown(rows)), is_late=True)
     for pieces in columns:
+        check_penalty(pieces)
         first, divisors = pieces[0], [piece.divisor for piece in pieces]
         # An earlier stage's sum may be a penalty, and a sum over the whole batch's count is a mean.
         if first.kind == "opaque" or (not first.is_mean and (first.value is None or has_whole_count)):
@@ -83,6 +86,15 @@ def check_sums(records: list[Record]) -> None:
     has_mean = any(piece.is_mean for record in records for piece in record.pieces)
     if has_mean or any(pieces[0].kind == "bent" for pieces in varying([record.addends for record in records])):
         raise cannot_tell(BY_HAND, is_late=True)
+    penalties = list(map(is_penalty, zip(*(record.addends for record in records))))
+    if any(penalties) and not all(penalties):  # a small one passes as rounding in the loss's value
+        raise cannot_tell(WITH_SUM, is_late=True)
+
+
+def check_penalty(pieces: Sequence[Piece]) -> None:
+    """Of a piece that varies. A sum over the rows would have changed with their number."""
+    if is_penalty(pieces) and all(x.may_be_penalty_per_row for x in pieces):
+        raise cannot_tell(PER_ROW, is_late=True)
 
 
 def check_orderings(records: Iterable[Record]) -> None:

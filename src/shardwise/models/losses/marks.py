@@ -36,7 +36,7 @@ class Marks:
 
     Attributes:
         picked: Tensors whose first dim's size depends on the batch's values.
-        sliced: Those whose first dim is a slice, which need not grow with the rows.
+        sliced: Those whose first dim is a slice or lies within one row, so that it need not grow with the rows.
         masked: Integer tensors that a mask has changed. They are followed only if `follows_masks`.
         divisors: The totals that a tensor has been divided by, as in `mask / mask.mean()`.
     """
@@ -53,6 +53,8 @@ class Marks:
         first = args[0] if args else None
         if self._follows_masks:
             self._follow_masks(first if name == "setitem" else result, leaves((args, kwargs)))
+        if name in ("getitem", "select", "unbind"):
+            self._follow_single_rows(name, args, kwargs, result)
         if not isinstance(result, Tensor):
             if name in names.READS and self._counts.of(first):
                 self.note_count(result)
@@ -75,7 +77,10 @@ class Marks:
             self._read_counts.add(count)
 
     def is_count(self, x: Any) -> bool:
-        return bool(x.ndim or self._counts.of(x)) if isinstance(x, Tensor) else x in self._read_counts
+        if not isinstance(x, Tensor):
+            return x in self._read_counts
+        may_have_rows = x.ndim and (x.numel() != 1 or self._rows == 1)  # and is no `torch.tensor([total])`
+        return bool(may_have_rows or self._counts.of(x))
 
     def _follow_masks(self, result: Any, operands: list[Tensor]) -> None:
         if isinstance(result, Tensor) and not result.is_floating_point():
@@ -102,6 +107,15 @@ class Marks:
         )
         if result.requires_grad and result.ndim and (is_slice or (args and self.sliced.of(args[0]))):
             self.sliced.put(result, True)
+
+    def _follow_single_rows(self, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:
+        """As in a loop over the rows. What is left of one row may have a multiple of their number by chance."""
+        place = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+        place = place[0] if isinstance(place, tuple) and place else place
+        is_single = isinstance(place, int) and (name == "getitem" or place == 0)
+        if is_single and args and args[0].requires_grad and args[0].shape[:1] == (self._rows,):
+            for row in leaves(result):
+                self.sliced.put(row, bool(row.ndim))
 
     def _follow_totals(self, name: str, args: Args, result: Tensor) -> None:
         """Weights that add up to 1 hide what a mean is divided by. That is followed while it stays a factor."""

@@ -201,6 +201,8 @@ class Follower:
             elif exponent < 0 and not is_tensor:
                 piece = piece.over_rows(is_guess=True) if self._counts_rows(factor, piece.size) else piece
                 piece = piece._replace(kind="mean")
+        elif piece.kind == "bent" and exponent < 0 and not is_tensor and factor == self._rows != 1:
+            piece = piece._replace(guess=model_line())  # as in `weight.norm() / len(x)`
         return piece.times(factor, exponent)
 
     def _may_follow_rows(self, factor: Any, exponent: int) -> bool:

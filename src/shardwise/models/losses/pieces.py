@@ -95,6 +95,11 @@ class Piece(NamedTuple):
         return self.kind == "mean" and not self.is_counted
 
     @property
+    def may_be_penalty_per_row(self) -> bool:
+        """Its value is from before a Python number divided it."""
+        return self.kind in ("mean", "bent") and not (self.is_counted or self.applied)
+
+    @property
     def divisor(self) -> float:
         """0 if it is not known, or the piece does not count."""
         if not all(x and math.isfinite(x) for x, _ in self.factors):
@@ -125,3 +130,8 @@ def varying(losses: Sequence[Sequence[Piece]]) -> list[tuple[Piece, ...]]:
         return len({(piece.value, piece.divisor) for piece in pieces}) == 1 and pieces[0].value is not None
 
     return [pieces for pieces in zip(*losses) if any(x.divisor for x in pieces) and not is_constant(pieces)]
+
+
+def is_penalty(pieces: Sequence[Piece]) -> bool:
+    """Whether a piece has one value in all microbatches, before it is scaled. One that is 0 shows nothing."""
+    return len(pieces) > 1 and len({x.value for x in pieces}) == 1 and all(x.value and x.divisor for x in pieces)

@@ -218,10 +218,10 @@ class Recorder(torch.overrides.TorchFunctionMode):
         return number.clone() if isinstance(number := self._as_number(value), Tensor) else number
 
     def _detached(self, piece: Piece) -> Piece:
-        """What is computed from bare parameters is the same in all microbatches, so any one value will do."""
+        """What is computed from bare parameters is the same in all microbatches, so any value but 0 will do."""
         is_outside = isinstance(piece.value, Tensor) and self._is_outside(piece.value)
         piece = piece if piece.kind == "opaque" else piece._replace(origin=origin_of(piece.value))
-        return (piece._replace(value=0.0) if is_outside else piece).mapped(self._as_number)
+        return (piece._replace(value=1.0) if is_outside else piece).mapped(self._as_number)
 
     def _as_number(self, value: Any) -> Any:
         value = self._value_of(value)
