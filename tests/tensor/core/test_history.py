@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import nn
+from torch import func, nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwise
@@ -160,6 +160,18 @@ def own_copy(mesh, value, placements):
     return shardwise.distribute_tensor(torch.full((4, 4), float(value)), mesh, placements, src_data_rank=None)
 
 
+class Image(torch.Tensor):
+    pass
+
+
+def own(rank):
+    return torch.full((5, 4), 1.0 + rank)
+
+
+def gradient_for_labels(x, labels, batched=lambda f: f):
+    return func.grad(lambda w: (batched(lambda row: (w * row).full_tensor())(torch.ones(5, 4)) * labels).sum())(x)
+
+
 # Each takes a tensor and the rank, and makes no collective that the difference would reach.
 MISTAKES = {
     "an operator": lambda x, rank: x.sin() if rank else x.cos(),
@@ -177,6 +189,12 @@ MISTAKES = {
     "a slice": lambda x, rank: x[:, rank : rank + 2],
     "one of several results": lambda x, rank: x.chunk(2, 1)[rank % 2],
     "a plain operand": lambda x, rank: x + torch.full((4,), float(rank)),
+    "a plain operand of a subclass": lambda x, rank: x * own(rank).as_subclass(Image),
+    "a plain operand under grad": lambda x, rank: func.grad(lambda w: (w * own(rank)).sum())(x),
+    "plain samples under vmap": lambda x, rank: func.vmap(lambda row: x * row)(own(rank)),
+    "a plain tangent under jvp": lambda x, rank: func.jvp(lambda y: x * y, (own(0),), (own(rank),))[1],
+    "a plain gradient under grad": lambda x, rank: gradient_for_labels(x, own(rank)),
+    "a plain gradient under grad of vmap": lambda x, rank: gradient_for_labels(x, own(rank), func.vmap),
     "a plain conjugate": lambda x, rank: x * [z := torch.full((4,), 1j), z.conj()][rank],
     "a plain number": lambda x, rank: x * torch.tensor(1.0 + rank),
     "a plain parameter": lambda x, rank: F.linear(x, nn.Parameter(torch.full((600, 4), float(rank)))),

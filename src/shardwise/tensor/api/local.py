@@ -151,7 +151,8 @@ def full_tensor(tensor: DTensor, grad_placements: Sequence[Placement] | None) ->
     local = reading.local_of(tensor)
     if not transforms.tracks(local):
         local = local.detach()  # or `full_tensor().requires_grad_()` of a replica would change the DTensor
-    is_gradient_shared = grad_placements is None and local.requires_grad and not spec.batch_axes
+    may_have_graph = local.requires_grad or transforms.has_levels()
+    is_gradient_shared = grad_placements is None and may_have_graph and not spec.batch_axes
     if move:
         local = aliasing.moved(tensor, move, local)
     if move and grad_placements is not None:

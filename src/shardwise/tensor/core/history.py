@@ -25,6 +25,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.utils.weak import WeakIdKeyDictionary
 from xxhash import xxh3_64_intdigest
 
@@ -295,10 +296,13 @@ def with_own_shard(tensor: Any) -> Any:
 
 def _of_values(tensors: Sequence[Tensor], mesh: DeviceMesh, role: str, axes: Axes | None = None) -> int:
     """On an accelerator, reading them now would make a host wait that otherwise would not."""
+    if _has_levels():
+        carried = [x for tensor in tensors for x in _with_tangent(tensor)]
+        return transforms.call_outside(_of_values, carried, mesh, role, axes)
     hashes: list[int] = []
     summarized: list[Tensor] = []
     summaries: list[Summary] = []
-    for tensor in tensors:
+    for tensor in map(_bare, tensors):
         if not (state.compares and _has_values(tensor, mesh)):
             continue
         is_large = type(tensor) is nn.Parameter and tensor.numel() > _SAMPLED and tensor.is_contiguous()
@@ -318,6 +322,26 @@ def _of_values(tensors: Sequence[Tensor], mesh: DeviceMesh, role: str, axes: Axe
         return values
     witness = Witness(Summary(summarized, others=summaries), _lines(mesh.grid, mesh.rank, axes), role)
     return mix(values, annex.witnessed(witness))
+
+
+def _bare(tensor: Tensor) -> Tensor:
+    """Without the wrappers of `torch.func`, or a class that only labels it, as those of torchvision's images do."""
+    tensor = transforms.innermost(tensor)
+    kind = type(tensor)
+    if kind is Tensor or issubclass(kind, nn.Parameter) or kind.__module__.partition(".")[0] == "shardwise":
+        return tensor
+    if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:  # it may have no memory of its own
+        return tensor
+    with torch_private.DisableTorchFunctionSubclass():
+        return without_modes(Tensor.detach, tensor)
+
+
+def _with_tangent(tensor: Tensor) -> list[Tensor]:
+    """Under `torch.func`. Only the innermost transform shows its tangents."""
+    if torch_private.transform_levels()[-1].key().name != "Jvp" or not transforms.is_wrapped(tensor):
+        return [tensor]
+    tangent = forward_ad.unpack_dual(tensor).tangent
+    return [tensor] if tangent is None else [tensor, tangent]
 
 
 def _sample(parameter: Tensor) -> Tensor:
@@ -347,16 +371,15 @@ def _hash_of(tensor: Tensor) -> int:
 def _has_values(tensor: Tensor, mesh: DeviceMesh) -> bool:
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not _STRIDED or tensor.is_nested:
         return False
-    if transforms.has_levels() or transforms.is_wrapped(tensor) or transforms.is_legacy_batched(tensor):
-        return False
-    return not (mesh.coordinate is None or tensor.is_meta)
+    return not (mesh.coordinate is None or tensor.is_meta or transforms.is_legacy_batched(tensor))
 
 
 def leaving(whole: Tensor, source: Any, mesh: DeviceMesh) -> Tensor:
     """For a new plain tensor with the values of `source`. It counts as replicated, as does its gradient. Returns it."""
-    if whole.grad_fn is not None and state.compares and _has_values(whole, mesh):
-        known = source_of(source)[0] if is_known(source, mesh.grid) else 0
-        whole.register_hook(functools.partial(_note_plain_gradient, known, mesh))
+    for layer in transforms.layers(whole) if _has_levels() else (whole,):  # a batched tensor hides its graph
+        if layer.grad_fn is not None and state.compares and _has_values(layer, mesh):
+            known = source_of(source)[0] if is_known(source, mesh.grid) else 0
+            layer.register_hook(functools.partial(_note_plain_gradient, known, mesh))
     return whole
 
 
