@@ -365,3 +365,31 @@ def test_a_compiled_hook_may_not_write_to_a_moved_input_that_is_read_again(mesh)
         same([torch.compile(layer, backend="aot_eager")(hidden), hidden], [reference(x * 3), x * 6])
     with pytest.raises(Exception, match="gave it to a hook"):
         torch.compile(layer, backend="aot_eager")(x * 3)
+
+
+@pytest.mark.parametrize("style", [ColwiseParallel, RowwiseParallel])
+@on_ranks(2)
+def test_a_compiled_forward_hook_may_not_write_to_a_moved_input_that_is_read_again(mesh, style):
+    layer = shardwise.parallelize_module(copy.deepcopy(reference := nn.Linear(6, 6)), mesh, style())
+    x = torch.randn(4, 6)
+    for each in (layer, reference):
+        each.requires_grad_(False).register_forward_hook(lambda module, args, out: out + args[0].mul_(2))
+    rows = place(x, mesh, Shard(0))
+    same(torch.compile(lambda x: layer(x * 3), backend="aot_eager", fullgraph=True)(rows), reference(x * 3))
+    with pytest.raises(Exception, match="gave it to a hook"):
+        torch.compile(lambda x: layer(x) + x, backend="aot_eager")(rows)
+
+
+@on_ranks(2)
+def test_a_users_hook_gets_the_callers_input_of_multihead_attention(mesh):
+    def run(model):
+        seen = []
+        model[1].self_attn.register_forward_hook(lambda module, args, out: seen.extend(args))
+        loss = model(x).sin().sum()
+        assert seen[0] is seen[1] is seen[2]
+        return torch.autograd.grad(loss, seen[0])
+
+    reference = nn.Sequential(nn.Linear(8, 8), nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True))
+    x = torch.randn(2, 4, 8)
+    tp = shardwise.init_device_mesh(mesh.device_type, (2,), mesh_dim_names=("tp",))
+    same(run(shardwise.parallelize(copy.deepcopy(reference), tp)), run(reference))

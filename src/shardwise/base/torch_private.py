@@ -9,6 +9,7 @@ A name that a newer torch has moved raises an error that says so.
 import contextlib
 import functools
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -248,6 +249,12 @@ def renumber(node: Any, number: int) -> int:
 def call_hooks_of(module: Any) -> tuple[Any, ...]:
     """The dicts of the hooks that calling a module runs."""
     return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+
+
+def forward_hooks_of(module: Any) -> tuple[Any, ...]:
+    """The module's own pre-hooks, and all hooks that run after its forward."""
+    for_all = sys.modules["torch.nn.modules.module"]._global_forward_hooks
+    return *module._forward_pre_hooks.values(), *module._forward_hooks.values(), *for_all.values()
 
 
 @functools.cache

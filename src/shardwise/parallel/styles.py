@@ -246,16 +246,11 @@ def _on_writable_input(function: Callable[..., Tensor], options: Args, module: n
 
 
 def _for_hooks(function: Callable[..., Tensor], x: Tensor, *options: Any) -> Tensor:
-    guard = write_back.unwritten if torch.compiler.is_dynamo_compiling() else write_back.for_hooks
-    return guard(x, function(x, *options))
+    return write_back.for_hooks(x, function(x, *options))
 
 
 def _on_input(function: Callable[..., Tensor], options: Args, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-    if torch.compiler.is_dynamo_compiling():
-        is_hooked = len(torch_private.call_hooks_of(module)[0]) > 1
-    else:
-        is_hooked = write_back.has_users_hooks(module) and not torch.compiler.is_compiling()
-    if is_hooked:
+    if write_back.has_users_hooks(module):
         function = functools.partial(_for_hooks, function)
     return _with_input(function, options, args, kwargs)
 

@@ -46,19 +46,17 @@ def in_place_of(module: nn.Module, original: Tensor, copy: T) -> T:
 
 def has_users_hooks(module: nn.Module) -> bool:
     """Whether a hook other than ours gets the module's inputs. It may use them after the call too."""
-    before, after, *_ = torch_private.call_hooks_of(module)
-    after_all = torch_private.global_call_hooks()[1]
-    if len(before) == 1 and not after and not after_all:  # only the hook that asks
-        return False
-    return not all(map(_is_ours, [*before.values(), *after.values(), *after_all.values()]))
-
-
-def _is_ours(hook: Any) -> bool:
-    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("shardwise.")
+    for hook in torch_private.forward_hooks_of(module):
+        origin = getattr(getattr(hook, "func", hook), "__module__", None)
+        if not origin or origin[:10] != "shardwise.":
+            return True
+    return False
 
 
 def for_hooks(original: Tensor, copy: Tensor) -> Tensor:
     """`in_place_of`, for a layer that only reads its input. It needs no `install`: writes are passed on at once."""
+    if is_compiling():
+        return _unwritten(original, copy) if is_dynamo_compiling() else copy
     if not isinstance(copy, DTensor) or copy.shape != original.shape or held_by(copy) is held_by(original):
         return copy
     if not isinstance(original, DTensor):
@@ -68,8 +66,8 @@ def for_hooks(original: Tensor, copy: Tensor) -> Tensor:
     return alias
 
 
-def unwritten(original: Tensor, copy: Tensor) -> Tensor:
-    """While Dynamo traces: `for_hooks`, but a write to `copy` raises if the original may still be read."""
+def _unwritten(original: Tensor, copy: Tensor) -> Tensor:
+    """While Dynamo traces: a write to `copy` raises if the original may still be read."""
     if isinstance(original, DTensor) or original.requires_grad:  # else `copy` only wraps it
         torch_private.call_on_variables(copies.note, original, copy)
         torch_private.call_on_variables(copies.end_call, copy)

@@ -13,7 +13,7 @@ from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout.placements import Shard
 from shardwise.models import entry
 from shardwise.models.tp.plan import TensorParallelPlan
-from shardwise.parallel import styles, weights
+from shardwise.parallel import styles, weights, write_back
 from shardwise.parallel.activations import REPLICATE, arranged, for_split_work, handed_out
 from shardwise.parallel.apply import parallelize_module
 from shardwise.tensor.dtensor import DTensor
@@ -50,6 +50,8 @@ def shard_layers(
 def _gather_inputs(tp_mesh: DeviceMesh, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Query, key and value. Those that were one tensor stay one."""
     gathered = {id(x): for_split_work(x, tp_mesh) for x in args[:3]}
+    if write_back.has_users_hooks(module):
+        gathered = {id(x): write_back.for_hooks(x, gathered[id(x)]) for x in args[:3]}
     return tuple(gathered.get(id(x), x) for x in args)
 
 
