@@ -233,3 +233,20 @@ def test_in_placements_in_compiled_code(mesh):
     x = torch.randn(4, 3)
     for placements in (ROWS, COLUMNS):
         same(torch.compile(writing, backend="aot_eager")(place(x, mesh, *placements)), x * 4 + 1)
+
+
+@on_ranks(3)
+def test_higher_derivatives_through_a_replicated_result_beside_a_sharded_one(mesh):
+    def both(x, w):
+        return (x @ w).sin(), w.cos()
+
+    def derivatives(function, x, w):
+        loss, found = torch.matmul(*function(x, w)).sin().mean(), []
+        for _ in range(3):
+            found += torch.autograd.grad(loss, (x, w), create_graph=True)
+            loss = found[-2].square().sum() + found[-1].square().sum()
+        return found
+
+    x, w = (torch.randn(*shape, dtype=torch.float64, requires_grad=True) for shape in [(5, 4), (4, 4)])
+    got = derivatives(local_map(both, (ROWS, ALL)), place(x, mesh, *ROWS), place(w, mesh, *ALL))
+    same(got, derivatives(both, x, w))

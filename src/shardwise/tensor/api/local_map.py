@@ -328,8 +328,19 @@ class _Sums:
             return result
         if self._communicated:
             return _refusing(result, "the function communicates, and returns a replicated result")
-        count = self._root.grid.size(repeated)
-        return transforms.changing_gradient(result, lambda gradient: gradient / count).clone()  # it may be written
+        return _with_shared_gradient(result, self._root.grid.size(repeated)).clone()  # it may be written
+
+
+def _with_shared_gradient(tensor: Tensor, count: float) -> Tensor:
+    """An alias whose gradient is divided by `count`. A second backward passes through that division undivided."""
+
+    def share(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        part = gradient / count
+        return _with_shared_gradient(part, 1 / count) if transforms.tracks(part) else part
+
+    return transforms.changing_gradient(tensor, share)
 
 
 class _Rejoin(torch.autograd.Function):
