@@ -54,6 +54,23 @@ def innermost(tensor: Tensor) -> Tensor:
     return layers(tensor)[-1] if is_wrapped(tensor) else tensor
 
 
+def with_tangents(tensor: Tensor) -> list[Tensor]:
+    """A plain tensor and its tangents, without wrappers. A transform shows its own only while it is the innermost."""
+    level = torch_private.transform_levels()[-1] if has_levels() else None
+    parts = [tensor]
+    if level is None:
+        may_be_dual = _in_dual_level(forward_ad) and tensor.layout is torch.strided and not is_legacy_batched(tensor)
+    else:
+        may_be_dual = level.key().name == "Jvp" and torch_private.transform_level_of(tensor) == level.level()
+    if may_be_dual and (tangent := forward_ad.unpack_dual(tensor).tangent) is not None:
+        parts.append(tangent)
+    if level is None:
+        return parts
+    parts = [layers(x)[torch_private.transform_level_of(x) == level.level()] for x in parts]
+    with level.lower():
+        return [each for x in parts for each in with_tangents(x)]
+
+
 def is_batched(tensor: Tensor) -> bool:
     return is_wrapped(tensor) and any(map(torch_private.is_batched, layers(tensor)))
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import func, nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import shardwise
@@ -168,6 +169,14 @@ def own(rank):
     return torch.full((5, 4), 1.0 + rank)
 
 
+COLUMNS = torch.arange(4).expand(5, 4)
+
+
+def along(x, tangent):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(x * forward_ad.make_dual(own(0), tangent)).tangent
+
+
 def gradient_for_labels(x, labels, batched=lambda f: f):
     return func.grad(lambda w: (batched(lambda row: (w * row).full_tensor())(torch.ones(5, 4)) * labels).sum())(x)
 
@@ -193,6 +202,13 @@ MISTAKES = {
     "a plain operand under grad": lambda x, rank: func.grad(lambda w: (w * own(rank)).sum())(x),
     "plain samples under vmap": lambda x, rank: func.vmap(lambda row: x * row)(own(rank)),
     "a plain tangent under jvp": lambda x, rank: func.jvp(lambda y: x * y, (own(0),), (own(rank),))[1],
+    "a plain tangent of forward_ad": lambda x, rank: along(x, own(rank)),
+    "a plain tangent under jvp of grad": lambda x, rank: func.jvp(
+        lambda y: func.grad(lambda w: (w * y).sum())(x), (own(0),), (own(rank),)
+    )[1],
+    "a plain tensor that is masked": lambda x, rank: own(rank).masked_fill(x > 3, 0),
+    "a plain tensor that is partly overwritten": lambda x, rank: own(rank).scatter(1, COLUMNS[:, :2], x[:, :2]),
+    "a plain tensor that is added to": lambda x, rank: own(rank).index_put((torch.arange(5),), x, accumulate=True),
     "a plain gradient under grad": lambda x, rank: gradient_for_labels(x, own(rank)),
     "a plain gradient under grad of vmap": lambda x, rank: gradient_for_labels(x, own(rank), func.vmap),
     "a plain conjugate": lambda x, rank: x * [z := torch.full((4,), 1j), z.conj()][rank],
@@ -402,9 +418,8 @@ CORRECT = {
     "a plain tensor with other strides": lambda x, rank: x + torch.arange(4.0).repeat_interleave(1 + rank)[:: 1 + rank],
     "a plain tensor that lends its dtype": lambda x, rank: x.type_as(torch.full((1,), rank, dtype=torch.float64)),
     "an unread addend": lambda x, rank: torch.addmm(torch.full((4,), float(rank)), x, torch.eye(4), beta=0),
-    "a plain tensor that is overwritten": lambda x, rank: torch.full((5, 4), float(rank)).scatter(
-        1, torch.arange(4).expand(5, 4), x
-    ),
+    "a plain tensor that is overwritten": lambda x, rank: own(rank).scatter(1, COLUMNS, x),
+    "plain rows that are overwritten": lambda x, rank: own(rank).index_put((torch.arange(5),), x),
     "a broadcast": broadcast_from_the_first,
 }
 

@@ -47,7 +47,7 @@ PRIME = 2**61 - 1  # cuts are kept below it
 _SAMPLED = 1024  # elements of a plain parameter that seems unchanged. Reading all would double a decoding step.
 _STRIDED = torch.strided
 
-_backward_id, _has_levels = torch_private.backward_id, transforms.has_levels
+_backward_id, _in_dual_level = torch_private.backward_id, torch_private.in_dual_level
 _made: dict[tuple[Any, ...], int] = world.cache()  # a dry run counts apart, since one rank may make it alone
 _draws: dict[Ranks, int] = world.cache()
 _parameters = WeakIdKeyDictionary()  # of a large plain one: its state when it was last read whole, and what that gave
@@ -263,7 +263,7 @@ def is_always_dense(tensor: Tensor, mesh: DeviceMesh) -> bool:
 
 def of_dense(tensor: Tensor, mesh: DeviceMesh) -> int:
     """`of_plain` in a third of the time, for a tensor that `is_always_dense`."""
-    if _backward_id() == -1 and not _has_levels():
+    if _backward_id() == -1 and not _in_dual_level(forward_ad):
         try:
             if address := tensor.data_ptr():
                 return xxh3_64_intdigest(memory_at(address, tensor.nbytes)) >> 3
@@ -295,10 +295,14 @@ def with_own_shard(tensor: Any) -> Any:
 
 
 def _of_values(tensors: Sequence[Tensor], mesh: DeviceMesh, role: str, axes: Axes | None = None) -> int:
+    if not transforms.is_active():
+        return _read(tensors, mesh, role, axes)
+    carried = [x for tensor in tensors for x in transforms.with_tangents(tensor)]
+    return transforms.call_outside(_read, carried, mesh, role, axes)
+
+
+def _read(tensors: Sequence[Tensor], mesh: DeviceMesh, role: str, axes: Axes | None) -> int:
     """On an accelerator, reading them now would make a host wait that otherwise would not."""
-    if _has_levels():
-        carried = [x for tensor in tensors for x in _with_tangent(tensor)]
-        return transforms.call_outside(_of_values, carried, mesh, role, axes)
     hashes: list[int] = []
     summarized: list[Tensor] = []
     summaries: list[Summary] = []
@@ -336,14 +340,6 @@ def _bare(tensor: Tensor) -> Tensor:
         return without_modes(Tensor.detach, tensor)
 
 
-def _with_tangent(tensor: Tensor) -> list[Tensor]:
-    """Under `torch.func`. Only the innermost transform shows its tangents."""
-    if torch_private.transform_levels()[-1].key().name != "Jvp" or not transforms.is_wrapped(tensor):
-        return [tensor]
-    tangent = forward_ad.unpack_dual(tensor).tangent
-    return [tensor] if tangent is None else [tensor, tangent]
-
-
 def _sample(parameter: Tensor) -> Tensor:
     return parameter.detach().view(-1)[:: parameter.numel() // _SAMPLED]
 
@@ -376,7 +372,7 @@ def _has_values(tensor: Tensor, mesh: DeviceMesh) -> bool:
 
 def leaving(whole: Tensor, source: Any, mesh: DeviceMesh) -> Tensor:
     """For a new plain tensor with the values of `source`. It counts as replicated, as does its gradient. Returns it."""
-    for layer in transforms.layers(whole) if _has_levels() else (whole,):  # a batched tensor hides its graph
+    for layer in transforms.layers(whole) if transforms.has_levels() else (whole,):  # a batched one hides its graph
         if layer.grad_fn is not None and state.compares and _has_values(layer, mesh):
             known = source_of(source)[0] if is_known(source, mesh.grid) else 0
             layer.register_hook(functools.partial(_note_plain_gradient, known, mesh))

@@ -24,7 +24,7 @@ from shardwise.tensor.dtensor import DTensor
 # Their result has the values of their first operand. With a dtype, the last two do not.
 _COPIES = {"alias", "clone", "contiguous", "detach", "lift_fresh", "pin_memory", "_pin_memory", "to", "_to_copy"}
 # Their first operand is often a `torch.empty`, whose values differ between ranks and are never read.
-_FILLING = ("copy", "scatter", "index_put", "index_copy", "index_fill", "put", "fill")
+_FILLING = ("copy", "scatter", "put", "fill")  # the ends of their names
 _REPLACING = {"copy_", "fill_", "zero_", "normal_", "uniform_"}  # all values of their first operand
 _OF_THE_RANK = {"device", "generator", "non_blocking", "pin_memory"}  # arguments
 
@@ -218,9 +218,18 @@ def _are_terms(operands: list[Any]) -> bool:
 def _unread(name: str, given: dict[str, Any], operands: list[Tensor]) -> range:
     """Where the values of a plain operand may differ between the ranks of a correct program."""
     beta = given.get("beta")
-    if name.strip("_").endswith(_FILLING) or (isinstance(beta, (int, float)) and beta == 0):
+    if _may_replace_all(name, given, operands) or (isinstance(beta, (int, float)) and beta == 0):
         return range(1)
     return range(1, len(operands)) if name.endswith(history.LIKENED) or name == "to" else range(0)
+
+
+def _may_replace_all(name: str, given: dict[str, Any], operands: list[Tensor]) -> bool:
+    """Whether no value of the first operand need remain. Calls in place may fill a tensor part by part."""
+    if not name.strip("_").endswith(_FILLING) or given.get("accumulate") or given.get("reduce"):
+        return False
+    if name.endswith("_") or name in ("copy", "fill"):
+        return True
+    return not name.endswith("fill") and operands[-1].numel() >= operands[0].numel() > 0
 
 
 def _spelled(value: Any, floats: list[float]) -> str:
