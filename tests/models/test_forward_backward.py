@@ -759,7 +759,7 @@ def test_a_list_with_an_entry_for_each_row_is_divided_and_its_entries_are_not():
     check(copy.deepcopy(reference), reference, batch, 2, loss_fn=loss_fn)
 
 
-@pytest.mark.parametrize("container", [list, tuple, np.array])
+@pytest.mark.parametrize("container", [list, np.array])
 @pytest.mark.parametrize("is_nested", [False, True])
 def test_entries_for_each_row_are_divided_wherever_they_are(container, is_nested):
     def loss_fn(model, part):
@@ -769,6 +769,18 @@ def test_entries_for_each_row_are_divided_wherever_they_are(container, is_nested
     reference, x, lengths = nn.Linear(2, 3), torch.randn(5, 4, 2), container([1, 4, 2, 3, 4])
     batch = {"x": x, "more": {"lengths": lengths}} if is_nested else (x, lengths)
     check(copy.deepcopy(reference), reference, batch, 3, loss_fn=loss_fn)
+
+
+@pytest.mark.parametrize("pair", [(2, 7), (torch.tensor(2.0), torch.tensor(7.0))])
+def test_a_tuple_that_may_be_one_value_is_not_divided(pair):
+    def loss_fn(model, part):
+        lengths = torch.tensor([len(name) for name in part["names"]])
+        return (model(part["x"])[:, 0] * lengths / part["pair"][-1]).square().mean()
+
+    reference, batch = nn.Linear(2, 1), {"x": torch.randn(3, 2), "names": ("a", "bc", "def"), "pair": pair}
+    check(copy.deepcopy(reference), reference, batch, 2, loss_fn=loss_fn)
+    with pytest.raises(ShardwiseError, match=r"tuple 'pair' .* Make it a list"):
+        forward_backward(reference, batch | {"x": torch.randn(2, 2), "names": ("a", "bc")}, 2, loss_fn)
 
 
 def test_a_main_input_that_lists_unequal_sequences_is_not_cut_along_the_first():

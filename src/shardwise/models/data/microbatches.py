@@ -92,6 +92,7 @@ class _Division(inputs.Substitution):
     """Also takes `rows` of each array, and of each list or tuple with an entry for each row, such as captions or boxes.
 
     An entry is not divided further. A list whose tensors all have the batch's rows, as feature maps do, is opened.
+    A tuple of numbers or tensors may have that length by chance, so it raises.
     """
 
     def __init__(self, take: Callable[[Tensor], Tensor], batch: Any, lead: Tensor, dim: int, rows: list[int]) -> None:
@@ -106,6 +107,12 @@ class _Division(inputs.Substitution):
         if isinstance(value, np.ndarray) and self._length(value) == self._size:
             return value.take(self._rows, min(self._dim, value.ndim - 1))
         if type(value) in (list, tuple) and value is not self._batch and self._lists_rows(value):
+            if type(value) is tuple and not all(isinstance(x, str | bytes | Mapping) for x in value):
+                raise ShardwiseValueError(
+                    f"Cannot tell whether the tuple {f'{name!r} ' if name else ''}in the batch has an entry for each "
+                    f"of the {self._size} rows, or is one value for all, as (height, width) is. Make it a list to have "
+                    "it divided. Or take it out of the batch, and let loss_fn pass it on."
+                )
             return type(value)(value[row] for row in self._rows)
         return super()._changed(name, value)
 
