@@ -815,6 +815,29 @@ def test_losses_that_only_look_like_a_mean_or_a_sum_in_parts_of_one_size(loss, r
         forward_backward(nn.Linear(3, 4), batch, 4, loss_fn)
 
 
+@pytest.mark.parametrize("microbatches", [2, 8])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda mean, weight, rows: mean + weight.square().sum() * rows / 100,
+        lambda mean, weight, rows: mean + weight.square().sum() / (96 // rows),
+        lambda mean, weight, rows: mean + weight.square().mean() * (rows / 100),
+        lambda mean, weight, rows: mean + 0.1 / (2 * rows) * weight.norm(),
+        lambda mean, weight, rows: mean + weight.square().sum() * (torch.tensor(0.01) * rows),
+        lambda mean, weight, rows: mean * (100 / rows),
+        lambda mean, weight, rows: mean * (torch.tensor(0.1) * rows),
+    ],
+)
+def test_a_factor_that_hides_the_rows_raises_and_a_constant_passes(loss, microbatches):
+    def loss_fn(count, model, part):
+        return loss(F.cross_entropy(model(part["x"]), part["y"]), model.weight, count(part["x"]))
+
+    reference, batch = nn.Linear(3, 4), {"x": torch.randn(8, 3), "y": torch.randint(4, (8,))}
+    with pytest.raises(ShardwiseError, match="cannot tell"):
+        forward_backward(copy.deepcopy(reference), batch, microbatches, functools.partial(loss_fn, len))
+    check(copy.deepcopy(reference), reference, batch, microbatches, loss_fn=functools.partial(loss_fn, lambda x: 8))
+
+
 def test_half_a_penalty_in_parts_of_two_rows():
     def loss_fn(model, part):
         return F.mse_loss(model(part["x"]), part["y"]) + model.weight.square().sum() / 2

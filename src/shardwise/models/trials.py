@@ -2,6 +2,7 @@
 
     errors.sum() / 8            does the divisor follow the rows?       a part of another size shows that
     errors.mean() * 8           does the factor?                        so does that
+    penalty * 0.08              or a penalty's?                         so does that
     losses.topk(8)              is the selection across rows?           so does that
     fused(hidden, labels)       is it a mean over the labels?           then two parts' mean is that of their union
 
@@ -30,13 +31,14 @@ from shardwise.models.entry import largest_mesh
 from shardwise.models.losses import checking
 from shardwise.models.losses.checking import agree, cannot_tell
 from shardwise.models.losses.labels import normalized
-from shardwise.models.losses.pieces import Piece, varying
+from shardwise.models.losses.pieces import Piece, is_penalty, varying
 from shardwise.models.losses.records import TRIAL, Record
 from shardwise.models.pp import outcome, step
 from shardwise.models.shares import Shares
 
 _CONSTANT = "the loss shows no mean, since it divides a sum by a number that does not follow the rows, at {}"
 _SCALED = "the loss is no mean, since it scales one by a number that follows the rows, at {}"
+_PENALTY = "the loss scales a penalty by a number that follows the rows, which is another in a microbatch, at {}"
 _UNTRIED = "the loss scales, divides or selects at {}, and its state forbids a trial of whether that follows the rows"
 _FUSED = "the loss or an addend is fused or shows no mean, and {}"
 
@@ -115,6 +117,8 @@ class Trials:
         guesses = {x.guess for x in self._pieces() if not x.is_counted or x.mean_at is not None}
         # A penalty is the same in parts of one size, even if it is divided by their rows.
         guesses |= {x.guess for _, record in self._shares.seen for x in record.addends if x.may_be_penalty_per_row}
+        addends = (x for _, record in self._shares.seen for x in record.addends)
+        guesses |= {x.scaled_at for x in addends if x.divisor or x.is_counted}  # a factor of 0 would hide the others
         return (guesses | orders) - self._findings.lines
 
     def _check_guesses(self, guesses: set[str | None]) -> None:
@@ -137,6 +141,10 @@ class Trials:
                 follows_rows = agree([ours.divisor * len(part.rows)], [other.divisor * rows])
                 if ours.guess in guesses and (is_scaled if ours.is_counted else not follows_rows):
                     raise cannot_tell((_SCALED if is_scaled else _CONSTANT).format(ours.guess), is_late=True)
+                if is_penalty([ours, other]) and not agree([ours.divisor_of_value], [other.divisor_of_value]):
+                    raise cannot_tell(_PENALTY.format(ours.scaled_at), is_late=True)
+                if not agree([ours.scale], [other.scale]) and (ours.is_counted or not follows_rows):
+                    raise cannot_tell(_SCALED.format(ours.scaled_at), is_late=True)
         elif has_one_size:
             raise untried
         self._findings.lines |= guesses

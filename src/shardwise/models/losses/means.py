@@ -193,6 +193,10 @@ class Follower:
     def _scaled(self, piece: Piece, factor: Any, exponent: int) -> Piece:
         """A sum becomes a mean by a count or its reciprocal, or by a number that the microbatch's shapes may give."""
         is_tensor = isinstance(factor, Tensor)
+        if not is_tensor and not (exponent < 0 and self.marks.is_count(factor)):
+            piece = piece.by_number(factor, exponent)
+        elif is_tensor and not (factor.requires_grad or self.marks.is_count(factor)):
+            piece = piece._replace(scaled_at=model_line())
         if piece.is_mean or (piece.kind == "opaque" and piece.origin):
             piece = piece.rescaled(model_line() if self._may_follow_rows(factor, exponent) else None)
         if piece.kind == "sum" or (piece.kind == "mean" and exponent < 0):
@@ -208,7 +212,7 @@ class Follower:
     def _may_follow_rows(self, factor: Any, exponent: int) -> bool:
         """Of a mean's factor, as in `loss * len(x)`."""
         if isinstance(factor, Tensor):
-            return exponent > 0 and self.marks.is_count(factor)
+            return exponent > 0 if self.marks.is_count(factor) else not factor.requires_grad
         return factor == self._rows != 1 or (
             isinstance(factor, int) and (factor % self._rows == 0 if exponent > 0 else factor == self._rows)
         )

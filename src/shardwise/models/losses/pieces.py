@@ -44,6 +44,8 @@ class Piece(NamedTuple):
         is_guarded: A `clamp` or the like has left it as it was, which it need not in another batch.
         order: Of a norm, which is a sum again when it is raised to that power.
         mean_at: How many factors it had when it was a mean already, and got another.
+        scaled_at: The last line that scaled it by a number which may hide the rows, as `len(x) / total` does.
+        scale: The product of its Python factors since it was a mean.
     """
 
     kind: Literal["sum", "mean", "opaque", "bent", "statistic", "inner"]
@@ -59,6 +61,8 @@ class Piece(NamedTuple):
     is_guarded: bool = False
     order: float | None = None
     mean_at: int | None = None
+    scaled_at: str | None = None
+    scale: float = 1.0
 
     def over_rows(self, is_guess: bool) -> Piece:
         return self if self.has_rows else self._replace(has_rows=True, guess=model_line() if is_guess else None)
@@ -72,6 +76,11 @@ class Piece(NamedTuple):
         if self.mean_at is not None:
             return self._replace(guess=guess or self.guess)
         return self._replace(mean_at=len(self.factors), guess=guess or (None if self.is_counted else self.guess))
+
+    def by_number(self, factor: float, exponent: int) -> Piece:
+        """One that is about to be scaled by a Python number."""
+        is_finished = (self.is_mean or self.kind == "opaque") and factor
+        return self._replace(scaled_at=model_line(), scale=self.scale * (factor**exponent if is_finished else 1))
 
     def bent(self, result: Tensor) -> Piece:
         is_reduction = self.kind in ("sum", "mean", "bent", "inner") and not self.is_columnwise
@@ -110,6 +119,11 @@ class Piece(NamedTuple):
     def later_divisor(self) -> float:
         """Of the factors since it was a mean."""
         return 1.0 if self.mean_at is None else self._replace(factors=self.factors[self.mean_at :]).divisor
+
+    @property
+    def divisor_of_value(self) -> float:
+        """Of the factors that are not in `value`."""
+        return self._replace(factors=self.factors[self.applied :]).divisor
 
     def addend(self) -> Tensor:
         """With its graph."""

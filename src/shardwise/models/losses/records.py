@@ -93,6 +93,8 @@ def _opened(piece: Piece, numbers: dict[Hashable, tuple[Piece, ...]]) -> Iterato
     for inner in (x for each in found for x in _opened(each, numbers)):
         kind = "inner" if inner.is_by_rows and not piece.is_by_rows else inner.kind
         marked = inner.rescaled(piece.guess) if inner.is_mean and piece.mean_at is not None else inner
+        scale = inner.scale * (piece.scale if inner.is_mean else 1)
+        marked = marked._replace(scaled_at=piece.scaled_at or inner.scaled_at, scale=scale)
         yield marked._replace(kind=kind, factors=(*inner.factors, *piece.factors))
 
 
