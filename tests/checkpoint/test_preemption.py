@@ -31,6 +31,19 @@ def test_all_ranks_hear_of_one_ranks_signal_at_the_same_step(transport):
     assert results == [(answers, []), (answers, [signal.SIGUSR1]), (answers, [])]
 
 
+@pytest.mark.parametrize("transport", ["shm", "gloo"])
+def test_it_does_not_pair_up_with_a_save_on_one_rank(transport, tmp_path):
+    def main():
+        with pytest.raises(ShardwiseError, match="disagree") as caught:
+            if os.environ["RANK"] == "0":
+                shardwise.save({"step": 1}, tmp_path / "saved")
+            shardwise.should_stop()
+        return str(caught.value)
+
+    for message in on_new_ranks(main, 2, SHARDWISE_TRANSPORT=transport):
+        assert "for should_stop" in message and "for saving a checkpoint" in message
+
+
 def test_it_does_not_touch_the_accelerator():
     def main():
         simulator.install()

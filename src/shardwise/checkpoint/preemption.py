@@ -32,7 +32,7 @@ def should_stop(signals: Iterable[int] = (signal.SIGTERM, signal.SIGUSR1)) -> bo
     for number in numbers:
         if signal.getsignal(number) is not _note:
             _listen(number)
-    return any(has_come for _, has_come in Coordinator().distinct(_has_come))
+    return any(has_come for _, has_come in Coordinator(purpose="for should_stop").distinct(_has_come))
 
 
 def _parse(signals: Any) -> list[int]:
