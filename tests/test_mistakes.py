@@ -63,6 +63,15 @@ def test_unrelated_control_messages_do_not_pair_up(transport, tmp_path):
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.parametrize("transport", ENVIRONMENTS)
+def test_the_rows_of_one_rank_and_the_columns_of_another_are_not_one_tensor(transport):
+    def main():
+        mesh = mesh_of("tp")
+        return message_of(lambda: shardwise.distribute_tensor(torch.eye(4), mesh, [Shard(mesh.get_rank())]).tolist())
+
+    assert all("different tensors" in message for message in on_new_ranks(main, 2, **ENVIRONMENTS[transport]))
+
+
 @pytest.mark.parametrize("device", ["cpu", simulator.NAME])
 def test_a_save_after_an_update_that_one_rank_skipped_keeps_the_last_checkpoint(device, tmp_path):
     def main():

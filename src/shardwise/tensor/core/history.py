@@ -146,7 +146,8 @@ def next_number(tensor: Any, kind: str) -> int:
     spec = tensor._spec
     key = ranks_of(spec.layout.mesh), spec.mesh.device_type == "meta", spec.shape, kind
     number = _made[key] = _made.get(key, 0) + 1
-    return mix(of_count(number, spec.mesh), of_text(kind), *spec.shape)
+    split = [(dim, factor.axes) for dim, sharding in enumerate(spec.layout.shardings) for factor in sharding]
+    return mix(of_count(number, spec.mesh), of_text(kind), hash(tuple(split)), *spec.shape)
 
 
 def of_count(count: int, mesh: DeviceMesh) -> int:
