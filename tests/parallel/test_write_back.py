@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import types
 import weakref
 
 import pytest
@@ -393,3 +394,62 @@ def test_a_users_hook_gets_the_callers_input_of_multihead_attention(mesh):
     x = torch.randn(2, 4, 8)
     tp = shardwise.init_device_mesh(mesh.device_type, (2,), mesh_dim_names=("tp",))
     same(run(shardwise.parallelize(copy.deepcopy(reference), tp)), run(reference))
+
+
+def rectifying(layer, x):
+    layer.kept = x.relu_()
+    return nn.functional.linear(x, layer.weight, layer.bias)
+
+
+class Rectifying(nn.Linear):
+    forward = rectifying
+
+
+class Decorated(nn.Linear):
+    forward = torch.autocast("cpu", enabled=False)(rectifying)
+
+
+class Keeping(nn.Linear):
+    def forward(self, x):
+        self.kept = x
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("style", [ColwiseParallel, RowwiseParallel])
+@pytest.mark.parametrize("kind", [nn.Linear, Rectifying, Decorated, Keeping])
+@on_ranks(2)
+def test_a_layers_own_forward_gets_the_callers_input(mesh, style, kind):
+    def run(layer, x):
+        hidden = x * 3
+        loss = layer(hidden).sin().sum() + hidden.cos().sum()
+        return hidden, torch.autograd.grad(loss, [x, layer.weight, *[layer.kept] * (kind is Keeping)])
+
+    reference = kind(6, 6)
+    layer = shardwise.parallelize_module(copy.deepcopy(reference), mesh, style())
+    for each in (layer, reference) if kind is nn.Linear else ():
+        each.forward = types.MethodType(rectifying, each)
+    x = torch.randn(2, 3, 6, requires_grad=True)
+    for given in (x, *(place(x, mesh, placement) for placement in (Replicate(), Shard(1), Shard(2)))):
+        same(run(layer, given), run(reference, x))
+
+
+@pytest.mark.parametrize("way", ["replicated", "sequence", "parallelize"])
+@on_ranks(2, names=("tp",))
+def test_an_output_that_an_earlier_hook_keeps_sees_later_writes(mesh, way):
+    def run(model):
+        model(x).add_(x)
+        kept[-1].sin().sum().backward()
+        with torch.no_grad():
+            model(x).relu_()
+        return kept[-2:], [p.grad for p in model.parameters()]
+
+    kept, x = [], torch.randn(2, 3, 6)
+    reference = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 6))
+    reference[2].register_forward_hook(lambda module, args, out: kept.append(out))
+    model = copy.deepcopy(reference)
+    if way == "parallelize":
+        shardwise.parallelize(model, mesh)
+    else:
+        rows = RowwiseParallel(output_layouts=Shard(1) if way == "sequence" else None)
+        shardwise.parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": rows})
+    same(run(model), run(reference))

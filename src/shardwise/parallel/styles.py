@@ -208,11 +208,24 @@ def gather_input(module: nn.Module, tp_mesh: DeviceMesh, given: Placement = REPL
 
 
 def arrange_output(module: nn.Module, tp_mesh: DeviceMesh, placement: Placement, use_local: bool | None = None) -> None:
+    before_users_hooks(module, functools.partial(_arrange, tp_mesh, placement, False))
     module.register_forward_hook(functools.partial(_arrange, tp_mesh, placement, use_local))
+
+
+def before_users_hooks(module: nn.Module, move_output: Callable[..., Any]) -> None:
+    """A hook from before the style may keep the output. That must be the tensor which later code writes to."""
+    if _has_users_output_hook(module):
+        module.register_forward_hook(move_output, prepend=True)
+
+
+def _has_users_output_hook(module: nn.Module) -> bool:
+    return not all(map(write_back.is_ours, torch_private.call_hooks_of(module)[1].values()))
 
 
 def overlap_sum(module: nn.Module, tp_mesh: DeviceMesh) -> None:
     """For a layer whose output a later hook sums along `tp_mesh`. If it is large, the product starts that sum."""
+    if _has_users_output_hook(module):  # then the sum is taken before `_take_sum` could run
+        return
     if isinstance(module, nn.Linear) and tp_mesh.coordinate and background.has_wire(tp_mesh.device):
         module.register_forward_pre_hook(functools.partial(_expect_sum, tp_mesh))
         module.register_forward_hook(functools.partial(_take_sum, tp_mesh), always_call=True)
@@ -229,16 +242,25 @@ def _take_sum(tp_mesh: DeviceMesh, module: nn.Module, args: Args, out: Any) -> A
 
 
 def _map_input(module: nn.Module, function: Callable[..., Tensor], *options: Any) -> None:
-    may_write = is_users(getattr(getattr(type(module).forward, "__code__", None), "co_filename", ""))
+    may_write = not _only_reads(type(module).forward)
     if may_write:
         write_back.install(module)
     hook = _on_writable_input if may_write else _on_input
     module.register_forward_pre_hook(functools.partial(hook, function, options), with_kwargs=True)
 
 
+def _only_reads(forward: Any) -> bool:
+    """The file of its code may be a decorator's, and its `__module__` that of a function which it wraps."""
+    package = str(getattr(forward, "__module__", "")).partition(".")[0]
+    file = getattr(getattr(forward, "__code__", None), "co_filename", "")
+    return package in ("torch", "transformers", "shardwise") and not is_users(file)
+
+
 def _in_place_of(module: nn.Module, function: Callable[..., Tensor], x: Tensor, *options: Any) -> Tensor:
     moved = function(x, *options)
-    return write_back.in_place_of(module, x, moved) if moved.shape == x.shape else moved  # else `x` is a rank's shard
+    if moved.shape != x.shape:  # `x` is a rank's shard
+        return moved
+    return write_back.in_place_of(module, x, moved, may_keep=True)
 
 
 def _on_writable_input(function: Callable[..., Tensor], options: Args, module: nn.Module, *given: Any) -> Any:

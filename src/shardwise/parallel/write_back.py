@@ -5,6 +5,7 @@ Writes are passed on when the call ends. Hooks, `.grad` and `requires_grad_` of 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -30,12 +31,12 @@ def install(module: nn.Module) -> None:
     module.register_forward_hook(_write_back, with_kwargs=True)
 
 
-def in_place_of(module: nn.Module, original: Tensor, copy: T) -> T:
-    """Notes that the module gets `copy`, and returns it."""
+def in_place_of(module: nn.Module, original: Tensor, copy: T, *, may_keep: bool = False) -> T:
+    """Notes that the module gets `copy`, and returns it. With `may_keep`, the link lasts as it does for a hook."""
     if is_dynamo_compiling():
         torch_private.call_on_variables(copies.note, original, copy)
     elif copy is not original and isinstance(copy, DTensor) and not is_compiling():
-        if not has_users_hooks(module):
+        if not (may_keep or has_users_hooks(module)):
             _Original(original, copy, module)
             return copy
         alias: Any = _alias(copy)
@@ -45,12 +46,24 @@ def in_place_of(module: nn.Module, original: Tensor, copy: T) -> T:
 
 
 def has_users_hooks(module: nn.Module) -> bool:
-    """Whether a hook other than ours gets the module's inputs. It may use them after the call too."""
+    """Whether a hook other than ours gets the module's inputs. It may use them after the call too.
+
+    A `forward` that was assigned to the module itself counts as one.
+    """
     for hook in torch_private.forward_hooks_of(module):
-        origin = getattr(getattr(hook, "func", hook), "__module__", None)
-        if not origin or origin[:10] != "shardwise.":
+        if not is_ours(hook):
             return True
-    return False
+    forward = module.__dict__.get("forward")
+    if forward is None:
+        return False
+    while isinstance(forward, functools.partial) and is_ours(forward) and forward.args:  # from `wrap_method`
+        forward = forward.args[0]
+    return getattr(forward, "__func__", None) is not type(module).forward
+
+
+def is_ours(hook: Any) -> bool:
+    origin = getattr(getattr(hook, "func", hook), "__module__", None)
+    return origin is not None and origin[:10] == "shardwise."
 
 
 def for_hooks(original: Tensor, copy: Tensor) -> Tensor:
@@ -164,6 +177,13 @@ class _Original:
         """Passes each later write on at once. If the link lasts, only `copy` keeps the original alive."""
         _listen(weakref.proxy(self) if self.is_lasting else self, weakref.ref(copy))
 
+    def take_write(self, copy: Tensor) -> None:
+        """In shared memory the write is counted already. A second count would outdate what autograd has saved."""
+        local = held_by(self.tensor)
+        is_counted = _share_memory(local, copy) and not (local.is_inference() or transforms.is_active())
+        with torch_private.preserving_version(local) if is_counted else contextlib.nullcontext():
+            write(self.tensor, copy)
+
     def end_call(self, copy: Tensor) -> None:
         self.receiver = None
         # The link keeps the original alive, so it stays only if the module may come back for the gradient.
@@ -182,7 +202,7 @@ class _Original:
         original = self.tensor
         if type(copy) is not Tensor and not isinstance(copy, DTensor):  # a pipeline's, which one stage shares
             return writes_to(copy) != self._writes
-        if torch_private.is_alias_of(*(transforms.innermost(held_by(x)) for x in (original, copy))):
+        if _share_memory(original, copy):
             return True
         if writes_to(copy) != self._writes or not inner.is_part(original):
             return False
@@ -208,9 +228,13 @@ class _Original:
                     "It works on a copy in another layout, so that gradient would lack the module's part. Write to a "
                     "clone() in the module."
                 )
-            write(original, copy)
+            self.take_write(copy)
         if isinstance(copy, DTensor) or type(copy) is Tensor:
             pass_on_gradient(original, copy)
+
+
+def _share_memory(first: Tensor, second: Tensor) -> bool:
+    return torch_private.is_alias_of(*(transforms.innermost(held_by(x)) for x in (first, second)))
 
 
 def _share_elements(first: Tensor, second: Tensor) -> bool:
@@ -238,7 +262,7 @@ def pass_on_gradient(original: Tensor, copy: Tensor) -> None:
 def _listen(original: _Original, reference: weakref.ref[DTensor], is_written: bool = False) -> None:
     if (copy := reference()) is not None:
         if is_written:
-            write(original.tensor, copy)
+            original.take_write(copy)
         on_next_write(copy, id(original.tensor), functools.partial(_listen, original, reference, True))
 
 

@@ -41,8 +41,10 @@ def shard_layers(
     for module in (modules[layer.module] for layer in plan.summed_outputs if layer.weight in free):
         if plan.sequence_dim is None:
             styles.overlap_sum(module, tp_mesh)
+        styles.before_users_hooks(module, functools.partial(_sum_output, tp_mesh, plan.sequence_dim, as_dtensor=True))
         module.register_forward_hook(functools.partial(_sum_output, tp_mesh, plan.sequence_dim))
     for module in (modules[layer.module] for layer in plan.shared_outputs if layer.weight in free):
+        styles.before_users_hooks(module, functools.partial(_share_output, tp_mesh))
         module.register_forward_hook(functools.partial(_share_output, tp_mesh))
     return {free[name] for name in plan.summed_gradients if name in free}
 
@@ -59,14 +61,15 @@ def _share_output(tp_mesh: DeviceMesh, module: nn.Module, args: Any, output: Any
     return arranged(output, tp_mesh, REPLICATE, reduced=True) if isinstance(output, DTensor) else output
 
 
-def _sum_output(tp_mesh: DeviceMesh, sequence_dim: int | None, module: nn.Module, args: Any, output: Any) -> Any:
+def _sum_output(
+    tp_mesh: DeviceMesh, sequence_dim: int | None, module: nn.Module, args: Any, output: Any, as_dtensor: bool = False
+) -> Any:
     """A replicated result with no gradient goes on as a plain tensor, so that decoding pays less for dispatch."""
     if isinstance(output, tuple):
-        return _sum_output(tp_mesh, sequence_dim, module, args, output[0]), *output[1:]
+        return _sum_output(tp_mesh, sequence_dim, module, args, output[0], as_dtensor), *output[1:]
     if not isinstance(output, DTensor):
         return output
     if sequence_dim is None or output.ndim < 2 or entry.is_generating():
-        return handed_out(
-            output, tp_mesh, REPLICATE, False if torch.is_grad_enabled() and output.requires_grad else None
-        )
+        as_dtensor = as_dtensor or (torch.is_grad_enabled() and output.requires_grad)
+        return handed_out(output, tp_mesh, REPLICATE, False if as_dtensor else None)
     return arranged(output, tp_mesh, Shard(min(sequence_dim, output.ndim - 2)))
