@@ -74,3 +74,23 @@ def test_a_tie_in_forward(mesh, shard):
     same(model(x), reference(x))
     with pytest.raises(ShardwiseError, match="share memory"):
         torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+
+@pytest.mark.parametrize("is_transposed", [True, False])
+@pytest.mark.parametrize("shard", [fully_shard, parallelize])
+@on_ranks(2, names=("dp",))
+def test_a_tie_that_only_the_first_forward_makes(mesh, shard, is_transposed):
+    def forward(net, x):
+        if not net.is_tied:
+            data, net.is_tied = net.encoder.weight.data, True
+            net.decoder.weight.data = data.t() if is_transposed else data.view(5, 8)
+        return net.decoder(net.encoder(x).tanh())
+
+    model, reference = twins(Net(forward, encoder=nn.Linear(5, 8), decoder=nn.Linear(8, 5), is_tied=False))
+    shard(model, mesh=mesh)
+    x = torch.randn(4, 5)
+    for each in (model, reference):
+        for _ in range(2):
+            energy(each, x).backward()
+            torch.optim.SGD(each.encoder.parameters(), lr=0.1).step()
+    same(model.state_dict(), reference.state_dict())

@@ -1,7 +1,8 @@
 """Weights that are tied by their memory alone, as by `b.weight.data = a.weight.data`.
 
 Sharding gives each its own memory. That changes nothing until one of them is trained, so the optimizer's step raises.
-A later tie may share the shards' memory. If it does not, the same holds.
+A later tie may share the shards' memory. If it does not, the same holds, except that a weight which a forward has tied
+to another gets that one's values after each step.
 """
 
 from __future__ import annotations
@@ -9,20 +10,23 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardwise.base import formats, overlaps, torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.fsdp import substitutes
 from shardwise.fsdp.slots import Slot
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import held_by, memory_id, share_elements
+from shardwise.tensor.inner import held_by, local_of, memory_id, share_elements
+
+View = Callable[[Tensor], Tensor]
 
 
 class _Place:
@@ -32,7 +36,7 @@ class _Place:
         self._owner, self._name, self.key = weakref.ref(owner), name, id(tensor)
         self.label = f"{type(owner).__name__}.{name}"
         self.state: object = None
-        self.may_be_trained = False  # see `note_tie`
+        self.view: View | None = None  # of it, which the other of its pair takes after a step
 
     def tensor(self) -> Any:
         """None once the place holds another."""
@@ -81,10 +85,31 @@ def tied_to(parameter: Tensor, slots: Iterable[Slot]) -> list[Slot]:
     return [slot for slot, other in others if share_elements(other, parameter)]
 
 
-def note_tie(source: Slot, target: Slot, is_renewed: bool = False) -> None:
-    """Once both are sharded. A tie that each forward renews loses only the updates of `target`."""
+def view_between(source: Tensor, target: Tensor) -> View | None:
+    """What makes `target` of `source`, for two gathered weights that share memory, if that can be told."""
+    whole, part = local_of(source), local_of(target)
+    offset = int(part.storage_offset() - whole.storage_offset())
+    if whole.dtype != part.dtype:
+        return None
+    for dims in itertools.permutations(range(whole.ndim)) if offset == 0 else ():
+        turned = whole.permute(dims)
+        is_same = (turned.shape, turned.stride()) == (part.shape, part.stride())
+        if is_same and tuple([source.shape[dim] for dim in dims]) == target.shape:
+            return operator.methodcaller("permute", dims)
+    is_inside = offset >= 0 and overlaps.span_of(part)[1] <= overlaps.span_of(whole)[1]
+    if is_inside and whole.is_contiguous() and (whole.shape, part.shape) == (source.shape, target.shape):
+        return functools.partial(_strided, (part.shape, part.stride(), offset))
+    return None
+
+
+def _strided(geometry: tuple[Any, ...], source: Any) -> Tensor:
+    return source.full_tensor().clone(memory_format=torch.contiguous_format).as_strided(*geometry)
+
+
+def note_tie(source: Slot, target: Slot, view: View | None = None) -> None:
+    """Once both are sharded. With a `view`, `source` may be trained, and `target` follows it."""
     first, second = pair = _settled(source), _settled(target)
-    first.may_be_trained = is_renewed
+    first.view = view
     _pairs[:] = [*(old for old in _pairs if (old[0].key, old[1].key) != (first.key, second.key)), pair]
     _hear_of_steps()
 
@@ -103,18 +128,32 @@ def _tensors_of(owner: nn.Module) -> dict[str, Any]:
 @functools.cache
 def _hear_of_steps() -> None:
     register_optimizer_step_pre_hook(_refuse_step)
+    register_optimizer_step_post_hook(_follow_step)
+
+
+def _stepped_by(optimizer: Any) -> set[int]:
+    return {id(x) for group in optimizer.param_groups for x in group["params"]} if _pairs else set()
 
 
 @torch_private.breaks_the_graph
 def _refuse_step(optimizer: Any, *_: Any) -> None:
     _pairs[:] = [pair for pair in _pairs if all(place.has_same_memory() for place in pair)]
-    stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]} if _pairs else ()
+    stepped = _stepped_by(optimizer)
     for first, second in _pairs:
         tensors = first.tensor(), second.tensor()
-        is_trained = any(id(x) in stepped and x.grad is not None for x in tensors[first.may_be_trained :])
+        is_trained = any(id(x) in stepped and x.grad is not None for x in tensors[first.view is not None :])
         if is_trained and not torch_private.is_alias_of(*map(held_by, tensors)):
             raise ShardwiseRuntimeError(
                 f"{first.label} and {second.label} are two tensors that share memory, which their shards do not, so "
                 "this step would move them apart. To tie them, give both modules one Parameter (b.weight = a.weight), "
                 "or take the transpose in forward. To part them, clone() one."
             )
+
+
+@torch_private.breaks_the_graph
+@torch.no_grad()
+def _follow_step(optimizer: Any, *_: Any) -> None:
+    stepped = _stepped_by(optimizer)
+    for first, second in _pairs:
+        if first.view is not None and first.key in stepped and first.has_same_memory() and second.has_same_memory():
+            second.tensor().copy_(first.view(first.tensor()))

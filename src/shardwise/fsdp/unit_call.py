@@ -199,8 +199,10 @@ class UnitCall:
                 by_memory[_memory(call._substitutes[index])].append((slot, call._substitutes[index]))
         for target, tensor in [(slot, self._substitutes[i]) for slot, i in self._places if i in edited]:
             for source, other in by_memory[_memory(tensor)]:
-                if source.parameter is not target.parameter and share_elements(*map(_without_class, (other, tensor))):
-                    aliases.note_tie(source, target, is_renewed=True)
+                if source.parameter is not target.parameter:
+                    pair = _without_class(other), _without_class(tensor)
+                    if share_elements(*pair):
+                        aliases.note_tie(source, target, aliases.view_between(*pair))
 
     def write_back(self, members: list[Member], edited: list[Tensor]) -> None:
         """Writes to the shards, and to the substitutes that other calls show for the same, tied parameters."""
