@@ -378,3 +378,29 @@ def test_a_write_to_an_output_with_no_other_name_is_sound(mesh):
     model = Net(forward, a=nn.Linear(5, 5), b=Net(lambda n, x: (n.c(x * 2), x + 0), c=nn.Linear(5, 5)))
     model.a.register_forward_hook(lambda module, args, output: setattr(module, "seen", output.detach()))
     check_gradients(*sharded_twins(model, mesh), mesh, batches=torch.randn(2, 2, 3, 5))
+
+
+@pytest.mark.parametrize("shard", [shard_layers, fully_shard, shardwise.parallelize])
+@on_ranks(2, names=("dp",))
+def test_an_assignment_to_data_between_use_and_backward(mesh, shard):
+    """`linear` saves a view, which keeps the old values. A convolution saves the weight, which has the new ones."""
+
+    def triple(net):
+        for parameter in net.parameters():
+            parameter.data = parameter.data * 3
+
+    def forward(net, x, inside):
+        y = net.last(net.convolution(net.first(x)))
+        if inside:
+            triple(net)
+        return y
+
+    for inside in (True, False):
+        parts = {"first": nn.Linear(5, 7), "convolution": nn.Conv1d(3, 3, 1), "last": nn.Linear(7, 2)}
+        (model, reference), x = twins(Net(forward, **parts)), torch.randn(4, 3, 5)
+        for each in (shard(model, mesh=mesh), reference):
+            loss = each(x, inside).square().mean()
+            if not inside:
+                triple(each)
+            loss.backward()
+        same(gradients(model), gradients(reference))

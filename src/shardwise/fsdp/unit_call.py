@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from shardwise.base import containers, swapping
 from shardwise.base.dispatch_state import in_backward
-from shardwise.fsdp import aliases, casting, graph, restoring, substitutes, tables
+from shardwise.fsdp import aliases, buckets, casting, graph, restoring, substitutes, tables
 from shardwise.fsdp.buckets import Member
 from shardwise.fsdp.schedule import schedule
 from shardwise.fsdp.unit import Unit
@@ -21,8 +21,22 @@ from shardwise.tensor.core.saving import SavedByPlace
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import check_unchanged, held_by, local_of, share_elements, spec_of, version_of, view_of
 
+
+class _Saved(SavedByPlace):
+    """Lets `on_save` tell a weight from a view of it."""
+
+    packing: Tensor | None = None
+
+    def _pack(self, outer: Any, tensor: Tensor) -> Any:
+        self.packing = tensor
+        try:
+            return super()._pack(outer, tensor)
+        finally:
+            self.packing = None
+
+
 _swapped_in: dict[UnitCall, None] = {}  # in the order of swapping, which is the same on all ranks
-_saved = SavedByPlace()  # one for all units, since the outermost unit's hooks serve the inner ones
+_saved = _Saved()  # one for all units, since the outermost unit's hooks serve the inner ones
 
 
 def run(unit: Unit, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -99,6 +113,7 @@ class UnitCall:
         self._tables: list[tuple[tables.Loan, DTensor]] = []  # those that stay, with their substitutes
         self._swaps: list[swapping.Swap] = []
         self._token: Tensor | None = None
+        self._replaced: dict[int, list[Tensor]] = {}  # old values, for `_fetch_for_view`
 
     def _trained_now(self) -> list[int]:
         return [index for index, member in enumerate(self.members) if held_by(member.parameter).requires_grad]
@@ -190,6 +205,13 @@ class UnitCall:
         if edited:
             self.write_back([self.members[i] for i in edited], [self._substitutes[i] for i in edited])
             self._note_ties(set(edited))
+            self._keep_replaced(edited)
+
+    def _keep_replaced(self, edited: list[int]) -> None:
+        """The write-back has ended the values that a weight had before an assignment to its `.data`."""
+        for index in self._replaced.keys() & edited:
+            if _memory(self._substitutes[index]) is not _memory(self.gathered[index]):
+                self._replaced[index][:] = [self.gathered[index]]
 
     def _note_ties(self, edited: set[int]) -> None:
         """As by `b.weight.data = a.weight.data` in forward. The shards get its values, but not the tie."""
@@ -252,9 +274,21 @@ class UnitCall:
     # Backward
 
     def on_save(self, index: int) -> Callable[[], Tensor]:
-        member = self.members[index if index < len(self.members) else self.gathered.member_of(index)]  # type: ignore[attr-defined]
+        is_member = index < len(self.members)
+        member = self.members[index if is_member else self.gathered.member_of(index)]  # type: ignore[attr-defined]
         shard = held_by(member.parameter)
+        if is_member and member.extension is None and _saved.packing is not held_by(self._substitutes[index]):
+            replaced = self._replaced.setdefault(index, [])
+            return functools.partial(self._fetch_for_view, index, shard, version_of(shard), shard.detach(), replaced)
         return functools.partial(self._fetch, index, shard, version_of(shard))
+
+    def _fetch_for_view(self, index: int, shard: Tensor, version: int, old: Tensor, replaced: list[Tensor]) -> Tensor:
+        """A saved weight follows an assignment to its `.data`. A view, as `linear` saves, keeps the old values."""
+        current, member = self._fetch(index, shard, version), self.members[index]
+        if not replaced and _memory(old) is not _memory(member.parameter):
+            with torch.no_grad():
+                replaced += buckets.gather([member], [old], self.unit.reduction.tag)
+        return replaced[0] if replaced else current
 
     def _fetch(self, index: int, shard: Tensor, version: int) -> Tensor:
         """Backward may bypass the gates, as from a loss on an activation that a hook has caught."""
