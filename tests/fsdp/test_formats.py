@@ -318,3 +318,9 @@ def test_a_sharded_parameter_is_still_found_by_its_class(mesh):
     for model in (fully_shard(model_of("Gained"), mesh=mesh), shardwise.parallelize(model_of("Gained"), mesh)):
         assert [name for name, p in model.named_parameters() if isinstance(p, Gained)] == ["1.weight", "3.weight"]
         assert not isinstance(model[1].weight, KINDS["Scaled"]) and not isinstance(model[1].weight * 2, Gained)
+
+
+@pytest.mark.parametrize("kind", ["Gained", "Doubling"])
+@on_ranks(2, names=("dp",))
+def test_a_subclass_with_memory_in_compiled_blocks(mesh, kind):
+    train_on_one_batch(shardwise.parallelize(model_of(kind), mesh, compile="aot_eager"), model_of(kind))

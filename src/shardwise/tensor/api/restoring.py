@@ -19,6 +19,8 @@ from shardwise.tensor.dtensor import DTensor
 
 Place = tuple[nn.Module, str]
 
+_GRAPH = "requires_grad", "is_leaf", "grad_fn"  # Dynamo makes up a history for its twin of a wrapper, and checks it
+
 
 def restored(value: Tensor, form: Format, attributes: dict[str, Any]) -> Tensor:
     """`value`, plain or a DTensor, in the class of `form`. It has the same memory, and passes its gradient on."""
@@ -75,9 +77,15 @@ class _AroundDTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        if getattr(function, "__name__", None) == "__get__":  # a property, which a DTensor may answer in Python
+        access = getattr(function, "__name__", None)
+        if access in ("__get__", "__set__") and function.__self__.__name__ in _GRAPH and _is_traced(args[0]):
+            with torch_private.DisableTorchFunctionSubclass():
+                return function(*args)
+        if access == "__get__":  # a property, which a DTensor may answer in Python
             return getattr(args[0]._dtensor, function.__self__.__name__)
         args, kwargs = map_leaves(lambda x: x._dtensor, (args, kwargs or {}), _AroundDTensor)
+        if access and isinstance(vars(DTensor).get(access), property) and function is getattr(Tensor, access):
+            return getattr(args[0], access)(*args[1:], **(kwargs or {}))  # a method that it answers from its spec
         return function(*args, **(kwargs or {}))
 
     @classmethod
@@ -85,6 +93,10 @@ class _AroundDTensor(Tensor):
         args, kwargs = map_leaves(lambda x: x._dtensor, (args, kwargs or {}), _AroundDTensor)
         result = op(*args, **(kwargs or {}))
         return cls.holding(result) if op is torch.ops.aten.detach.default else result
+
+
+def _is_traced(wrapper: _AroundDTensor) -> bool:
+    return isinstance(wrapper._dtensor._local, torch_private.FakeTensor)
 
 
 @functools.cache
