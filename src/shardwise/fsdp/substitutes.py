@@ -118,21 +118,21 @@ def make(member: Member, gathered: Tensor) -> Tensor:
     behind = _Behind(member)
     if member.sharding.used_as is None:
         gathered.__class__ = GatheredParameter
-        vars(gathered)["_behind"] = behind
+        gathered.__dict__["_behind"] = behind
     else:
         gathered = wrap(gathered, make_spec(*member.sharding.used_as, None, gathered.dtype, gathered.device))
         history.give(gathered, history.of(member.parameter))
         set_original(gathered, behind)
-    vars(gathered).update(behind.attributes)
+    gathered.__dict__.update(behind.attributes)
     return gathered
 
 
 def keep_attributes(substitute: Any) -> None:
     """Gives the parameter the attributes that forward has set, but no view of the copy, which would go stale."""
-    behind: Any = original_of(substitute) if isinstance(substitute, DTensor) else vars(substitute).get("_behind")
+    behind: Any = original_of(substitute) if isinstance(substitute, DTensor) else substitute.__dict__.get("_behind")
     if isinstance(behind, _Behind):
         behind.is_in_forward = False
-        for name, value in vars(substitute).items():
+        for name, value in substitute.__dict__.items():
             is_new = name not in _OUR_NAMES and (name not in behind.attributes or behind.attributes[name] is not value)
             if is_new and not (
                 isinstance(value, Tensor) and torch_private.is_alias_of(held_by(value), held_by(substitute))
