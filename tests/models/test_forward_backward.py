@@ -838,6 +838,18 @@ def test_a_factor_that_hides_the_rows_raises_and_a_constant_passes(loss, microba
     check(copy.deepcopy(reference), reference, batch, microbatches, loss_fn=functools.partial(loss_fn, lambda x: 8))
 
 
+@pytest.mark.parametrize("rows", [8, 9])
+def test_a_penalty_that_is_added_to_each_row_must_not_follow_their_number(rows):
+    def loss_fn(count, model, part):
+        errors = (model(part) - 1).square().sum(1)
+        return (errors + model.weight.square().sum() / count(part)).mean()
+
+    reference, batch = nn.Linear(3, 4), torch.randn(rows, 3)
+    with pytest.raises(ShardwiseError, match=r"scales a penalty .*test_forward_backward"):
+        forward_backward(copy.deepcopy(reference), batch, 4, functools.partial(loss_fn, len))
+    check(copy.deepcopy(reference), reference, batch, 4, loss_fn=functools.partial(loss_fn, lambda x: 100))
+
+
 def test_half_a_penalty_in_parts_of_two_rows():
     def loss_fn(model, part):
         return F.mse_loss(model(part["x"]), part["y"]) + model.weight.square().sum() / 2

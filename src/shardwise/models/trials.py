@@ -31,14 +31,13 @@ from shardwise.models.entry import largest_mesh
 from shardwise.models.losses import checking
 from shardwise.models.losses.checking import agree, cannot_tell
 from shardwise.models.losses.labels import normalized
-from shardwise.models.losses.pieces import Piece, is_penalty, varying
+from shardwise.models.losses.pieces import Piece, varying
 from shardwise.models.losses.records import TRIAL, Record
 from shardwise.models.pp import outcome, step
 from shardwise.models.shares import Shares
 
 _CONSTANT = "the loss shows no mean, since it divides a sum by a number that does not follow the rows, at {}"
 _SCALED = "the loss is no mean, since it scales one by a number that follows the rows, at {}"
-_PENALTY = "the loss scales a penalty by a number that follows the rows, which is another in a microbatch, at {}"
 _UNTRIED = "the loss scales, divides or selects at {}, and its state forbids a trial of whether that follows the rows"
 _FUSED = "the loss or an addend is fused or shows no mean, and {}"
 
@@ -117,7 +116,7 @@ class Trials:
         guesses = {x.guess for x in self._pieces() if not x.is_counted or x.mean_at is not None}
         # A penalty is the same in parts of one size, even if it is divided by their rows.
         guesses |= {x.guess for _, record in self._shares.seen for x in record.addends if x.may_be_penalty_per_row}
-        addends = (x for _, record in self._shares.seen for x in record.addends)
+        addends = (x for _, record in self._shares.seen for x in (*record.addends, *record.spread))
         guesses |= {x.scaled_at for x in addends if x.divisor or x.is_counted}  # a factor of 0 would hide the others
         return (guesses | orders) - self._findings.lines
 
@@ -141,10 +140,10 @@ class Trials:
                 follows_rows = agree([ours.divisor * len(part.rows)], [other.divisor * rows])
                 if ours.guess in guesses and (is_scaled if ours.is_counted else not follows_rows):
                     raise cannot_tell((_SCALED if is_scaled else _CONSTANT).format(ours.guess), is_late=True)
-                if is_penalty([ours, other]) and not agree([ours.divisor_of_value], [other.divisor_of_value]):
-                    raise cannot_tell(_PENALTY.format(ours.scaled_at), is_late=True)
                 if not agree([ours.scale], [other.scale]) and (ours.is_counted or not follows_rows):
                     raise cannot_tell(_SCALED.format(ours.scaled_at), is_late=True)
+            checking.check_scales([example.addends, tried.addends])
+            checking.check_scales([example.spread, tried.spread])
         elif has_one_size:
             raise untried
         self._findings.lines |= guesses

@@ -16,6 +16,7 @@ BY_HAND = "the loss reduces its terms in its own way, or is a sum over a single 
 NO_MEAN = "the loss or a part of it shows no mean, as a sum of your own, a root, or a fused loss without `labels`"
 UNSEEN = "an addend of the loss is fused, compiled or no mean, and may count by labels, as {}, or by rows, as {}"
 PER_ROW = "the loss divides a penalty by the number of rows, which is another in a microbatch"
+SCALED_PENALTY = "the loss scales a penalty by a number that follows the rows, which is another in a microbatch, at {}"
 WITH_SUM = "the loss adds a penalty to a sum, so each microbatch would add it again"
 SKIPPED = "one without labels was left out, and the loss also has a mean over all rows"
 UNLIKE = "their losses show other terms, as when compiled code hides them. Compile only the blocks if you can"
@@ -95,6 +96,13 @@ def check_penalty(pieces: Sequence[Piece]) -> None:
     """Of a piece that varies. A sum over the rows would have changed with their number."""
     if is_penalty(pieces) and all(x.may_be_penalty_per_row for x in pieces):
         raise cannot_tell(PER_ROW, is_late=True)
+
+
+def check_scales(losses: Iterable[Sequence[Piece]]) -> None:
+    """A penalty needs the same factors in all parts."""
+    for pieces in filter(is_penalty, zip(*losses)):
+        if not all(agree([x.divisor_of_value], [pieces[0].divisor_of_value]) for x in pieces):
+            raise cannot_tell(SCALED_PENALTY.format(pieces[0].scaled_at), is_late=True)
 
 
 def check_orderings(records: Iterable[Record]) -> None:

@@ -23,6 +23,7 @@ class Follower:
         self.marks, self.orderings = Marks(rows, follows_masks), Orderings(rows, dim)
         self._pieces, self._statistics = Notes(), Notes()
         self._inner = Notes()  # the pieces that went into a tensor of many numbers
+        self.spread: list[Piece] = []  # the scaled ones among them, as in `errors + penalty / len(errors)`
         self.is_paused = self.is_in_stage = False
 
     def in_stage(self) -> Follower:
@@ -86,6 +87,8 @@ class Follower:
         is_statistic = bool(operands) and all(self._statistics.of(x) or self._find(x) for x in operands)
         found = {id(piece): piece for x in operands for piece in (*self._find(x), *self._inner.of(x))}.values()
         whole = (x for x in found if x.value is not None and x.kind != "opaque" and not x.is_columnwise)
+        if not is_statistic:
+            self.spread += (x for each in operands for x in self._find(each) if x.scaled_at and x.value is not None)
         self._inner.put(result, tuple(x for x in whole if is_statistic or x.is_counted))
         self._statistics.put(result, is_statistic)
 

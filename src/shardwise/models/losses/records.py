@@ -58,6 +58,7 @@ class Record(NamedTuple):
         loss: None on a stage that has not computed it.
         precision: How far rounding may have moved the loss, relative to it.
         coarsest: The same for the coarsest floats that it was computed from. Only a trial notes that.
+        spread: The scaled numbers that went into larger tensors.
     """
 
     terms: list[Term]
@@ -67,6 +68,7 @@ class Record(NamedTuple):
     pieces: tuple[Piece, ...] = ()
     orderings: frozenset[Ordering] = frozenset()
     coarsest: float = 0.0
+    spread: tuple[Piece, ...] = ()
 
     @property
     def addends(self) -> list[Piece]:
@@ -81,7 +83,8 @@ class Record(NamedTuple):
         pieces = tuple(inner for piece in last.pieces for inner in _opened(piece, numbers))
         terms = [term for record in records for term in record.terms]
         orderings = frozenset(x for record in records for x in record.orderings)
-        return last._replace(terms=terms, numbers=numbers, pieces=pieces, orderings=orderings)
+        spread = tuple(inner for piece in last.spread for inner in _opened(piece, numbers))
+        return last._replace(terms=terms, numbers=numbers, pieces=pieces, orderings=orderings, spread=spread)
 
 
 def _opened(piece: Piece, numbers: dict[Hashable, tuple[Piece, ...]]) -> Iterator[Piece]:
@@ -202,6 +205,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             precision = max(1e-4, 2 * torch.finfo(value.dtype).eps)
             pieces = tuple(map(self._detached, self.follower.pieces_of(loss)))
             self._update(loss=value.detach().float().sum(), precision=precision, pieces=pieces, coarsest=self._coarsest)
+            self._update(spread=tuple(map(self._detached, self.follower.spread)))
             self._note_orderings(loss)
 
     def note_number(self, name: Hashable, value: Tensor, remotes: Mapping[int, Any]) -> Origin:
@@ -238,7 +242,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
         """With numbers in place of tensors."""
         records = [self._records.get(index, Record([], {})) for index in indices]
         numbers = [x for each in records for x in (each.loss, *(x for t in each.terms for x in (t.total, t.count)))]
-        for piece in (x for each in records for pieces in (each.pieces, *each.numbers.values()) for x in pieces):
+        groups = (pieces for each in records for pieces in (each.pieces, each.spread, *each.numbers.values()))
+        for piece in (x for pieces in groups for x in pieces):
             piece.mapped(numbers.append)
         alike: dict[Any, dict[int, Tensor]] = defaultdict(dict)  # a rank's own numbers must not count as replicas
         for x in (x for x in numbers if isinstance(x, Tensor)):
@@ -257,6 +262,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 numbers={name: tuple(piece.mapped(number) for piece in each) for name, each in record.numbers.items()},
                 loss=number(record.loss),
                 pieces=tuple(piece.mapped(number) for piece in record.pieces),
+                spread=tuple(piece.mapped(number) for piece in record.spread),
             )
             for record in records
         ]
