@@ -163,6 +163,33 @@ def test_the_stages_of_a_pipeline_compare_weights_that_never_travel(mistake):
     assert all("different tensors" in message for message in on_new_ranks(main, 2))
 
 
+@pytest.mark.parametrize("transport", ENVIRONMENTS)
+def test_each_rank_cannot_divide_gradients_by_its_own_count_of_tokens(transport):
+    def main():
+        mesh = mesh_of("dp")
+        model = shardwise.fully_shard(nn.Linear(4, 4), mesh=mesh)
+        model.set_gradient_divide_factor(3 + mesh.get_rank())
+        return message_of(model(torch.ones(3 + mesh.get_rank(), 4)).sum().backward)
+
+    assert all("different tensors" in message for message in on_new_ranks(main, 2, **ENVIRONMENTS[transport]))
+
+
+@on_ranks(2)
+def test_an_optimizer_may_list_plain_parameters_in_an_order_of_each_ranks_own(mesh):
+    def trained(mesh):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4), nn.LayerNorm(4))
+        if mesh:
+            plan = {"0": shardwise.ColwiseParallel(), "1": shardwise.RowwiseParallel()}
+            shardwise.parallelize_module(model, mesh, plan)
+        optimizer = torch.optim.SGD(list(model.parameters())[:: -1 if mesh and mesh.get_rank() else 1], 0.1)
+        model(torch.eye(4)).sin().sum().backward()
+        optimizer.step()
+        return [mistakes.whole(parameter) for parameter in model.parameters()]
+
+    torch.testing.assert_close(trained(mesh), trained(None))
+
+
 def test_the_comparison_can_be_turned_off():
     def main():
         mesh = mesh_of("tp")

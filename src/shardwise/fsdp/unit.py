@@ -310,6 +310,8 @@ class Unit:
         """The ranks compare the parameters' histories, so one that has skipped or changed an update is found."""
         about = history.of_all([member.parameter for member in members], self.scheme.mesh.grid)
         job = functools.partial(sending, about, job)
+        if self.reduction.divisor is not None and lane != background.MAIN_LANE:  # each rank divides only its shard
+            job = functools.partial(sending, (history.of_numbers([float(self.reduction.divisor)]), about[1]), job)
         return background.start(job, self.scheme.mesh.device, lane).wait if self.overlaps else at_once(job)
 
     def request(self, members: Sequence[Member]) -> Callable[[], list[Tensor]]:

@@ -94,7 +94,7 @@ def _widest(meshes: list[DeviceMesh]) -> list[DeviceMesh]:
 def _compare_now(plain: list[Tensor], summaries: list[Tensor | None], mesh: DeviceMesh, way_out: str) -> None:
     group, purpose = mesh.everyone, "of the gradients of plain parameters"
     digests = [b"" if summary is None else memory.digest(summary) for summary in summaries]
-    if not agreement.dissenters(b",".join(digests), group, purpose):
+    if not agreement.dissenters(b",".join(sorted(digests)), group, purpose):  # a set's order differs between ranks
         return
     for parameter, digest in zip(plain, digests):
         if differing := agreement.dissenters(digest, group, purpose):
