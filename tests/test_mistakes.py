@@ -64,10 +64,13 @@ def test_unrelated_control_messages_do_not_pair_up(transport, tmp_path):
 
 
 @pytest.mark.parametrize("transport", ENVIRONMENTS)
-def test_the_rows_of_one_rank_and_the_columns_of_another_are_not_one_tensor(transport):
+@pytest.mark.parametrize("is_moved", [False, True])
+def test_the_rows_of_one_rank_and_the_columns_of_another_are_not_one_tensor(transport, is_moved):
     def main():
         mesh = mesh_of("tp")
-        return message_of(lambda: shardwise.distribute_tensor(torch.eye(4), mesh, [Shard(mesh.get_rank())]).tolist())
+        own = [Shard(mesh.get_rank())]
+        x = shardwise.distribute_tensor(torch.eye(4), mesh, None if is_moved else own)
+        return message_of(lambda: x.redistribute(mesh, own).tolist())
 
     assert all("different tensors" in message for message in on_new_ranks(main, 2, **ENVIRONMENTS[transport]))
 

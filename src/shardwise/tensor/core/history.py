@@ -65,8 +65,8 @@ def of_each(tensors: Iterable[Any]) -> list[int]:
 
 
 def subject_of(tensor: Any) -> Subject:
-    cell = tensor._cell  # every move pays for this, so it spells out `of`
-    return tensor._history if cell is None else tensor._history + cell.history, tensor._spec.layout.mesh
+    cell, spec = tensor._cell, tensor._spec  # every move pays for this, so it spells out `of`
+    return tensor._history + (spec.split if cell is None else spec.split + cell.history), spec.layout.mesh
 
 
 def give(tensor: Any, history: int) -> Any:
@@ -146,8 +146,7 @@ def next_number(tensor: Any, kind: str) -> int:
     spec = tensor._spec
     key = ranks_of(spec.layout.mesh), spec.mesh.device_type == "meta", spec.shape, kind
     number = _made[key] = _made.get(key, 0) + 1
-    split = [(dim, factor.axes) for dim, sharding in enumerate(spec.layout.shardings) for factor in sharding]
-    return mix(of_count(number, spec.mesh), of_text(kind), hash(tuple(split)), *spec.shape)
+    return mix(of_count(number, spec.mesh), of_text(kind), spec.split, *spec.shape)
 
 
 def of_count(count: int, mesh: DeviceMesh) -> int:

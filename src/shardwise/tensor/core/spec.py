@@ -64,6 +64,11 @@ class Spec:
         return without_modes(torch.empty_strided, self.shape, self.strides, dtype=self.dtype, device="meta")
 
     @functools.cached_property
+    def split(self) -> int:
+        """Stands for which dims are sharded along which axes. The sizes of a square tensor's messages do not tell."""
+        return hash(tuple([(dim, factor.axes) for dim, each in enumerate(self.layout.shardings) for factor in each]))
+
+    @functools.cached_property
     def order(self) -> list[int] | None:
         """The single-device tensor's `memory_order`."""
         return memory_order(self.layout.shape, self.strides)
