@@ -850,6 +850,23 @@ def test_a_penalty_that_is_added_to_each_row_must_not_follow_their_number(rows):
     check(copy.deepcopy(reference), reference, batch, 4, loss_fn=functools.partial(loss_fn, lambda x: 100))
 
 
+@pytest.mark.parametrize("microbatches", [2, 8])
+def test_a_loss_that_keeps_a_log_may_have_a_constant_factor(microbatches):
+    def logging(model, part):
+        log.append(loss := F.cross_entropy(model(part["x"]), part["y"]))
+        return 0.7 * loss + 0.1 * model.weight.square().sum()
+
+    def hiding(model, part):
+        share = len(part["x"]) / 100
+        log.append(loss := F.cross_entropy(model(part["x"]), part["y"]))
+        return loss + share * model.weight.square().sum()
+
+    log, reference, batch = [], nn.Linear(3, 4), {"x": torch.randn(8, 3), "y": torch.randint(4, (8,))}
+    check(copy.deepcopy(reference), reference, batch, microbatches, loss_fn=logging)
+    with pytest.raises(ShardwiseError, match="cannot tell"):
+        forward_backward(copy.deepcopy(reference), batch, microbatches, hiding)
+
+
 def test_half_a_penalty_in_parts_of_two_rows():
     def loss_fn(model, part):
         return F.mse_loss(model(part["x"]), part["y"]) + model.weight.square().sum() / 2

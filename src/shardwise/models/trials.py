@@ -110,14 +110,15 @@ class Trials:
 
     # Divisors and orderings
 
-    def guesses(self) -> set[str | None]:
-        """The lines that need parts of two sizes."""
+    def guesses(self, with_constants: bool = True) -> set[str | None]:
+        """The lines that need parts of two sizes. A factor looks like a constant if its code reads no size."""
         orders = {line for _, record in self._shares.seen for line, _ in record.orderings}
         guesses = {x.guess for x in self._pieces() if not x.is_counted or x.mean_at is not None}
         # A penalty is the same in parts of one size, even if it is divided by their rows.
         guesses |= {x.guess for _, record in self._shares.seen for x in record.addends if x.may_be_penalty_per_row}
         addends = (x for _, record in self._shares.seen for x in (*record.addends, *record.spread))
-        guesses |= {x.scaled_at for x in addends if x.divisor or x.is_counted}  # a factor of 0 would hide the others
+        scaled = (x for x in addends if x.divisor or x.is_counted)  # a factor of 0 would hide the others
+        guesses |= {x.scaled_at for x in scaled if with_constants or x.is_near_size}
         return (guesses | orders) - self._findings.lines
 
     def _check_guesses(self, guesses: set[str | None]) -> None:
@@ -144,7 +145,7 @@ class Trials:
                     raise cannot_tell(_SCALED.format(ours.scaled_at), is_late=True)
             checking.check_scales([example.addends, tried.addends])
             checking.check_scales([example.spread, tried.spread])
-        elif has_one_size:
+        elif has_one_size and self.guesses(with_constants=False):  # or a log would rule out `0.1 * penalty`
             raise untried
         self._findings.lines |= guesses
 

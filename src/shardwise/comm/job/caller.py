@@ -76,6 +76,18 @@ def model_line() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
+def is_named_by_model(names: frozenset[str]) -> bool:
+    """Whether the code of `model_line`, or code outside the frameworks that has called it, has any of the names."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_FRAMEWORKS):
+        frame = frame.f_back
+    while frame is not None and not frame.f_code.co_filename.startswith(_FRAMEWORKS):
+        if not names.isdisjoint(frame.f_code.co_names):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def is_users(file: str) -> bool:
     return not file.startswith(_FRAMEWORKS + _LIBRARIES)
 

@@ -199,7 +199,7 @@ class Follower:
         if not is_tensor and not (exponent < 0 and self.marks.is_count(factor)):
             piece = piece.by_number(factor, exponent)
         elif is_tensor and not (factor.requires_grad or self.marks.is_count(factor)):
-            piece = piece._replace(scaled_at=model_line())
+            piece = piece.scaled_here()
         if piece.is_mean or (piece.kind == "opaque" and piece.origin):
             piece = piece.rescaled(model_line() if self._may_follow_rows(factor, exponent) else None)
         if piece.kind == "sum" or (piece.kind == "mean" and exponent < 0):

@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from shardwise.comm.job.caller import model_line
+from shardwise.comm.job.caller import is_named_by_model, model_line
 
 
 class Origin(NamedTuple):
@@ -24,6 +24,9 @@ class Origin(NamedTuple):
 
     name: Hashable
     is_by_rows: bool
+
+
+_SIZES = frozenset({"len", "shape", "size", "numel", "nelement"})
 
 
 class Piece(NamedTuple):
@@ -45,6 +48,7 @@ class Piece(NamedTuple):
         order: Of a norm, which is a sum again when it is raised to that power.
         mean_at: How many factors it had when it was a mean already, and got another.
         scaled_at: The last line that scaled it by a number which may hide the rows, as `len(x) / total` does.
+        is_near_size: The code that scaled it also reads a size.
         scale: The product of its Python factors since it was a mean.
     """
 
@@ -62,6 +66,7 @@ class Piece(NamedTuple):
     order: float | None = None
     mean_at: int | None = None
     scaled_at: str | None = None
+    is_near_size: bool = False
     scale: float = 1.0
 
     def over_rows(self, is_guess: bool) -> Piece:
@@ -80,7 +85,10 @@ class Piece(NamedTuple):
     def by_number(self, factor: float, exponent: int) -> Piece:
         """One that is about to be scaled by a Python number."""
         is_finished = (self.is_mean or self.kind == "opaque") and factor
-        return self._replace(scaled_at=model_line(), scale=self.scale * (factor**exponent if is_finished else 1))
+        return self.scaled_here()._replace(scale=self.scale * (factor**exponent if is_finished else 1))
+
+    def scaled_here(self) -> Piece:
+        return self._replace(scaled_at=model_line(), is_near_size=self.is_near_size or is_named_by_model(_SIZES))
 
     def bent(self, result: Tensor) -> Piece:
         is_reduction = self.kind in ("sum", "mean", "bent", "inner") and not self.is_columnwise

@@ -98,6 +98,7 @@ def _opened(piece: Piece, numbers: dict[Hashable, tuple[Piece, ...]]) -> Iterato
         marked = inner.rescaled(piece.guess) if inner.is_mean and piece.mean_at is not None else inner
         scale = inner.scale * (piece.scale if inner.is_mean else 1)
         marked = marked._replace(scaled_at=piece.scaled_at or inner.scaled_at, scale=scale)
+        marked = marked._replace(is_near_size=piece.is_near_size or inner.is_near_size)
         yield marked._replace(kind=kind, factors=(*inner.factors, *piece.factors))
 
 
