@@ -453,3 +453,36 @@ def test_an_output_that_an_earlier_hook_keeps_sees_later_writes(mesh, way):
         rows = RowwiseParallel(output_layouts=Shard(1) if way == "sequence" else None)
         shardwise.parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": rows})
     same(run(model), run(reference))
+
+
+@pytest.mark.parametrize("desired", [Replicate(), Shard(1)])
+@pytest.mark.parametrize("way", ["plain", "columns", "rows", "input too"])
+@on_ranks(2)
+def test_an_output_that_a_hook_keeps_before_it_is_prepared_sees_later_writes(mesh, way, desired):
+    def run(layer):
+        out = layer(x).add_(x)
+        out[:, 1].mul_(2)
+        (kept[-1].sin().sum() + out.cos().sum()).backward()
+        with torch.no_grad():
+            layer(x).relu_()
+        return kept[-2:], [p.grad for p in layer.parameters()]
+
+    kept, x = [], torch.randn(2, 3, 6)
+    reference = nn.Linear(6, 6)
+    reference.register_forward_hook(lambda module, args, out: kept.append(out))
+    layer = copy.deepcopy(reference)
+    if way != "plain":
+        shardwise.parallelize_module(layer, mesh, RowwiseParallel() if way == "rows" else ColwiseParallel())
+    style = shardwise.PrepareModuleInputOutput if way == "input too" else shardwise.PrepareModuleOutput
+    shardwise.parallelize_module(layer, mesh, style(output_layouts=Replicate(), desired_output_layouts=desired))
+    same(run(layer), run(reference))
+
+
+@pytest.mark.parametrize("desired", [Replicate(), Shard(1)])
+@on_ranks(2)
+def test_a_hook_may_return_a_local_output_before_it_is_prepared(mesh, desired):
+    reference, x = nn.Linear(6, 6), torch.randn(2, 3, 6)
+    layer = shardwise.parallelize_module(copy.deepcopy(reference), mesh, ColwiseParallel())
+    layer.register_forward_hook(lambda module, args, out: out.to_local() * 2)
+    style = shardwise.PrepareModuleOutput(output_layouts=Shard(2), desired_output_layouts=desired)
+    same(shardwise.parallelize_module(layer, mesh, style)(x), reference(x) * 2)
