@@ -486,3 +486,22 @@ def test_a_hook_may_return_a_local_output_before_it_is_prepared(mesh, desired):
     layer.register_forward_hook(lambda module, args, out: out.to_local() * 2)
     style = shardwise.PrepareModuleOutput(output_layouts=Shard(2), desired_output_layouts=desired)
     same(shardwise.parallelize_module(layer, mesh, style)(x), reference(x) * 2)
+
+
+@pytest.mark.parametrize("desired", [Replicate(), Shard(1)])
+@pytest.mark.parametrize("keeps", [False, True])
+@on_ranks(2)
+def test_compiled_code_may_write_to_a_prepared_output_unless_a_hook_has_kept_it(mesh, keeps, desired):
+    torch.compiler.reset()
+    kept, reference, x = [], nn.Linear(6, 6), torch.randn(2, 3, 6)
+    layer = shardwise.parallelize_module(copy.deepcopy(reference), mesh, ColwiseParallel())
+    layer.register_forward_hook(lambda module, args, out: kept.append(out if keeps else out.sum()))
+    style = shardwise.PrepareModuleOutput(output_layouts=Shard(2), desired_output_layouts=desired)
+    shardwise.parallelize_module(layer, mesh, style)
+    same(torch.compile(lambda x: layer(x).relu(), backend="aot_eager", fullgraph=True)(x), reference(x).relu())
+    writing = torch.compile(lambda x: layer(x).relu_(), backend="aot_eager", fullgraph=True)
+    if keeps:
+        with pytest.raises(Exception, match="gave it to a hook"):
+            writing(x)
+    else:
+        same(writing(x), reference(x).relu())

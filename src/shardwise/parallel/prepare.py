@@ -126,7 +126,7 @@ class PrepareModuleOutput(ParallelStyle):
             result = _changed(
                 x, (REPLICATE, REPLICATE) if index in gathered else change, tp_mesh, self.use_local_output
             )
-            prepared.append(result if result is x or is_compiling() else write_back.for_hooks(x, result))
+            prepared.append(result if result is x else _linked(x, result, tp_mesh))
         if gathered:
             gathered.clear()
         return tuple(prepared) if isinstance(output, tuple) else prepared[0]
@@ -168,6 +168,14 @@ class PrepareModuleInputOutput(ParallelStyle):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         return self.prepare_module_output._apply(self.prepare_module_input._apply(module, device_mesh), device_mesh)
+
+
+def _linked(output: Tensor, result: Tensor, tp_mesh: DeviceMesh) -> Tensor:
+    """A write to `result` reaches `output`. In compiled code it raises, if `output` is still read."""
+    is_whole = not isinstance(output, DTensor) or all(each.is_replicate() for each in output.placements)
+    if result.shape != output.shape or (is_whole and not isinstance(result, DTensor)):  # a shard, or the same memory
+        return result
+    return write_back.for_hooks(distributed(output, tp_mesh) if is_compiling() else output, result)
 
 
 def _changes(name: str, given: Layouts, desired: Layouts) -> list[Change]:
