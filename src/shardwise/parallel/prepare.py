@@ -8,16 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
-from shardwise.base import checks, torch_private
+from shardwise.base import checks
 from shardwise.base.errors import ShardwiseAssertionError, ShardwiseValueError
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.layout.placements import Placement
 from shardwise.parallel import write_back
-from shardwise.parallel.activations import REPLICATE, arranged, distributed, handed_out
-from shardwise.parallel.styles import ParallelStyle, checked_placement, has_users_output_hook
-from shardwise.tensor.dtensor import DTensor
+from shardwise.parallel.activations import arranged, distributed, handed_out
+from shardwise.parallel.styles import ParallelStyle, checked_placement
 
 Layouts = Placement | Sequence[Placement | None] | None
 Change = tuple[Placement | None, Placement | None]  # what a plain tensor is a shard of, and what it should become
@@ -91,45 +89,8 @@ class PrepareModuleOutput(ParallelStyle):
         self._changes = _changes("output_layouts", self.output_layouts, self.desired_output_layouts)
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        """An earlier hook may keep an output, which must see later writes to the result."""
-        if not has_users_output_hook(module):
-            module.register_forward_hook(functools.partial(self._prepare, device_mesh))
-            return module
-        hooks = write_back.last_hooks(module)
-        gathered: set[int] = set()
-        module.register_forward_hook(functools.partial(self._gather, device_mesh, gathered))
-        for key in hooks:
-            torch_private.call_hooks_of(module)[1].move_to_end(key)
-        module.register_forward_hook(functools.partial(self._prepare_kept, device_mesh, gathered))
+        module.register_forward_hook(functools.partial(self._prepare, device_mesh))
         return module
-
-    def _gather(self, tp_mesh: DeviceMesh, gathered: set[int], module: nn.Module, args: Any, output: Any) -> Any:
-        """Before the hooks, since a replicated result is a plain tensor, whose writes cannot be heard."""
-        outputs = list(output) if isinstance(output, tuple) else [output]
-        if is_compiling() or len(outputs) != len(self._changes):  # a hook may pick from them
-            return None
-        gathered.clear()
-        for index, (x, (given, desired)) in enumerate(zip(outputs, self._changes)):
-            if isinstance(x, DTensor) and given is not None and (desired or given).is_replicate():
-                outputs[index] = arranged(x, tp_mesh, REPLICATE)
-                gathered.add(index)
-        if not isinstance(output, tuple):
-            return outputs[0]
-        return getattr(output, "_make", type(output))(outputs)
-
-    def _prepare_kept(self, tp_mesh: DeviceMesh, gathered: set[int], module: nn.Module, args: Any, output: Any) -> Any:
-        outputs = output if isinstance(output, tuple) else (output,)
-        _check_count(module, "outputs", outputs, self._changes)
-        prepared = []
-        for index, (x, change) in enumerate(zip(outputs, self._changes)):
-            # A local tensor that a hook has taken of a gathered output is no shard.
-            result = _changed(
-                x, (REPLICATE, REPLICATE) if index in gathered else change, tp_mesh, self.use_local_output
-            )
-            prepared.append(result if result is x else _linked(x, result, tp_mesh))
-        if gathered:
-            gathered.clear()
-        return tuple(prepared) if isinstance(output, tuple) else prepared[0]
 
     def _prepare(self, tp_mesh: DeviceMesh, module: nn.Module, args: Any, output: Any) -> Any:
         outputs = output if isinstance(output, tuple) else (output,)
@@ -168,14 +129,6 @@ class PrepareModuleInputOutput(ParallelStyle):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         return self.prepare_module_output._apply(self.prepare_module_input._apply(module, device_mesh), device_mesh)
-
-
-def _linked(output: Tensor, result: Tensor, tp_mesh: DeviceMesh) -> Tensor:
-    """A write to `result` reaches `output`. In compiled code it raises, if `output` is still read."""
-    is_whole = not isinstance(output, DTensor) or all(each.is_replicate() for each in output.placements)
-    if result.shape != output.shape or (is_whole and not isinstance(result, DTensor)):  # a shard, or the same memory
-        return result
-    return write_back.for_hooks(distributed(output, tp_mesh) if is_compiling() else output, result)
 
 
 def _changes(name: str, given: Layouts, desired: Layouts) -> list[Change]:

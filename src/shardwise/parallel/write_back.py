@@ -61,15 +61,6 @@ def has_users_hooks(module: nn.Module) -> bool:
     return getattr(forward, "__func__", None) is not type(module).forward
 
 
-def last_hooks(module: nn.Module) -> list[int]:
-    """The keys of the forward hooks that follow the last of ours which may move the output."""
-    hooks = torch_private.call_hooks_of(module)[1]
-    keys: list[int] = []
-    for key, hook in hooks.items():
-        keys = [] if is_ours(hook) and hook is not _write_back else [*keys, key]
-    return keys
-
-
 def is_ours(hook: Any) -> bool:
     origin = getattr(getattr(hook, "func", hook), "__module__", None)
     return origin is not None and origin[:10] == "shardwise."
