@@ -47,6 +47,7 @@ def test_control_messages_take_two_sockets_for_each_power_of_two():
         with checked():
             assert group.all_reduce(torch.tensor(rank)) == 55
         held = connections()
+        group.exchange(b"")  # or a quicker rank would connect to one that still counts
         total = torch.tensor(rank)
         dist.all_reduce(total)  # the default group connects now
         group.barrier()
