@@ -213,19 +213,19 @@ def arrange_output(module: nn.Module, tp_mesh: DeviceMesh, placement: Placement,
 
 
 def before_users_hooks(module: nn.Module, move_output: Callable[..., Any]) -> None:
-    """A hook from before the style may keep the output. That must be the tensor which later code writes to."""
-    if _has_users_output_hook(module):
+    """A hook from before the style may keep the output. That must be the tensor which later code writes to.
+
+    One rank alone may have such a hook, so the collectives stay the same: a sum that is under way is taken first.
+    """
+    hooks = torch_private.call_hooks_of(module)[1]
+    if not all(map(write_back.is_ours, hooks.values())):
         module.register_forward_hook(move_output, prepend=True)
-
-
-def _has_users_output_hook(module: nn.Module) -> bool:
-    return not all(map(write_back.is_ours, torch_private.call_hooks_of(module)[1].values()))
+        for key in [key for key, hook in hooks.items() if getattr(hook, "func", None) is _take_sum]:
+            hooks.move_to_end(key, last=False)
 
 
 def overlap_sum(module: nn.Module, tp_mesh: DeviceMesh) -> None:
     """For a layer whose output a later hook sums along `tp_mesh`. If it is large, the product starts that sum."""
-    if _has_users_output_hook(module):  # then the sum is taken before `_take_sum` could run
-        return
     if isinstance(module, nn.Linear) and tp_mesh.coordinate and background.has_wire(tp_mesh.device):
         module.register_forward_pre_hook(functools.partial(_expect_sum, tp_mesh))
         module.register_forward_hook(functools.partial(_take_sum, tp_mesh), always_call=True)

@@ -198,3 +198,15 @@ def test_a_write_to_the_product_outdates_its_started_sum(mesh, inference):
         model = shardwise.parallelize_module(copy.deepcopy(reference), mesh, plan)
         with torch.inference_mode(inference):
             same(model(x), reference(x))
+
+
+@on_ranks(2, transport="gloo")
+def test_one_rank_alone_may_have_hooks_from_before_the_styles(mesh):
+    reference, x, shapes = Gated(), torch.randn(3, 5, 6), []
+    model, plan = copy.deepcopy(reference), {"gate": ColwiseParallel(), "up": ColwiseParallel()}
+    for layer in model.children() if mesh.rank == 0 else ():
+        layer.register_forward_hook(lambda module, args, out: shapes.append(out.shape))
+    with at_any_size():
+        shardwise.parallelize_module(model, mesh, plan | {"down": RowwiseParallel()})
+        same(gradients(model, x), gradients(reference, x))
+    assert len(shapes) == (3 if mesh.rank == 0 else 0)
