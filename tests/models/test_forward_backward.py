@@ -906,3 +906,35 @@ def test_fsdp_gathers_and_reduces_once_unless_asked(mesh):
         made = [each.kind for each in trace.collectives if "fsdp" in each.cause.lower() or "shard" in each.cause]
         assert made.count("reduce_scatter") == 5
         assert made.count("all_gather") == (30 if reshards else 5)
+
+
+def vector_of_losses(model, part):
+    """As detectors keep their terms."""
+    scores, losses = model(part["x"]), torch.zeros(2)
+    losses[0] = F.cross_entropy(scores, part["labels"])
+    losses[1] = scores.square().mean()
+    losses[0] *= 7.5
+    return losses
+
+
+def labelled_rows():
+    return {"x": torch.randn(8, 3), "labels": torch.randint(5, (8,))}
+
+
+@pytest.mark.parametrize(
+    "reduce", [lambda x, n: x.sum() * n, lambda x, n: (x * n).sum(), lambda x, n: (n * x).mean()], ids=range(3)
+)
+def test_a_vector_of_losses_may_not_be_scaled_by_the_rows(reduce):
+    reference, batch = nn.Linear(3, 5), labelled_rows()
+    model = copy.deepcopy(reference)
+    check(model, reference, batch, 2, loss_fn=lambda model, part: reduce(vector_of_losses(model, part), 4))
+    with pytest.raises(ShardwiseError, match="follows the rows"):
+        forward_backward(model, batch, 2, lambda model, part: reduce(vector_of_losses(model, part), len(part["x"])))
+
+
+def test_a_mean_in_a_vector_of_losses_needs_the_parts_without_labels():
+    batch = labelled_rows()
+    batch["labels"][4:] = -100
+    for microbatches in (2, 4):
+        with pytest.raises(ShardwiseError, match="without labels was left out"):
+            forward_backward(nn.Linear(3, 5), batch, microbatches, lambda *given: vector_of_losses(*given).sum())

@@ -31,6 +31,7 @@ from shardwise.models.data.microbatches import Part, named
 from shardwise.models.losses import checking, labels, means
 from shardwise.models.losses.checking import agree, cannot_tell, shown
 from shardwise.models.losses.labels import normalized
+from shardwise.models.losses.pieces import varying
 from shardwise.models.losses.readings import reading_of
 from shardwise.models.losses.records import TRIAL, Record, Recorder
 from shardwise.models.pp.remote import Remote
@@ -270,6 +271,10 @@ class Shares:
         assert self.values is not None
         expected = sum(piece.is_by_rows for piece in example.pieces)
         indices = [index for index, share in enumerate(self.values) if not share]
+        losses = [record.addends for _, record in self.seen]
+        pieces = losses[0] if len(losses) == 1 else [each[0] for each in varying(losses)]
+        if indices and any(piece.kind == "inner" and not piece.is_counted for piece in pieces):
+            raise cannot_tell(checking.SKIPPED, is_late=True)  # such a mean cannot be weighted apart
         if expected and indices:
             if not all(map(self.counts, indices)):
                 raise cannot_tell(checking.SKIPPED, is_late=True)

@@ -77,6 +77,7 @@ class Follower:
             operands = [x for x in leaves((args, kwargs)) if x.requires_grad]
             if not is_number:
                 self._mix(result, operands)
+                self._scale_inner(name, args, result)
             if is_number or any(map(self._find, operands)):
                 pieces = self._combined(name, args, kwargs, operands, result)
                 if result is first or not (is_number and self._find(result)):  # else a view of a piece
@@ -91,6 +92,12 @@ class Follower:
             self.spread += (x for each in operands for x in self._find(each) if x.scaled_at and x.value is not None)
         self._inner.put(result, tuple(x for x in whole if is_statistic or x.is_counted))
         self._statistics.put(result, is_statistic)
+
+    def _scale_inner(self, name: str, args: Args, result: Tensor) -> None:
+        """A vector of losses may be scaled by the rows before it is summed, as in `(losses * len(x)).sum()`."""
+        exponent = 1 if name in names.MULTIPLIES else -1 if name in names.DIVIDES else 0
+        if exponent and len(args) == 2 and isinstance(args[1], int | float) and self._statistics.of(result):
+            self._inner.put(result, tuple(self._scaled(x, args[1], exponent) for x in self._inner.of(result)))
 
     def _collapsed(self, name: str, args: Args) -> Tensor | None:
         """The operand of a call that makes one number of many, and is not named after a sum or a mean."""

@@ -84,7 +84,7 @@ class Piece(NamedTuple):
 
     def by_number(self, factor: float, exponent: int) -> Piece:
         """One that is about to be scaled by a Python number."""
-        is_finished = (self.is_mean or self.kind == "opaque") and factor
+        is_finished = (self.is_mean or self.kind in ("opaque", "inner")) and factor
         return self.scaled_here()._replace(scale=self.scale * (factor**exponent if is_finished else 1))
 
     def scaled_here(self) -> Piece:
