@@ -938,3 +938,18 @@ def test_a_mean_in_a_vector_of_losses_needs_the_parts_without_labels():
     for microbatches in (2, 4):
         with pytest.raises(ShardwiseError, match="without labels was left out"):
             forward_backward(nn.Linear(3, 5), batch, microbatches, lambda *given: vector_of_losses(*given).sum())
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_normalized_weights_of_a_binary_cross_entropy_count(reduction):
+    def loss_fn(model, part):
+        scores, total = model(part["x"]), part["valid"].sum() if reduction == "sum" else part["valid"].mean()
+        weight = part["valid"] / total
+        return F.binary_cross_entropy_with_logits(scores, part["y"], weight, reduction=reduction).mean()
+
+    reference = nn.Linear(3, 5)
+    batch = {"x": torch.randn(8, 3), "y": torch.rand(8, 5), "valid": torch.ones(8, 5).tril()}
+    model = copy.deepcopy(reference)
+    check(model, reference, batch, 2, loss_fn=loss_fn, weight_fn=lambda part: part["valid"].sum())
+    with pytest.raises(ShardwiseError, match="cannot tell"):
+        forward_backward(model, batch, 2, loss_fn)

@@ -24,6 +24,7 @@ from shardwise.tensor.dtensor import DTensor
 TRIAL = -1  # the index of a part that adds no gradient
 _ENTROPIES = (F.cross_entropy, F.nll_loss)
 _WEIGHTED = (F.mse_loss, F.l1_loss)  # with weights, their mean divides by the sum of those
+_BINARY = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
 _FUNCTIONS = frozenset(
     value
     for name, value in vars(F).items()
@@ -145,6 +146,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
         if func in _WEIGHTED and kwargs and kwargs.get("weight") is not None and _reduction_in(kwargs) == "mean":
             with self:
                 return _by_hand(func, args, kwargs["weight"])
+        if func in _BINARY and kwargs and self.follower.marks.divisors.of(kwargs.get("weight")):
+            with self:
+                return _with_weights_apart(func, args, kwargs)
         if transforms.is_active() or (self.follower.is_paused and func not in _FUNCTIONS):
             return func(*args, **(kwargs or {}))
         follower, name = self.follower, getattr(func, "__name__", "")
@@ -319,6 +323,13 @@ def _by_hand(func: Any, args: Args, weight: Tensor) -> Tensor:
             f"{func.__name__} needs a weight of its input's shape, and got {tuple(weight.shape)}."
         )
     return (func(*args, reduction="none") * weight).sum() / weight.sum()
+
+
+def _with_weights_apart(func: Any, args: Args, options: Kwargs) -> Tensor:
+    """In calls that show what the weights were divided by, as in `weight=mask / mask.mean()`."""
+    unreduced = {"weight": None, "size_average": None, "reduce": None, "reduction": "none"}
+    errors, reduction = func(*args, **{**options, **unreduced}) * options["weight"], _reduction_in(options)
+    return errors if reduction == "none" else errors.sum() if reduction == "sum" else errors.mean()
 
 
 def _size(func: Any, scores: Tensor, reduction: str) -> int:
