@@ -953,3 +953,12 @@ def test_normalized_weights_of_a_binary_cross_entropy_count(reduction):
     check(model, reference, batch, 2, loss_fn=loss_fn, weight_fn=lambda part: part["valid"].sum())
     with pytest.raises(ShardwiseError, match="cannot tell"):
         forward_backward(model, batch, 2, loss_fn)
+
+
+def test_a_constant_divisor_may_equal_a_count_by_chance():
+    def loss_fn(model, part):
+        valid = part["labels"] >= 0
+        return F.cross_entropy(model(part["x"])[valid], part["labels"][valid]) / 4
+
+    reference = nn.Linear(3, 5)
+    check(copy.deepcopy(reference), reference, labelled_rows(), 2, loss_fn=loss_fn)

@@ -141,7 +141,9 @@ class Trials:
                 follows_rows = agree([ours.divisor * len(part.rows)], [other.divisor * rows])
                 if ours.guess in guesses and (is_scaled if ours.is_counted else not follows_rows):
                     raise cannot_tell((_SCALED if is_scaled else _CONSTANT).format(ours.guess), is_late=True)
-                if not agree([ours.scale], [other.scale]) and (ours.is_counted or not follows_rows):
+                # `scale` leaves out a constant that equals one part's count by chance, and `later_divisor` has it.
+                may_be_scaled = (is_scaled or ours.mean_at is None) and (ours.is_counted or not follows_rows)
+                if may_be_scaled and not agree([ours.scale], [other.scale]):
                     raise cannot_tell(_SCALED.format(ours.scaled_at), is_late=True)
             checking.check_scales([example.addends, tried.addends])
             checking.check_scales([example.spread, tried.spread])
