@@ -962,3 +962,30 @@ def test_a_constant_divisor_may_equal_a_count_by_chance():
 
     reference = nn.Linear(3, 5)
     check(copy.deepcopy(reference), reference, labelled_rows(), 2, loss_fn=loss_fn)
+
+
+@pytest.mark.parametrize("microbatches", [2, 3])
+def test_a_penalty_may_be_added_to_each_row_and_a_sum_over_the_rows_may_not(microbatches):
+    def loss_fn(model, part, is_penalty):
+        scores = model(part["x"])
+        added = model.weight.square().sum() if is_penalty else F.mse_loss(scores[:, :3], part["x"], reduction="sum")
+        return (added + scores.square().sum(1)).mean()
+
+    reference, batch = nn.Linear(3, 5), labelled_rows()
+    model = copy.deepcopy(reference)
+    check(model, reference, batch, microbatches, loss_fn=functools.partial(loss_fn, is_penalty=True))
+    with pytest.raises(ShardwiseError, match="adds a sum over the rows to each row"):
+        forward_backward(model, batch, microbatches, functools.partial(loss_fn, is_penalty=False))
+
+
+def test_a_clamped_count_of_0_is_not_taken_for_1():
+    def loss_fn(model, part):
+        errors = model(part["x"]).square().mean(1)
+        return errors.mean() + (errors * part["found"]).sum() / part["found"].sum().clamp(min=1).float()
+
+    reference, x = nn.Linear(3, 5), torch.randn(4, 3)
+    for found in ([0, 1, 1, 0], [0, 0, 0, 0]):
+        reference.zero_grad()
+        check(copy.deepcopy(reference), reference, {"x": x, "found": torch.tensor(found)}, 2, loss_fn=loss_fn)
+    with pytest.raises(ShardwiseError, match="asks for the shares"):
+        forward_backward(reference, {"x": x, "found": torch.tensor([0, 1, 0, 0])}, 2, loss_fn)

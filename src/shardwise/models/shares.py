@@ -227,6 +227,7 @@ class Shares:
         self.seen = [(len(self._parts[index].rows), everyones[index]) for index in showing]
         checking.check_orderings(everyones.values())
         checking.check_scales(record.spread for record in everyones.values())
+        checking.check_added_sums(record.spread for record in everyones.values())
         used = [self.values[index] for index in records]
         readings = [reading_of(record, len(self._parts[index].rows)) for index, record in records.items()]
         due = None

@@ -18,6 +18,7 @@ UNSEEN = "an addend of the loss is fused, compiled or no mean, and may count by 
 PER_ROW = "the loss divides a penalty by the number of rows, which is another in a microbatch"
 SCALED_PENALTY = "the loss scales a penalty by a number that follows the rows, which is another in a microbatch, at {}"
 WITH_SUM = "the loss adds a penalty to a sum, so each microbatch would add it again"
+ADDED_SUM = "the loss adds a sum over the rows to each row, and that sum is another in a microbatch"
 SKIPPED = "one without labels was left out, and the loss also has a mean over all rows"
 UNLIKE = "their losses show other terms, as when compiled code hides them. Compile only the blocks if you can"
 LATE = " The microbatches have added to .grad already, so call zero_grad() before you go on."
@@ -103,6 +104,13 @@ def check_scales(losses: Iterable[Sequence[Piece]]) -> None:
     for pieces in filter(is_penalty, zip(*losses)):
         if not all(agree([x.divisor_of_value], [pieces[0].divisor_of_value]) for x in pieces):
             raise cannot_tell(SCALED_PENALTY.format(pieces[0].scaled_at), is_late=True)
+
+
+def check_added_sums(losses: Iterable[Sequence[Piece]]) -> None:
+    """Only a penalty may be added to each row, as it is the same in all parts."""
+    for pieces in zip(*losses):
+        if all(x.is_added and x.divisor for x in pieces) and len({repr(x.value) for x in pieces}) > 1:
+            raise cannot_tell(ADDED_SUM, is_late=True)
 
 
 def check_orderings(records: Iterable[Record]) -> None:

@@ -45,6 +45,7 @@ class Marks:
         self._rows, self._follows_masks = rows, follows_masks
         self.picked, self.sliced, self.masked, self.divisors = Notes(), Notes(), Notes(), Notes()
         self._counts = Notes()  # numbers without a gradient that the microbatch's values have given
+        self._before_limit = Notes()  # the count that a clamped one was made of
         self._read_counts: set[float] = set()
         self._totals = Notes()  # sums and means without a gradient
         self._all_positions = Notes()  # `arange(rows)`, which picks every row
@@ -69,6 +70,18 @@ class Marks:
             self._follow_totals(name, args, result)
         if not result.requires_grad and result.numel() == 1 and any(map(self.is_count, leaves(args))):
             self.note_count(result)
+            self._note_limit(name, first, result)
+
+    def _note_limit(self, name: str, first: Any, result: Tensor) -> None:
+        if name in names.LIMITS and result is not first:
+            self._before_limit.put(result, (first,))
+        elif name in names.KEEPS:
+            self._before_limit.put(result, self._before_limit.of(first))
+
+    def zero_if_empty(self, count: Any) -> Any:
+        """`clamp(min=1)` makes a microbatch in which nothing counts look like one in which one thing does."""
+        before = self._before_limit.of(count)
+        return count * (before[0] != 0) if before else count
 
     def note_count(self, count: Any) -> None:
         if isinstance(count, Tensor):

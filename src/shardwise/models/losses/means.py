@@ -23,7 +23,7 @@ class Follower:
         self.marks, self.orderings = Marks(rows, follows_masks), Orderings(rows, dim)
         self._pieces, self._statistics = Notes(), Notes()
         self._inner = Notes()  # the pieces that went into a tensor of many numbers
-        self.spread: list[Piece] = []  # the scaled ones among them, as in `errors + penalty / len(errors)`
+        self.spread: list[Piece] = []  # added sums, and scaled ones as in `errors + penalty / len(errors)`
         self.is_paused = self.is_in_stage = False
 
     def in_stage(self) -> Follower:
@@ -78,6 +78,9 @@ class Follower:
             if not is_number:
                 self._mix(result, operands)
                 self._scale_inner(name, args, result)
+                if name in names.ADDS:
+                    sums = (x for each in operands if each.numel() == 1 for x in self._find(each) if x.kind == "sum")
+                    self.spread += (x._replace(is_added=True) for x in sums)
             if is_number or any(map(self._find, operands)):
                 pieces = self._combined(name, args, kwargs, operands, result)
                 if result is first or not (is_number and self._find(result)):  # else a view of a piece
@@ -211,7 +214,7 @@ class Follower:
             piece = piece.rescaled(model_line() if self._may_follow_rows(factor, exponent) else None)
         if piece.kind == "sum" or (piece.kind == "mean" and exponent < 0):
             if (exponent < 0 or is_tensor) and self.marks.is_count(factor):
-                piece = piece._replace(kind="mean", is_counted=True)
+                piece, factor = piece._replace(kind="mean", is_counted=True), self.marks.zero_if_empty(factor)
             elif exponent < 0 and not is_tensor:
                 piece = piece.over_rows(is_guess=True) if self._counts_rows(factor, piece.size) else piece
                 piece = piece._replace(kind="mean")

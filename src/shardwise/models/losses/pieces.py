@@ -50,6 +50,7 @@ class Piece(NamedTuple):
         scaled_at: The last line that scaled it by a number which may hide the rows, as `len(x) / total` does.
         is_near_size: The code that scaled it also reads a size.
         scale: The product of its Python factors since it was a mean.
+        is_added: It is a sum that was added to each element of a larger tensor.
     """
 
     kind: Literal["sum", "mean", "opaque", "bent", "statistic", "inner"]
@@ -68,6 +69,7 @@ class Piece(NamedTuple):
     scaled_at: str | None = None
     is_near_size: bool = False
     scale: float = 1.0
+    is_added: bool = False
 
     def over_rows(self, is_guess: bool) -> Piece:
         return self if self.has_rows else self._replace(has_rows=True, guess=model_line() if is_guess else None)

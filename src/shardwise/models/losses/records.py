@@ -59,7 +59,7 @@ class Record(NamedTuple):
         loss: None on a stage that has not computed it.
         precision: How far rounding may have moved the loss, relative to it.
         coarsest: The same for the coarsest floats that it was computed from. Only a trial notes that.
-        spread: The scaled numbers that went into larger tensors.
+        spread: The scaled numbers and added sums that went into larger tensors.
     """
 
     terms: list[Term]
