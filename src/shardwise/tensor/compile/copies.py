@@ -49,7 +49,7 @@ def original_if_written(tracing: Tracing, copy: Any, *arguments: Any) -> Any:
 def end_call(tracing: Tracing, copy: Any) -> None:
     """The module may have returned its copy. On one device that is the input itself."""
     if (node := copy.as_proxy().node) in tracing.notes:
-        last = next(reversed(node.graph.nodes))
+        last = next(iter(reversed(node.graph.nodes)))
         tracing.at_end(functools.partial(_refuse_later_write, node, _writes_to(node), _callers(tracing, node), last))
 
 
