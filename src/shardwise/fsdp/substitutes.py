@@ -64,13 +64,13 @@ class _Behind:
 
     def __init__(self, member: Member) -> None:
         self.parameter, self.attributes = member.parameter, attributes_of(member.parameter)
-        self.is_in_forward = True
-        self._is_trained, self._is_cast = held_by(self.parameter).requires_grad, member.dtype != self.parameter.dtype
+        self.is_in_forward, self._dtype = True, member.dtype
 
     @property
     def is_lasting(self) -> bool:
         """Whether `autograd.grad` counts the parameter's other uses too. A forward needs the result in its dtype."""
-        return self._is_trained and not (self._is_cast and self.is_in_forward)
+        is_cast = self._dtype != self.parameter.dtype
+        return held_by(self.parameter).requires_grad and not (is_cast and self.is_in_forward)
 
     def __reduce__(self) -> Any:
         return type(None), ()  # a copy of the substitute stands for nothing

@@ -21,22 +21,8 @@ from shardwise.tensor.core.saving import SavedByPlace
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import check_unchanged, held_by, local_of, share_elements, spec_of, version_of, view_of
 
-
-class _Saved(SavedByPlace):
-    """Lets `on_save` tell a weight from a view of it."""
-
-    packing: Tensor | None = None
-
-    def _pack(self, outer: Any, tensor: Tensor) -> Any:
-        self.packing = tensor
-        try:
-            return super()._pack(outer, tensor)
-        finally:
-            self.packing = None
-
-
 _swapped_in: dict[UnitCall, None] = {}  # in the order of swapping, which is the same on all ranks
-_saved = _Saved()  # one for all units, since the outermost unit's hooks serve the inner ones
+_saved = SavedByPlace()  # one for all units, since the outermost unit's hooks serve the inner ones
 
 
 def run(unit: Unit, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -273,11 +259,11 @@ class UnitCall:
 
     # Backward
 
-    def on_save(self, index: int) -> Callable[[], Tensor]:
+    def on_save(self, index: int, saved: Tensor) -> Callable[[], Tensor]:
         is_member = index < len(self.members)
         member = self.members[index if is_member else self.gathered.member_of(index)]  # type: ignore[attr-defined]
         shard = held_by(member.parameter)
-        if is_member and member.extension is None and _saved.packing is not held_by(self._substitutes[index]):
+        if is_member and member.extension is None and saved is not held_by(self._substitutes[index]):
             replaced = self._replaced.setdefault(index, [])
             return functools.partial(self._fetch_for_view, index, shard, version_of(shard), shard.detach(), replaced)
         return functools.partial(self._fetch, index, shard, version_of(shard))

@@ -21,6 +21,16 @@ _LIBRARIES = (
 )
 
 
+class _IsFramework(dict[str, bool]):
+    """By file. Each collective asks for every frame of the stack."""
+
+    def __missing__(self, file: str) -> bool:
+        return self.setdefault(file, file.startswith(_FRAMEWORKS))
+
+
+_is_framework = _IsFramework()
+
+
 class Caller(threading.local):
     """The thread's own state, except on the background worker, which takes that of the thread that gave it work."""
 
@@ -60,7 +70,7 @@ def line_of(frame: FrameType | None) -> str:
     fallback = None
     while frame is not None:
         file = frame.f_code.co_filename
-        if not file.startswith(_FRAMEWORKS):
+        if not _is_framework[file]:
             if not file.startswith(_LIBRARIES):
                 return f"{file}:{frame.f_lineno}"
             fallback = fallback or f"{file}:{frame.f_lineno}"

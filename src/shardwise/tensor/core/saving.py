@@ -19,8 +19,8 @@ from shardwise.tensor.core import history
 from shardwise.tensor.core.aliasing import check_unchanged, version_of
 from shardwise.tensor.dtensor import DTensor, held_by, wrap
 
-# Called with the index of a gathered tensor whenever a view of it is saved. Backward calls the result for the data.
-OnSave = Callable[[int], Callable[[], Tensor]]
+# Called with the index of a gathered tensor, and the view of it that is saved. Backward calls the result for the data.
+OnSave = Callable[[int, Tensor], Callable[[], Tensor]]
 
 
 class _Place(NamedTuple):
@@ -77,7 +77,7 @@ class SavedByPlace:
         if entry is None or tensor.dtype is not entry[2] or tensor.is_conj() or tensor.is_neg():
             return outer[0](tensor) if outer else (tensor.detach(), version_of(tensor))
         on_save, index, _ = entry
-        return _Place(on_save(index), (tensor.shape, tensor.stride(), tensor.storage_offset()))
+        return _Place(on_save(index, tensor), (tensor.shape, tensor.stride(), tensor.storage_offset()))
 
     def _has(self, part: Tensor) -> bool:
         return part.layout is torch.strided and held_by(part).untyped_storage() in self._gathered

@@ -224,7 +224,7 @@ class _Copies:
         self._copies: list[background.Handle[Tensor]] = []
         self._saved = self._unread = 0
 
-    def on_save(self, index: int) -> Callable[[], Tensor]:
+    def on_save(self, index: int, saved: Tensor) -> Callable[[], Tensor]:
         self._saved += 1
         return functools.partial(self._read, index)
 
