@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import inspect
 import itertools
+import warnings
 
 import numpy as np
 import pytest
@@ -657,8 +659,47 @@ def test_a_statistic_of_the_microbatch_has_the_weights_of_the_main_loss():
 
     reference, batch = nn.Embedding(11, 11), programs.batch(rows=5)
     model, count = copy.deepcopy(reference), lambda part: counted(part).sum()
-    found = forward_backward(model, batch, 2, loss_fn), gradients(model)
+    with pytest.warns(UserWarning, match="not give the whole batch's loss"):
+        found = forward_backward(model, batch, 2, loss_fn), gradients(model)
     same(found, (forward_backward(reference, batch, 2, loss_fn, count), gradients(reference)))
+
+
+UNREADABLE = (
+    lambda x, part, w: z(x).T.sum(1).mean(),  # time first, with as many steps as rows
+    lambda x, part, w: entropy(x, part) + (w.square() / len(x)).sum(),
+    lambda x, part, w: entropy(x, part) + part["ids"].sum(),
+    lambda x, part, w: entropy(x, part) + (x.square().sum((0, 1)) * torch.arange(11)).sum(),
+)
+READABLE = (
+    lambda x, part, w: entropy(x, part) - 0.5 * z(x).mean() + w.square().sum(),
+    lambda x, part, w: entropy(x, part) + (x - torch.randn(11)).square().mean(),
+)
+
+
+def check_union(parallelize=lambda model: model):
+    batch = {"ids": torch.randint(11, (8, 4)), "labels": torch.randint(11, (8, 4))}
+    batch["labels"][:3, 1:] = -100
+    for loss in UNREADABLE + READABLE:
+        model = parallelize(nn.Sequential(nn.Embedding(11, 6), nn.Linear(6, 11), nn.Dropout()))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(2):
+                forward_backward(model, batch, 2, functools.partial(of_logits, loss))
+        assert sum("whole batch's loss" in str(x.message) for x in caught) == (loss in UNREADABLE), inspect.getsource(
+            loss
+        )
+        assert all(module.training for module in model.modules())
+
+
+def test_a_loss_whose_parts_do_not_add_up_warns_once():
+    check_union()
+
+
+@pytest.mark.parametrize("axis", ["dp", "pp"])
+@on_ranks(2)
+def test_the_ranks_compare_two_parts_with_their_union_together(mesh, axis):
+    mesh = shardwise.init_device_mesh("cpu", (2,), mesh_dim_names=(axis,))
+    check_union(lambda model: shardwise.parallelize(model, mesh))
 
 
 def test_compiled_code_may_hide_a_loss_whose_rule_holds_for_any_batch():

@@ -109,6 +109,7 @@ class _Run:
         self.model, self.pipeline, self.parts, self.loss_fn, self.shares = model, pipeline, parts, loss_fn, shares
         self.kind, self._reshard, self._divide = shares.kind, reshard, divide
         self._strayed: list[int] = []
+        self._streams: Streams | None = None
         self._keeps_graph = any(x.grad_fn is not None for _, x in inputs.tensors_in(named(shares.batch)))
         self._obstacles: list[str] = []
         self._note_state()
@@ -126,10 +127,11 @@ class _Run:
             self.pipeline.catch_up()
         self.parts = self._spread(self.parts)
         self._run_parts()
-        if self.shares.correct(self._may_repeat):
+        if is_repeated := self.shares.correct(self._may_repeat):
             self._run_parts()
             self.shares.check_repeat()
-        self._trials.run()
+        self._streams = None  # a trial draws from the user's generators, and puts them back
+        self._trials.run(has_rule=not is_repeated)
         if len(self._obstacles) > 1:
             warnings.warn(
                 f"forward_backward ran the microbatches one after another, since the model {self._obstacles[-1]}. The "

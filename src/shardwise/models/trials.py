@@ -5,6 +5,7 @@
     penalty * 0.08              or a penalty's?                         so does that
     losses.topk(8)              is the selection across rows?           so does that
     fused(hidden, labels)       is it a mean over the labels?           then two parts' mean is that of their union
+    any other loss              has it been read rightly?               likewise, or it has a batch statistic
 
 What a trial has shown is remembered for the loss's code.
 """
@@ -14,7 +15,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import itertools
 import math
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -35,10 +38,17 @@ from shardwise.models.losses.pieces import Piece, varying
 from shardwise.models.losses.records import TRIAL, Record
 from shardwise.models.pp import outcome, step
 from shardwise.models.shares import Shares
+from shardwise.parallel.write_back import has_users_hooks
 
 _CONSTANT = "the loss shows no mean, since it divides a sum by a number that does not follow the rows, at {}"
 _SCALED = "the loss is no mean, since it scales one by a number that follows the rows, at {}"
 _UNTRIED = "the loss scales, divides or selects at {}, and its state forbids a trial of whether that follows the rows"
+_NOT_THE_BATCH = (
+    "forward_backward does not give the whole batch's loss: two microbatches add up to {:.6g}, and as one batch they "
+    "give {:.6g}. The loss has a statistic of the batch, such as a router's balancing loss, or it depends on the rows "
+    "in another way. If a microbatch's statistics are meant, ignore this or pass weight_fn=. Otherwise use "
+    "microbatches=1, or write the loss as a mean of each row's own."
+)
 _FUSED = "the loss or an addend is fused or shows no mean, and {}"
 
 
@@ -47,10 +57,12 @@ class _Findings:
     """
     Attributes:
         lines: Those whose divisor follows the rows, and whose orderings do not.
+        is_joined: Two parts have been compared with their union.
         fused: The loss function whose fused pieces are means, and whether it was tried with ignored labels.
     """
 
     lines: set[str | None] = dataclasses.field(default_factory=lambda: {None})
+    is_joined: bool = False
     fused: tuple[Any, bool] = (None, False)
 
 
@@ -79,8 +91,8 @@ class Trials:
         self._findings = _findings.setdefault(model, {}).setdefault(shares.kind, _Findings())
         self._reshard = reshard
 
-    def run(self) -> None:
-        """After all parts have."""
+    def run(self, has_rule: bool) -> None:
+        """After all parts have. `has_rule` says that their shares were those of the rule."""
         try:
             if guesses := self.guesses():
                 self._check_guesses(guesses)
@@ -89,6 +101,9 @@ class Trials:
         except ShardwiseValueError:
             self._shares.forget_rule()
             raise
+        if self._shares.seen and not self._findings.is_joined:
+            self._findings.is_joined = True
+            self._compare_with_union(has_rule)
 
     def on_any_rank(self, *facts: Any) -> list[bool]:
         """A rank may keep a log of its own, or under `fully_shard` have a batch of another size."""
@@ -96,11 +111,13 @@ class Trials:
         heard = [own] if mesh is None or mesh.device_type == "meta" else mesh.everyone.exchange(own, "of a trial")
         return list(map(any, zip(*heard)))
 
-    def _record_of(self, part: Part) -> Record:
+    def _record_of(self, part: Part, runs: int = 1) -> Record:
+        """Of the last run. A second one draws other random numbers."""
         mesh, first = largest_mesh(self._model), next(self._model.parameters(), torch.empty(0))
-        self._shares.forget(TRIAL)
         with _leaving_no_trace(self._model, mesh.device if mesh else first.device):
-            self._forward(part)
+            for _ in range(runs):
+                self._shares.forget(TRIAL)
+                self._forward(part)
         return self._shares.read([TRIAL])[0]
 
     def _pieces(self) -> list[Piece]:
@@ -151,6 +168,35 @@ class Trials:
             raise untried
         self._findings.lines |= guesses
 
+    # Any loss
+
+    def _compare_with_union(self, has_rule: bool) -> None:
+        """No reading of a loss's operators covers all code. This only warns, since a batch statistic differs too."""
+        shares, parts, pairs = self._shares, self._divide(), self._divide(in_pairs=True)
+        by_rule = shares.rule.shares(shares.batch, shares.dim, [part.rows for part in parts])
+        per_row = [share / len(part.rows) for share, part in zip(by_rule, parts)]
+        gaps = {i: abs(a - b) for i, (a, b) in enumerate(itertools.pairwise(per_row)) if a and b}
+        example = shares.seen[0][1]
+        is_moot = not (has_rule and gaps) or len(pairs) != len(parts) - 1 or not isinstance(example.loss, float)
+        is_moot = is_moot or bool(self._advanced()) or any(map(has_users_hooks, self._model.modules()))  # they may log
+        is_moot, is_needed = self.on_any_rank(is_moot, is_moot or not _is_simple(example))
+        if is_moot or not is_needed:
+            return
+        index = max(gaps, key=gaps.__getitem__)  # where weights by labels and by rows differ most
+        two, weights = parts[index : index + 2], by_rule[index : index + 2]
+        with _without_dropout(self._model), Accumulation(None if self._reshard else self._model):
+            try:
+                *records, union = map(self._record_of, (*two, pairs[index]))
+            except Exception:  # the program need not run in evaluation, nor on more rows
+                return
+            terms = _terms_of(records, weights, two, shares.rule.is_sum)
+            differs = abs(union.loss - sum(terms)) > max(union.precision, union.coarsest) * sum(map(abs, terms))
+            if not any(self.on_any_rank(differs)):
+                return
+            is_random = not math.isclose(self._record_of(two[0], runs=2).loss, records[0].loss, rel_tol=1e-6)
+        if differs and not is_random:
+            warnings.warn(_NOT_THE_BATCH.format(sum(terms), union.loss), stacklevel=6)
+
     # Fused losses
 
     def _check_fused(self) -> None:
@@ -190,6 +236,26 @@ class Trials:
             shares.rule.with_few_labels(part.batch, shares.batch, shares.dim, x) for x in ((1, 0), (0, 3), (1, 3))
         )
         return [part._replace(batch=batch) for batch in batches]
+
+
+def _is_simple(record: Record) -> bool:
+    """Whether the loss is one reduction of all its elements, or a fused one, which has had its own trial."""
+    if all(x.kind == "opaque" for x in record.pieces):
+        return True
+    first = record.pieces[0]
+    is_function = [term.reduction != "none" for term in record.terms] == [True]
+    is_plain_mean = first.is_mean and not (first.is_counted or first.is_second)
+    return len(record.pieces) == 1 and (is_function or is_plain_mean) and agree([first.amount], [record.loss])
+
+
+def _terms_of(records: Sequence[Record], shares: Sequence[float], parts: Sequence[Part], is_sum: bool) -> list[float]:
+    """The parts' losses as `Shares.weigh` would weigh them, if they were the batch."""
+    terms = []
+    rows = normalized([len(part.rows) for part in parts])
+    for record, share, row_share in zip(records, shares if is_sum else normalized(shares), rows):
+        by_rows = [x.amount * row_share for x in record.pieces if x.is_by_rows and not is_sum]
+        terms += [*by_rows, (record.loss - sum(by_rows) / row_share) * share]
+    return terms
 
 
 def _fused_in(record: Record) -> list[float]:

@@ -24,7 +24,7 @@ class Follower:
         self._pieces, self._statistics = Notes(), Notes()
         self._inner = Notes()  # the pieces that went into a tensor of many numbers
         self.spread: list[Piece] = []  # added sums, and scaled ones as in `errors + penalty / len(errors)`
-        self.is_paused = self.is_in_stage = False
+        self.is_paused = self.is_in_stage = self._has_reduced = False
 
     def in_stage(self) -> Follower:
         """For a module that only one stage runs."""
@@ -120,6 +120,7 @@ class Follower:
         listed = dims if isinstance(dims, tuple | list) else [dims]
         given = [dim % operand.ndim for dim in listed if isinstance(dim, int)]
         if not result.numel() or (given and 0 not in given and self._dim not in given):
+            self._has_reduced = True
             self._mix(result, [operand])
             return
         count, is_columnwise = operand.numel() // result.numel(), 0 < len(given) < operand.ndim
@@ -130,7 +131,8 @@ class Follower:
             inner = [x._replace(kind="inner") if x.kind == "mean" else x for x in self._inner.of(operand)]
             is_counted = bool(inner or self.marks.picked.of(operand))
             factors = tuple((total, -1) for total in self.marks.divisors.of(operand))
-            pieces = (Piece(kind, factors=factors, is_counted=is_counted, is_columnwise=is_columnwise), *inner)
+            own = Piece(kind, factors=factors, is_counted=is_counted, is_columnwise=is_columnwise)
+            pieces = (own._replace(is_second=self._has_reduced or is_columnwise), *inner)
         pieces = tuple(x._replace(size=x.size * count) if x.value is None else x for x in pieces)
         if name == "mean":  # over a stack of losses, that only scales them
             pieces = tuple(

@@ -48,6 +48,7 @@ class Piece(NamedTuple):
         order: Of a norm, which is a sum again when it is raised to that power.
         mean_at: How many factors it had when it was a mean already, and got another.
         scaled_at: The last line that scaled it by a number which may hide the rows, as `len(x) / total` does.
+        is_second: It follows a reduction along some dims, which may have been misread as to the rows.
         is_near_size: The code that scaled it also reads a size.
         scale: The product of its Python factors since it was a mean.
         is_added: It is a sum that was added to each element of a larger tensor.
@@ -67,6 +68,7 @@ class Piece(NamedTuple):
     order: float | None = None
     mean_at: int | None = None
     scaled_at: str | None = None
+    is_second: bool = False
     is_near_size: bool = False
     scale: float = 1.0
     is_added: bool = False
@@ -134,6 +136,14 @@ class Piece(NamedTuple):
     def divisor_of_value(self) -> float:
         """Of the factors that are not in `value`."""
         return self._replace(factors=self.factors[self.applied :]).divisor
+
+    @property
+    def amount(self) -> float:
+        """`addend`, once its numbers have been read. NaN if they are not known."""
+        factors = self.factors[self.applied :]
+        if self.value is None or not all(x or exponent > 0 for x, exponent in factors):
+            return math.nan
+        return float(self.value * math.prod(x**exponent for x, exponent in factors))
 
     def addend(self) -> Tensor:
         """With its graph."""
