@@ -691,6 +691,31 @@ def check_union(parallelize=lambda model: model):
         assert all(module.training for module in model.modules())
 
 
+def test_a_trial_restores_a_buffer_that_changes_in_evaluation_too():
+    class Observer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("rows", torch.zeros(()))
+
+        def forward(self, x):
+            self.rows += len(x)
+            return x
+
+    model = nn.Sequential(nn.Embedding(11, 6), nn.Linear(6, 11), Observer())
+    batch = {"ids": torch.randint(11, (8, 4)), "labels": torch.randint(11, (8, 4))}
+    forward_backward(model, batch, 2, functools.partial(of_logits, READABLE[0]))
+    assert model[2].rows == 8
+
+
+@on_ranks(2, names=("dp",))
+def test_a_rank_may_have_one_row_of_its_own_while_another_has_microbatches(mesh):
+    reference, batches = nn.Linear(3, 3), [torch.randn(4, 3), torch.randn(1, 3)]
+    model = shardwise.fully_shard(copy.deepcopy(reference), mesh=mesh)
+    forward_backward(model, batches[mesh.rank], 2, lambda model, x: F.mse_loss(model(x), x))
+    (sum(F.mse_loss(reference(x), x) for x in batches) / 2).backward()
+    same(gradients(model), gradients(reference))
+
+
 def test_a_loss_whose_parts_do_not_add_up_warns_once():
     check_union()
 

@@ -30,13 +30,13 @@ from shardwise.base.errors import ShardwiseValueError
 from shardwise.models.accumulation import Accumulation
 from shardwise.models.data import generators
 from shardwise.models.data.microbatches import Part
-from shardwise.models.entry import largest_mesh
+from shardwise.models.entry import entry_of, largest_mesh
 from shardwise.models.losses import checking
 from shardwise.models.losses.checking import agree, cannot_tell
 from shardwise.models.losses.labels import normalized
 from shardwise.models.losses.pieces import Piece, varying
 from shardwise.models.losses.records import TRIAL, Record
-from shardwise.models.pp import outcome, step
+from shardwise.models.pp import outcome
 from shardwise.models.shares import Shares
 from shardwise.parallel.write_back import has_users_hooks
 
@@ -103,7 +103,9 @@ class Trials:
             raise
         if self._shares.seen and not self._findings.is_joined:
             self._findings.is_joined = True
-            self._compare_with_union(has_rule)
+            # Under `fully_shard` alone each rank has its own batch, and may have no two parts.
+            if largest_mesh(self._model) is None or any(map(entry_of, self._model.modules())):
+                self._compare_with_union(has_rule)
 
     def on_any_rank(self, *facts: Any) -> list[bool]:
         """A rank may keep a log of its own, or under `fully_shard` have a batch of another size."""
@@ -293,7 +295,7 @@ def _without_dropout(model: nn.Module) -> Iterator[None]:
 @contextlib.contextmanager
 def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
     """For a forward without a backward. Random numbers and running statistics stay as they are."""
-    tables = [torch_private.buffers_of(module) for module in model.modules()] if step.keeps_statistics(model) else []
+    tables = [torch_private.buffers_of(module) for module in model.modules()]  # an observer writes in evaluation too
     buffers = [(table, name, x, x.detach().clone()) for table in tables for name, x in table.items() if x is not None]
     states = outcome.random_state(device)
     # It has more rows than a microbatch, so on an accelerator its activations are not kept.
@@ -305,4 +307,4 @@ def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
         outcome.set_random_state(states, device)
         with torch.no_grad():
             for table, name, buffer, before in buffers:
-                table[name] = buffer.copy_(before) if 0 not in buffer.stride() else buffer
+                table[name] = buffer if 0 in buffer.stride() or buffer.is_inference() else buffer.copy_(before)
