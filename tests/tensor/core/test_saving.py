@@ -19,7 +19,7 @@ def test_hooks_in_force_get_a_gathered_tensor_only_without_chaining(chain):
 
     with (
         torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor),
-        SavedByPlace().including([weight], lambda index: fetch, chain=chain),
+        SavedByPlace().including([weight], lambda index, saved: fetch, chain=chain),
     ):
         loss = (x @ weight.t()).sum()
     loss.backward()
