@@ -669,8 +669,13 @@ UNREADABLE = (
     lambda x, part, w: entropy(x, part) + (w.square() / len(x)).sum(),
     lambda x, part, w: entropy(x, part) + part["ids"].sum(),
     lambda x, part, w: entropy(x, part) + (x.square().sum((0, 1)) * torch.arange(11)).sum(),
+    lambda x, part, w: (x.square() * len(x)).mean(),
+    lambda x, part, w: (x.square() / len(x)).mean(),
+    lambda x, part, w: F.mse_loss(x * len(x), torch.ones_like(x)),
+    lambda x, part, w: (x[:, 0, :1] * part["ids"][:, 0]).square().mean(),  # (rows, 1) by (rows,) is every pair of rows
 )
 READABLE = (
+    lambda x, part, w: F.mse_loss(x[..., 0], part["ids"].float()),
     lambda x, part, w: entropy(x, part) - 0.5 * z(x).mean() + w.square().sum(),
     lambda x, part, w: entropy(x, part) + (x - torch.randn(11)).square().mean(),
 )
@@ -972,6 +977,17 @@ def test_fsdp_gathers_and_reduces_once_unless_asked(mesh):
         made = [each.kind for each in trace.collectives if "fsdp" in each.cause.lower() or "shard" in each.cause]
         assert made.count("reduce_scatter") == 5
         assert made.count("all_gather") == (30 if reshards else 5)
+
+
+@on_ranks(2, names=("dp",))
+def test_the_first_steps_trials_gather_no_weight_again(mesh):
+    reference, x = nn.Linear(3, 3), torch.randn(8, 3)
+    model = shardwise.parallelize(copy.deepcopy(reference), mesh)
+    with shardwise.trace() as trace:
+        forward_backward(model, x, 2, lambda model, x: (model(x) - x).square().sum() / len(x))
+    ((reference(x) - x).square().sum() / len(x)).backward()
+    same(gradients(model), gradients(reference))
+    assert [each.kind for each in trace.collectives if "fsdp" in each.cause.lower()] == ["all_gather", "reduce_scatter"]
 
 
 def vector_of_losses(model, part):

@@ -32,10 +32,13 @@ class Accumulation:
 
     def __enter__(self) -> Accumulation:
         for unit in self._settings:
-            unit.reduction.scatters = unit.reduction.all_reduces = False
             if unit.reshard_after_forward is None or unit.reshard_after_forward is False:
                 unit.reshard_after_forward = unit.reshard_after_backward = False
         return self
+
+    def before_first_backward(self) -> None:
+        for unit in self._settings:
+            unit.reduction.scatters = unit.reduction.all_reduces = False
 
     def before_last_backward(self, modules: Iterable[nn.Module]) -> None:
         """Their reductions then run beside that backward."""

@@ -107,13 +107,14 @@ class _Run:
         reshard: bool,
     ) -> None:
         self.model, self.pipeline, self.parts, self.loss_fn, self.shares = model, pipeline, parts, loss_fn, shares
-        self.kind, self._reshard, self._divide = shares.kind, reshard, divide
+        self.kind, self._divide = shares.kind, divide
+        self._accumulation = Accumulation(model if len(parts) > 1 and not reshard else None)
         self._strayed: list[int] = []
         self._streams: Streams | None = None
         self._keeps_graph = any(x.grad_fn is not None for _, x in inputs.tensors_in(named(shares.batch)))
         self._obstacles: list[str] = []
         self._note_state()
-        self._trials = Trials(model, shares, divide, self._try, self._advanced, reshard)
+        self._trials = Trials(model, shares, divide, self._try, self._advanced)
         self.total: Any = 0
 
     def run(self) -> Tensor:
@@ -126,12 +127,13 @@ class _Run:
         if self.pipeline is not None:
             self.pipeline.catch_up()
         self.parts = self._spread(self.parts)
-        self._run_parts()
-        if is_repeated := self.shares.correct(self._may_repeat):
+        with self._accumulation:  # a repeat and a trial use the weights that are gathered already
             self._run_parts()
-            self.shares.check_repeat()
-        self._streams = None  # a trial draws from the user's generators, and puts them back
-        self._trials.run(has_rule=not is_repeated)
+            if is_repeated := self.shares.correct(self._may_repeat):
+                self._run_parts()
+                self.shares.check_repeat()
+            self._streams = None  # a trial draws from the user's generators, and puts them back
+            self._trials.run(has_rule=not is_repeated)
         if len(self._obstacles) > 1:
             warnings.warn(
                 f"forward_backward ran the microbatches one after another, since the model {self._obstacles[-1]}. The "
@@ -180,19 +182,19 @@ class _Run:
         if shares.values is None:  # only a part with labels can show the rule
             first = next((index for index in waiting if labels.has_labels(self.parts[index].batch)), 0)
             waiting.insert(0, waiting.pop(first))
-        with Accumulation(self.model if len(waiting) > 1 and not self._reshard else None) as self._accumulation:
-            may_overlap, is_first = len(waiting) > 1 and not self._keeps_graph, True
-            while waiting := list(filter(shares.counts, waiting)):
-                shared = [index for index in waiting if shares.values and shares.values[index]]
-                if pipeline is not None and self.kind in pipeline.routes and shared == waiting and may_overlap:
-                    waiting, may_overlap = self._side_by_side(pipeline, waiting), False
-                else:  # one without labels goes first, and alone, since it may have no backward
-                    index = next((index for index in waiting if index not in shared), waiting[0])
-                    waiting.remove(index)
-                    self._alone(index, is_last=not waiting)
-                    if is_first and any(map(shares.counts, waiting)) and self._advanced():
-                        self._note_state()  # a cache is made once, and what advances shows again in the next part
-                is_first = False
+        self._accumulation.before_first_backward()
+        may_overlap, is_first = len(waiting) > 1 and not self._keeps_graph, True
+        while waiting := list(filter(shares.counts, waiting)):
+            shared = [index for index in waiting if shares.values and shares.values[index]]
+            if pipeline is not None and self.kind in pipeline.routes and shared == waiting and may_overlap:
+                waiting, may_overlap = self._side_by_side(pipeline, waiting), False
+            else:  # one without labels goes first, and alone, since it may have no backward
+                index = next((index for index in waiting if index not in shared), waiting[0])
+                waiting.remove(index)
+                self._alone(index, is_last=not waiting)
+                if is_first and any(map(shares.counts, waiting)) and self._advanced():
+                    self._note_state()  # a cache is made once, and what advances shows again in the next part
+            is_first = False
 
     def _loss(self, index: int, given: Part | None = None) -> tuple[Tensor, Tensor | None]:
         """And what `Shares.weigh` needs of it."""

@@ -27,7 +27,6 @@ from torch import nn
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseValueError
-from shardwise.models.accumulation import Accumulation
 from shardwise.models.data import generators
 from shardwise.models.data.microbatches import Part
 from shardwise.models.entry import entry_of, largest_mesh
@@ -79,17 +78,10 @@ class Trials:
         divide: Callable[..., list[Part]],
         forward: Callable[[Part], None],
         advanced: Callable[[], str | None],
-        reshard: bool,
     ) -> None:
-        self._model, self._shares, self._divide, self._forward, self._advanced = (
-            model,
-            shares,
-            divide,
-            forward,
-            advanced,
-        )
+        self._model, self._shares = model, shares
+        self._divide, self._forward, self._advanced = divide, forward, advanced
         self._findings = _findings.setdefault(model, {}).setdefault(shares.kind, _Findings())
-        self._reshard = reshard
 
     def run(self, has_rule: bool) -> None:
         """After all parts have. `has_rule` says that their shares were those of the rule."""
@@ -186,7 +178,7 @@ class Trials:
             return
         index = max(gaps, key=gaps.__getitem__)  # where weights by labels and by rows differ most
         two, weights = parts[index : index + 2], by_rule[index : index + 2]
-        with _without_dropout(self._model), Accumulation(None if self._reshard else self._model):
+        with _without_dropout(self._model):
             try:
                 *records, union = map(self._record_of, (*two, pairs[index]))
             except Exception:  # the program need not run in evaluation, nor on more rows
@@ -212,7 +204,7 @@ class Trials:
         if is_advanced:
             raise cannot_tell(_FUSED.format("its state forbids a trial of what it is the mean of"), is_late=True)
         parts, pairs = self._divide(), self._divide(in_pairs=True)
-        with _without_dropout(self._model), Accumulation(None if self._reshard else self._model):
+        with _without_dropout(self._model):
             records, unions = (list(map(self._record_of, each)) for each in (parts, pairs))
             few = self._with_few_labels(pairs[0]) if ignores else []
             tried = list(map(self._record_of, few))
@@ -241,13 +233,11 @@ class Trials:
 
 
 def _is_simple(record: Record) -> bool:
-    """Whether the loss is one reduction of all its elements, or a fused one, which has had its own trial."""
+    """Whether the loss is one cross-entropy of labels from the batch, or a fused one, which has had its trial."""
     if all(x.kind == "opaque" for x in record.pieces):
         return True
-    first = record.pieces[0]
-    is_function = [term.reduction != "none" for term in record.terms] == [True]
-    is_plain_mean = first.is_mean and not (first.is_counted or first.is_second)
-    return len(record.pieces) == 1 and (is_function or is_plain_mean) and agree([first.amount], [record.loss])
+    is_entropy = [term.has_labels and term.reduction != "none" for term in record.terms] == [True]
+    return is_entropy and len(record.pieces) == 1 and agree([record.pieces[0].amount], [record.loss])
 
 
 def _terms_of(records: Sequence[Record], shares: Sequence[float], parts: Sequence[Part], is_sum: bool) -> list[float]:
