@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import os
 import signal
@@ -56,6 +57,15 @@ def test_a_function_may_mention_operators_and_modules_of_special_classes():
         return given(x).item(), torch.backends.mkldnn.enabled, cudnn.enabled, settings.load.mmap, overload
 
     assert spawn(main, 1, aten.neg.default) == [(-7, True, True, False, overload)]
+
+
+def test_a_script_may_have_cached_functions():
+    def square(x):
+        return x * x
+
+    square.__module__ = "__main__"
+    cached = functools.lru_cache(3)(square)
+    assert spawn(lambda: (cached(4), cached.cache_info().maxsize), 1) == [(16, 3)]
 
 
 def test_the_caller_gets_the_first_traceback_and_the_others_stop(tmp_path):

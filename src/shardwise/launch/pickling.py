@@ -1,6 +1,7 @@
 """Pickling of what travels between the caller and its ranks."""
 
 import contextlib
+import functools
 import importlib.machinery
 import io
 import marshal
@@ -14,6 +15,8 @@ import cloudpickle
 
 from shardwise.base import torch_private
 
+_CACHE: Any = type(functools.cache(len))
+
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
@@ -22,7 +25,13 @@ class _Pickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(obj),)
         if (name := _global_name(obj)) is not None:
             return pkgutil.resolve_name, (name,)
+        if type(obj) is _CACHE and obj.__module__ in {"__main__", *cloudpickle.list_registry_pickle_by_value()}:
+            return _cached, (obj.__wrapped__, obj.cache_parameters())  # it would go by a name that no rank has
         return super().reducer_override(obj)
+
+
+def _cached(function: Any, options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)
 
 
 def _global_name(obj: Any) -> str | None:
