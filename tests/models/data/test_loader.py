@@ -282,6 +282,22 @@ def test_loaders_that_differ_by_rank_are_refused(mesh):
         shardwise.distribute_loader(model, DataLoader(data))
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@on_ranks(2, names=("dp",))
+def test_a_dataset_that_each_rank_has_split_otherwise_is_refused(mesh, workers):
+    import datasets
+
+    model, rank, data = shardwise.parallelize(nn.Linear(2, 2), mesh), mesh.get_rank(), torch.arange(100.0)
+    for dataset in (
+        torch.utils.data.random_split(data, [80, 20], torch.Generator().manual_seed(rank))[0],
+        datasets.Dataset.from_dict({"x": data.tolist()}).train_test_split(seed=rank)["train"],
+    ):
+        with pytest.raises(ShardwiseError, match="seed any split"):
+            next(iter(shardwise.distribute_loader(DataLoader(dataset, 4, num_workers=workers), model)))
+    unseeded = Noise(lambda: torch.tensor(np.random.default_rng().random(2)))  # in one process too, no run repeats it
+    assert next(iter(shardwise.distribute_loader(DataLoader(unseeded, 4, num_workers=workers), model))).shape == (4, 2)
+
+
 @pytest.mark.parametrize("collator", ["cropped", "sorted", "scaled", "masked at random", "filtered"])
 @on_ranks(4)
 def test_a_collator_that_is_wrongly_declared_gets_all_rows(collator):

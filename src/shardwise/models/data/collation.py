@@ -41,6 +41,7 @@ from shardwise.tensor.dtensor import DTensor
 
 END = object()
 _ENCLOSED_BYTES = 2**20  # of the rows in all the reports on one batch
+_REREADS = 32  # of a row, to see whether it is random
 _PURPOSE = "of a loader's batch"
 
 
@@ -53,6 +54,7 @@ class _Report(NamedTuple):
     outline: bytes | None = None  # of its `batch`
     enclosed: list[bytes] | None = None  # its `largest` for a row-wise collator, and else its `rows`
     depends_on_order: bool = False
+    sample: bytes | None = None
 
 
 class Collation:
@@ -108,6 +110,8 @@ class Collation:
         for member, sender in enumerate(self._sender_of):
             if reports[member].digest != reports[sender].digest:
                 raise _other_data([self._group.ranks[member]], self._group.ranks[sender])
+        if len({report.sample for report in reports} - {None}) > 1:
+            self._check_datasets(read.request)
         if self._trusts_collator and (batch := self._of_own_rows(read, reports)) is not None:
             return batch
         self._trusts_collator = self._reader.is_known  # a declared one has failed for good
@@ -132,6 +136,7 @@ class Collation:
                 outline=None if read.batch is None else row_data.outline(read.batch),
                 enclosed=rows if encloses and read.rows is not None else None,  # else no row is padded
                 depends_on_order=read.depends_on_order,
+                sample=read.sample,
             )
         ranks, reports = self._group.ranks, list(map(pickle.loads, self._group.exchange(pickle.dumps(mine), _PURPOSE)))
         if others := [rank for rank, report in zip(ranks, reports) if report.indices != reports[0].indices]:
@@ -147,6 +152,16 @@ class Collation:
                 "have every rank read all, or to True to accept other random draws."
             )
         return reports
+
+    def _check_datasets(self, request: Request) -> None:
+        """One row has differed by rank. That is no mistake if it differs at each read, as with `default_rng()`."""
+        try:
+            digests = {self._reader.sample(request) for _ in range(_REREADS)}
+        except Exception:  # only a worker can read it
+            digests = set()
+        heard = self._group.exchange(digests.pop() if len(digests) == 1 else b"", _PURPOSE)
+        if all(heard) and (others := [rank for rank, digest in zip(self._group.ranks, heard) if digest != heard[0]]):
+            raise _other_data(others, self._group.ranks[0])
 
     def _whole(self, read: OwnRows | WholeBatch, reports: list[_Report]) -> Any:
         """The batch of the first rank to have read whole ones, which alone is sure to have made every draw.
@@ -253,5 +268,5 @@ def check_same(batch: Any, group: Group) -> None:
 def _other_data(ranks: list[int], first: int) -> ShardwiseValueError:
     return ShardwiseValueError(
         f"The loader gave other values for the same rows on {name_ranks(ranks)} than on rank {first}. Give every rank "
-        "the same dataset, and the same seed for any generator of the dataset, the collator or worker_init_fn."
+        "the same dataset: seed any split or shuffle, and any generator of the dataset, the collator or worker_init_fn."
     )

@@ -49,6 +49,7 @@ class OwnRows(NamedTuple):
         largest: For a row-wise collator, the sizes and the pickles of the rows that may decide the padding.
         batch: The rows, if they are of one size and a known collator has stacked them.
         depends_on_order: A row came out differently when it was read again.
+        sample: In a reader's first batch, a digest of a row that every rank has read.
     """
 
     request: Request
@@ -57,6 +58,7 @@ class OwnRows(NamedTuple):
     largest: list[tuple[row_data.Sizes, bytes]]
     batch: Any = None
     depends_on_order: bool = False
+    sample: bytes | None = None
 
 
 class Unread(NamedTuple):
@@ -91,6 +93,7 @@ class Reader:
         # A declared dataset may give other rows each time.
         self._trials = None if self._declared else read_order.Trials(dataset, layout.parts)
         self._start: tuple[int, int] | None = None  # `since` and `seeds`
+        self._is_first = True
 
     def __getitem__(self, request: Request) -> OwnRows | WholeBatch | Unread:
         if self._start is None:
@@ -100,7 +103,8 @@ class Reader:
                     self._trials.before_batch()
                 rows = self.own_rows(request)
                 if generators.capture() == before and (part := self._part(request, rows)):
-                    return part._replace(depends_on_order=self._depends_on_order(request, rows))
+                    sample = self._first_sample(request) if rows else None
+                    return part._replace(depends_on_order=self._depends_on_order(request, rows), sample=sample)
                 is_spoilt = self._depends_on_reads(request)  # they are about to be read again, which must not show
                 generators.restore(before)  # a row's draws depend on those of all rows before it
                 if is_spoilt:
@@ -120,6 +124,18 @@ class Reader:
         if self._declared is not None:
             return self._declared
         return _reads_rows_apart(self.dataset) and not generators.holds_generator(self.dataset)
+
+    def _first_sample(self, request: Request) -> bytes | None:
+        """Ranks that read only their own rows would never see that they have split or shuffled the dataset otherwise.
+
+        It is left alone if reading changes it.
+        """
+        is_first, self._is_first = self._is_first, False
+        return self.sample(request) if is_first and self._trials and not self._trials.is_suspect() else None
+
+    def sample(self, request: Request) -> bytes:
+        with generators.seeded(0):
+            return row_data.digest(self._read(request.indices[:1]))
 
     def _depends_on_order(self, request: Request, rows: list[Any]) -> bool:
         indices = request.indices[request.own]
