@@ -1071,3 +1071,37 @@ def test_a_clamped_count_of_0_is_not_taken_for_1():
         check(copy.deepcopy(reference), reference, {"x": x, "found": torch.tensor(found)}, 2, loss_fn=loss_fn)
     with pytest.raises(ShardwiseError, match="asks for the shares"):
         forward_backward(reference, {"x": x, "found": torch.tensor([0, 1, 0, 0])}, 2, loss_fn)
+
+
+def test_a_part_without_labels_for_one_head_may_have_some_for_another():
+    def loss_fn(model, part):
+        scores = model(part["x"])
+        return F.cross_entropy(scores[:, :3], part["labels"]) + F.cross_entropy(scores[:, 3:], part["other"])
+
+    batch = {"x": torch.randn(6, 3), "labels": torch.tensor([0, 1, 2, 0, -100, -100]), "other": torch.ones(6).long()}
+    with pytest.raises(ShardwiseError, match="second head"):
+        forward_backward(nn.Linear(3, 5), batch, 3, loss_fn)
+
+
+@pytest.mark.parametrize(
+    "halve",
+    [lambda x: x.chunk(2), lambda x: x.split(len(x) // 2), lambda x: (x[: (half := len(x) // 2)], x[half:][:half])],
+)
+def test_a_loss_that_pairs_the_halves_of_its_rows_warns(halve):
+    def loss_fn(model, part):
+        chosen, rejected = halve(model(part))
+        return -F.logsigmoid(chosen - rejected).mean()
+
+    with pytest.warns(UserWarning) as caught:
+        forward_backward(nn.Linear(3, 6), torch.randn(8, 3), 2, loss_fn)
+    assert "into two halves" in str(caught[0].message)
+
+
+def test_halving_the_features_is_no_cause_for_a_warning():
+    def loss_fn(model, part):
+        gate, up = model(part).chunk(2, -1)
+        return F.mse_loss(gate * up, part[:, :2])
+
+    reference = nn.Linear(3, 4)
+    with warnings.catch_warnings(action="error"):
+        check(copy.deepcopy(reference), reference, torch.randn(8, 3), 2, loss_fn=loss_fn)

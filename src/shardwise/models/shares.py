@@ -47,13 +47,11 @@ _blocks: weakref.WeakKeyDictionary[nn.Module, dict[Any, set[str]]] = weakref.Wea
 class _Learned(NamedTuple):
     """
     Attributes:
-        has_row_means: So a part without labels counts too.
         proven_for: The loss function, if the rule holds for it whatever the batch. Compiled code may then hide it.
         is_hidden: Compiled code has done so.
     """
 
     rule: labels.Rule
-    has_row_means: bool
     proven_for: tuple[int, ...] | None
     is_hidden: bool = False
 
@@ -113,10 +111,8 @@ class Shares:
         self.values = self._by(self._learned.rule)
 
     def counts(self, index: int) -> bool:
-        """Whether the part has to run."""
-        if self.values is None or self.values[index]:
-            return True
-        return self._checks and self._learned is not None and self._learned.has_row_means and any(self._row_shares)
+        """Whether the part has to run. One without labels may have other terms, which only its forward shows."""
+        return self.values is None or bool(self.values[index]) or (self._checks and any(self._row_shares))
 
     def weigh(self, index: int, loss: Tensor, by_rows: Tensor | None) -> Tensor | None:
         """`by_rows` is the sum of the addends of `loss` that are weighted by rows. A loss without labels may be NaN."""
@@ -193,10 +189,9 @@ class Shares:
             rule = labels.rule_by_name(part, self._model)
         if rule is None:
             raise cannot_tell(checking.NOT_IN_BATCH)
-        has_row_means = any(piece.is_by_rows for piece in record.pieces)
         is_clear = not reading.by_labels or labels.is_named(part, rule) or all(x.tensor == rule.tensor for x in rules)
         proven_for = self.identity if is_clear and _holds_always(record, rule) else None
-        self._learned, self._eager = _Learned(rule, has_row_means, proven_for), index
+        self._learned, self._eager = _Learned(rule, proven_for), index
         self.seen = [(len(self._parts[index].rows), record)]
         self.values = self._by(rule)
 
@@ -268,7 +263,7 @@ class Shares:
         return others
 
     def _check_those_without_labels(self, example: Record) -> None:
-        """They still count for the means by rows."""
+        """They still count for the means by rows. Any other term of theirs would be lost, unless it is a penalty."""
         assert self.values is not None
         expected = sum(piece.is_by_rows for piece in example.pieces)
         indices = [index for index, share in enumerate(self.values) if not share]
@@ -276,11 +271,13 @@ class Shares:
         pieces = losses[0] if len(losses) == 1 else [each[0] for each in varying(losses)]
         if indices and any(piece.kind == "inner" and not piece.is_counted for piece in pieces):
             raise cannot_tell(checking.SKIPPED, is_late=True)  # such a mean cannot be weighted apart
-        if expected and indices:
-            if not all(map(self.counts, indices)):
-                raise cannot_tell(checking.SKIPPED, is_late=True)
-            if any(sum(piece.is_by_rows for piece in record.pieces) < expected for record in self.read(indices)):
+        penalties = {piece.value for piece in example.addends}
+        for record in self.read(indices) if indices else ():
+            if (found := sum(piece.is_by_rows for piece in record.pieces)) < expected:
                 raise cannot_tell(checking.NO_MEAN, is_late=True)
+            amounts = (x.amount for x in record.addends if not (x.is_by_rows or x.value in penalties))
+            if found > expected or any(x and math.isfinite(x) for x in amounts):
+                raise cannot_tell(checking.OTHER_TERMS, is_late=True)
 
     def check_repeat(self) -> None:
         """The difference mends the gradients only if each part has done the same again, which dropout does not."""

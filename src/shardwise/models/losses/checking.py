@@ -20,6 +20,7 @@ SCALED_PENALTY = "the loss scales a penalty by a number that follows the rows, w
 WITH_SUM = "the loss adds a penalty to a sum, so each microbatch would add it again"
 ADDED_SUM = "the loss adds a sum over the rows to each row, and that sum is another in a microbatch"
 SKIPPED = "one without labels was left out, and the loss also has a mean over all rows"
+OTHER_TERMS = "one has no labels for the first term of the loss, but has another term, such as a second head's"
 UNLIKE = "their losses show other terms, as when compiled code hides them. Compile only the blocks if you can"
 LATE = " The microbatches have added to .grad already, so call zero_grad() before you go on."
 

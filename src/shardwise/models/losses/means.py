@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwise.base.arguments import Args, Kwargs, leaves
 from shardwise.comm.job.caller import model_line
-from shardwise.models.losses import names
+from shardwise.models.losses import halves, names
 from shardwise.models.losses.marks import Marks, Notes
 from shardwise.models.losses.orderings import Orderings
 from shardwise.models.losses.pieces import Piece, origin_of
@@ -63,6 +63,8 @@ class Follower:
         """Of any other call. `name` has no underscores around it."""
         first = args[0] if args else None
         self.marks.note(name, args, kwargs, result)
+        if name in halves.NAMES:
+            halves.warn_if_halved(name, args, kwargs, result, self._rows, self._dim)
         if name == "setitem" and (self._pieces or self._inner):
             self._mix(args[0], [x for x in (args[0], args[-1]) if self._find(x) or self._inner.of(x)])
             self._pieces.put(args[0], ())
