@@ -114,7 +114,7 @@ class _Run:
         self._keeps_graph = any(x.grad_fn is not None for _, x in inputs.tensors_in(named(shares.batch)))
         self._obstacles: list[str] = []
         self._note_state()
-        self._trials = Trials(model, shares, divide, self._try, self._advanced)
+        self._trials = Trials(model, loss_fn, shares, divide, self._try, self._advanced)
         self.total: Any = 0
 
     def run(self) -> Tensor:

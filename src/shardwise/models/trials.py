@@ -27,7 +27,6 @@ from torch import nn
 
 from shardwise.base import torch_private
 from shardwise.base.errors import ShardwiseValueError
-from shardwise.models.data import generators
 from shardwise.models.data.microbatches import Part
 from shardwise.models.entry import entry_of, largest_mesh
 from shardwise.models.losses import checking
@@ -36,6 +35,7 @@ from shardwise.models.losses.labels import normalized
 from shardwise.models.losses.pieces import Piece, varying
 from shardwise.models.losses.records import TRIAL, Record
 from shardwise.models.pp import outcome
+from shardwise.models.rollback import rolled_back
 from shardwise.models.shares import Shares
 from shardwise.parallel.write_back import has_users_hooks
 
@@ -74,12 +74,13 @@ class Trials:
     def __init__(
         self,
         model: nn.Module,
+        loss_fn: Any,
         shares: Shares,
         divide: Callable[..., list[Part]],
         forward: Callable[[Part], None],
         advanced: Callable[[], str | None],
     ) -> None:
-        self._model, self._shares = model, shares
+        self._model, self._loss_fn, self._shares = model, loss_fn, shares
         self._divide, self._forward, self._advanced = divide, forward, advanced
         self._findings = _findings.setdefault(model, {}).setdefault(shares.kind, _Findings())
 
@@ -108,7 +109,7 @@ class Trials:
     def _record_of(self, part: Part, runs: int = 1) -> Record:
         """Of the last run. A second one draws other random numbers."""
         mesh, first = largest_mesh(self._model), next(self._model.parameters(), torch.empty(0))
-        with _leaving_no_trace(self._model, mesh.device if mesh else first.device):
+        with _leaving_no_trace(self._model, self._loss_fn, mesh.device if mesh else first.device):
             for _ in range(runs):
                 self._shares.forget(TRIAL)
                 self._forward(part)
@@ -283,7 +284,7 @@ def _without_dropout(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
+def _leaving_no_trace(model: nn.Module, loss_fn: Any, device: torch.device) -> Iterator[None]:
     """For a forward without a backward. Random numbers and running statistics stay as they are."""
     tables = [torch_private.buffers_of(module) for module in model.modules()]  # an observer writes in evaluation too
     buffers = [(table, name, x, x.detach().clone()) for table in tables for name, x in table.items() if x is not None]
@@ -291,7 +292,7 @@ def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
     # It has more rows than a microbatch, so on an accelerator its activations are not kept.
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: (x.shape, x.new_zeros(())), lambda x: x[1].expand(x[0]))
     try:
-        with generators.forked(), contextlib.nullcontext() if device.type == "cpu" else hooks:
+        with rolled_back(model, loss_fn), contextlib.nullcontext() if device.type == "cpu" else hooks:
             yield
     finally:
         outcome.set_random_state(states, device)

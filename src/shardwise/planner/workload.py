@@ -22,11 +22,11 @@ from shardwise.models.abridging import abridge
 from shardwise.models.accumulation import units_in
 from shardwise.models.apply import apply_plan
 from shardwise.models.blocks import blocks_of
-from shardwise.models.data import generators
 from shardwise.models.ep.plan import plan_stacks
 from shardwise.models.plan import make_plan, styles_in
 from shardwise.models.pp import plan as pipeline_plan
 from shardwise.models.pp.order import calls_in_order
+from shardwise.models.rollback import rolled_back
 from shardwise.models.tp import probe
 from shardwise.models.tp.plan import TensorParallelPlan
 from shardwise.planner.choice import DATA_AXES, Choice
@@ -127,7 +127,7 @@ class Workload:
         if (choice, rows) not in self._profiles:
             try:
                 # LayerDrop draws on the host, and a rank that had drawn alone would later skip other layers.
-                with generators.forked(), warnings.catch_warnings(action="ignore"), _training():
+                with rolled_back(self._short.model), warnings.catch_warnings(action="ignore"), _training():
                     self._profiles[choice, rows] = self._run(choice, rows)
             except ShardwiseError:
                 raise

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from shardwise.base.module_copies import copy_without_weights
 from shardwise.models.data import generators
 from shardwise.models.ep.expert_stacks import with_experts
+from shardwise.models.rollback import rolled_back
 
 _TOKENS = 64
 _MANY_TOKENS = 2**14  # for a capacity
@@ -40,7 +41,7 @@ def _try(module: nn.Module, widths: dict[int, int]) -> str | None:
         shape = [*x.shape[:1], *(widths.get(size, size) for size in x.shape[1:])]
         return torch.randn(shape) / shape[-1] ** 0.5
 
-    with torch.device("cpu"), generators.forked(), torch.autocast("cpu", enabled=False), torch.no_grad():
+    with rolled_back(module), torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
         torch.default_generator.manual_seed(0)
         twin = copy_without_weights(module, weights_for, deep=True)
         sizes = {name: x for name, x in vars(twin).items() if type(x) is int and x in widths and x != total}

@@ -1,7 +1,7 @@
 """Running a copy of a model without its weights on a tiny input, to see how its data flows.
 
 The copy has zeros for weights and lives on the CPU, so the probe takes the same time and memory whether the model is
-on the meta device or fills several GPUs. The model itself, its hooks and the random generators are left untouched.
+on the meta device or fills several GPUs. The model, and the state that its code reaches, stay as they are.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from shardwise.base import torch_private
 from shardwise.base.arguments import Args, Kwargs, leaves, map_leaves
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.base.module_copies import copy_without_weights
-from shardwise.models.data import generators
+from shardwise.models.rollback import rolled_back
 from shardwise.models.tp import hollow, kernels
 from shardwise.models.tp.channels import Channels, origin_of
 from shardwise.models.tp.follower import Follower
@@ -35,7 +35,7 @@ Example = Tensor | Sequence[Any] | Mapping[str, Any]
 def follow(model: nn.Module, example: Example | None = None) -> Channels:
     """The flow through `model`. Each part that the input did not reach is tried with guessed inputs of its own."""
     channels = Channels()
-    with torch.device("cpu"), generators.forked(), torch.autocast("cpu", enabled=False), _quiet():
+    with rolled_back(model), torch.device("cpu"), torch.autocast("cpu", enabled=False), _quiet():
         twin = _with_zeros(model, channels)
         if example is not None:
             try:
@@ -61,7 +61,7 @@ def rehearse(
 
     `watch` adds hooks to the copy, and its result is called before each try.
     """
-    with torch.device("cpu"), generators.forked(), torch.autocast("cpu", enabled=False), _quiet():
+    with rolled_back(model), torch.device("cpu"), torch.autocast("cpu", enabled=False), _quiet():
         twin = _copy(model, {p: hollow.zeros(p.shape, _cpu_dtype(p)) for p in model.parameters()})
         restart = watch(twin)
         for args, kwargs in guesses(twin) if example is None else [copy_of(as_call(example), _on_cpu)]:
