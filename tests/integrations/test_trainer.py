@@ -1,6 +1,9 @@
 import contextlib
+import copy
+import dataclasses
 import functools
 import io
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -258,3 +261,18 @@ def test_what_cannot_be_adapted_is_refused(tmp_path):
     with pytest.raises(ShardwiseError, match="Pass model="):
         args = arguments(TrainingArguments, tmp_path, "dp=4")
         shardwise.adapt(Trainer)(args=args, model_init=lambda: model_for("dp=4"))
+
+
+@on_ranks(4)
+def test_a_trainers_arguments_give_another_trainer_the_same_batches(tmp_path):
+    args = trainer_for("dp=2,tp=2", tmp_path).args
+    assert type(pickle.loads(pickle.dumps(args)).per_device_train_batch_size) is int
+    for remake, want in [
+        (copy.copy, [4, 4]),
+        (copy.deepcopy, [4, 4]),
+        (dataclasses.replace, [4, 4]),
+        (functools.partial(dataclasses.replace, per_device_eval_batch_size=3), [4, 6]),
+    ]:
+        second = shardwise.adapt(Trainer)(model_for("dp=2,tp=2"), remake(args), collate, texts(13), texts(7))
+        loaders = second.get_train_dataloader(), second.get_eval_dataloader()
+        assert [len(next(iter(loader))["labels"]) for loader in loaders] == want

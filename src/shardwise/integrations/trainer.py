@@ -28,6 +28,21 @@ from shardwise.models.data.batches import BatchLayout, batch_layout, whole_batch
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size")
 
 
+class _WholeBatch(int):
+    """A batch size that counts the rows of `ranks`. `dataclasses.replace` carries over nothing but the fields."""
+
+    ranks: int
+
+    def __reduce__(self) -> Any:
+        return int, (int(self),)  # saved arguments open without Shardwise
+
+
+def _whole_batch(rows: int, counted_ranks: int, ranks: int) -> int:
+    whole = _WholeBatch(rows * ranks // getattr(rows, "ranks", counted_ranks))
+    whole.ranks = ranks
+    return whole
+
+
 class _TrainersAccelerator(accelerate.OneProgram):
     _gets_whole_batches = True
     process_index = 0  # by which subclasses pick their rows from gathered ones; `is_main_process` still tells the ranks
@@ -76,7 +91,7 @@ class Adapted(Trainer):
             )
         before, args._data_ranks = getattr(args, "_data_ranks", 1), layout.parts
         for name in _BATCH_SIZES:  # they may be those of another adapted trainer
-            setattr(args, name, getattr(args, name) * args._data_ranks // before)
+            setattr(args, name, _whole_batch(getattr(args, name), before, layout.parts))
         args._n_gpu, args._setup_devices = min(args.n_gpu, 1), layout.mesh.device
         args.log_on_each_node = args.save_on_each_node = False
 
