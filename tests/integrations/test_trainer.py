@@ -276,3 +276,23 @@ def test_a_trainers_arguments_give_another_trainer_the_same_batches(tmp_path):
         second = shardwise.adapt(Trainer)(model_for("dp=2,tp=2"), remake(args), collate, texts(13), texts(7))
         loaders = second.get_train_dataloader(), second.get_eval_dataloader()
         assert [len(next(iter(loader))["labels"]) for loader in loaders] == want
+
+
+def trained_after_changes(layout, folder):
+    args = arguments(TrainingArguments, folder, layout, eval_strategy="epoch")
+    trainer = class_for(layout, Trainer)(model_for(layout), args, collate, texts(13), texts(7))
+    args.num_train_epochs, args.learning_rate, args.weight_decay = 1, 0.03, 0.1
+    args.per_device_eval_batch_size //= 2
+    trainer.args.weight_decay = 0.5  # the last change counts
+    trainer.create_optimizer()
+    trainer.train()
+    return outcome(trainer) | {"batches": len(trainer.get_eval_dataloader())}
+
+
+@on_ranks(4)
+def check_changes(folder, want):
+    assert_same_outcome(trained_after_changes("dp=2,tp=2", folder), want)
+
+
+def test_later_changes_to_the_callers_arguments_count(tmp_path):
+    check_changes(tmp_path, trained_after_changes(None, tmp_path))

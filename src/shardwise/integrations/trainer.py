@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import operator
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from shardwise.integrations import accelerate
 from shardwise.models.data.batches import BatchLayout, batch_layout, whole_batches
 
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size")
+_SET_BY_MESH = ("_n_gpu", "_setup_devices", "distributed_state", "log_on_each_node", "save_on_each_node")
 
 
 class _WholeBatch(int):
@@ -58,6 +60,7 @@ def _as_one_program(name: str) -> Any:
 
 class Adapted(Trainer):
     _layout: BatchLayout | None = None
+    _copies: tuple[_Copy, ...] = ()
     gather_function: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -66,10 +69,27 @@ class Adapted(Trainer):
         if self._layout is None:
             super().__init__(*args, **kwargs)
             return
+        copies = {id(x): _Copy(x) for x in (*args, *kwargs.values()) if isinstance(x, TrainingArguments)}
+
+        def own(value: Any) -> Any:
+            return copies[id(value)].args if id(value) in copies else value
+
         with self._one_program(model), contextlib.ExitStack() as self._until_made:
-            super().__init__(*map(_own, args), **{name: _own(value) for name, value in kwargs.items()})
+            super().__init__(*map(own, args), **{name: own(value) for name, value in kwargs.items()})
+        self._copies = tuple(copies.values())
         mesh = self._layout.mesh
         random_state.take_first_ranks(mesh.root.everyone, mesh.device)  # a subclass may have seeded each rank apart
+
+    @property
+    def args(self) -> Any:
+        """A stock trainer holds the caller's object, and so sees later changes to it."""
+        for each in self._copies:
+            each.catch_up()
+        return self._own_args
+
+    @args.setter
+    def args(self, value: Any) -> None:
+        self._own_args = value
 
     def create_accelerator_and_postprocess(self) -> None:
         """This is where a trainer has its final arguments, and has not yet used them."""
@@ -162,6 +182,21 @@ class Adapted(Trainer):
         return True
 
 
-def _own(value: Any) -> Any:
-    """The arguments are changed, and the caller may use them again."""
-    return copy.copy(value) if isinstance(value, TrainingArguments) else value
+class _Copy:
+    """A trainer's own arguments. It changes them, and the caller may use the original again."""
+
+    def __init__(self, original: TrainingArguments) -> None:
+        self.args: Any = copy.copy(original)
+        self._original, self._seen = original, dict(vars(original))
+
+    def catch_up(self) -> None:
+        """Takes over what has been assigned to the original since the last time."""
+        now = vars(self._original)
+        if len(now) == len(self._seen) and all(map(operator.is_, now.values(), self._seen.values())):
+            return
+        for name, value in now.items():
+            if name not in _SET_BY_MESH and not (name in self._seen and self._seen[name] is value):
+                if name in _BATCH_SIZES:
+                    value = _whole_batch(value, now.get("_data_ranks", 1), getattr(self.args, "_data_ranks", 1))
+                setattr(self.args, name, value)
+        self._seen = dict(now)
