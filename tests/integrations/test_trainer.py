@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import warnings
 
 import pytest
 import torch
@@ -296,3 +297,30 @@ def check_changes(folder, want):
 
 def test_later_changes_to_the_callers_arguments_count(tmp_path):
     check_changes(tmp_path, trained_after_changes(None, tmp_path))
+
+
+class OwnLoader(Trainer):
+    rows = sampler = None
+
+    def get_train_dataloader(self):
+        rows = self.rows or self.args.train_batch_size
+        loader = torch.utils.data.DataLoader(self.train_dataset, rows, sampler=self.sampler, collate_fn=collate)
+        return self.accelerator.prepare(loader)
+
+
+@on_ranks(4)
+def check_own_loader(folder, want):
+    warnings.filterwarnings("error", "get_train_dataloader")
+    trainer = trainer_for("dp=2,tp=2", folder, kind=OwnLoader, max_steps=1)
+    trainer.train()
+    assert_same_outcome(outcome(trainer), want)
+    trainer.rows = 2
+    with pytest.warns(UserWarning, match="trains on 2 rows and not on 4"):
+        trainer.train()
+    trainer.rows, trainer.sampler = None, torch.utils.data.DistributedSampler(trainer.train_dataset)
+    with pytest.raises(ShardwiseError, match="no DistributedSampler"):
+        trainer.train()
+
+
+def test_a_subclasses_loader_makes_whole_batches(tmp_path):
+    check_own_loader(tmp_path, trained(None, tmp_path, kind=OwnLoader, max_steps=1))

@@ -10,6 +10,7 @@ import contextlib
 import copy
 import functools
 import operator
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -147,6 +148,19 @@ class Adapted(Trainer):
         """Users also ask for a loader outside `train`, and a sampler may go by the number of processes."""
         with contextlib.nullcontext() if self._layout is None else accelerate.as_one_process():
             return super()._get_dataloader(*args, **kwargs)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any, **options: Any) -> Any:
+        """This sees the loader for training, whichever subclass made it."""
+        if self._layout is not None and self._layout.parts > 1:
+            rows = getattr(getattr(dataloader, "batch_sampler", None), "batch_size", None)
+            if rows is not None and rows * self._layout.parts == self._train_batch_size:
+                warnings.warn(
+                    f"get_train_dataloader makes batches of {rows} rows, which is one rank's share. Under "
+                    f"shardwise.adapt they are the batches of all ranks together, so a step trains on {rows} rows and "
+                    f"not on {self._train_batch_size}. Take the size from self.args.train_batch_size.",
+                    stacklevel=1,
+                )
+        return super().set_initial_training_values(args, dataloader, *rest, **options)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return self.accelerator.skip_first_batches(dataloader, num_batches)
