@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 
 import pytest
@@ -324,3 +325,15 @@ def check_own_loader(folder, want):
 
 def test_a_subclasses_loader_makes_whole_batches(tmp_path):
     check_own_loader(tmp_path, trained(None, tmp_path, kind=OwnLoader, max_steps=1))
+
+
+@on_ranks(4)
+def test_the_arguments_are_those_of_one_process_outside_training_too(tmp_path):
+    args = trainer_for("dp=2,tp=2", tmp_path).args
+    assert args.train_batch_size * args.world_size == 4 and args.should_save == (dist.get_rank() == 0)
+    with args.main_process_first():
+        if dist.get_rank() == 0:
+            time.sleep(0.2)
+            (tmp_path / "cache").touch()
+        assert (tmp_path / "cache").exists()
+    assert b"shardwise" not in pickle.dumps(args).replace(bytes(tmp_path), b"")

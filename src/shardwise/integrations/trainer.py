@@ -100,6 +100,9 @@ class Adapted(Trainer):
         self._count_whole_batches(self.args, self._layout)
         super().create_accelerator_and_postprocess()
         accelerate.take_over(self.accelerator, self._layout, _TrainersAccelerator)
+        # The batch sizes stay those of one process outside `train`, so `world_size` must too. Taking turns is by rank.
+        self.args.main_process_first = copy.copy(self.args).main_process_first
+        self.args.distributed_state = copy.copy(self.args.distributed_state)
         options = getattr(self.gather_function, "keywords", {})
         self.gather_function = functools.partial(self.accelerator.gather_for_metrics, **options)
 
