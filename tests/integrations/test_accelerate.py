@@ -1,5 +1,6 @@
 import itertools
 import random
+import warnings
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from accelerate.utils import (
 )
 from safetensors.torch import load_file
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, RandomSampler
+from transformers import get_scheduler
 
 import shardwise
 from shardwise import ShardwiseError
@@ -148,6 +150,44 @@ def test_a_trigger_on_one_rank_reaches_all_and_a_late_model_is_refused():
     accelerator.prepare(DataLoader(texts(8)))
     with pytest.raises(ShardwiseError, match=r"to prepare\(\) first"):
         accelerator.prepare(model_for("dp=4"))
+
+
+def to_schedule(layout, **options):
+    model = model_for(layout)
+    accelerator = new_accelerator(shardwise.adapt(Accelerator), **options)
+    return accelerator, model, torch.optim.SGD(model.parameters(), 0.1), DataLoader(range(26), 2)
+
+
+@on_ranks(4)
+def test_a_schedule_that_is_sized_for_the_stock_class_warns():
+    accelerator, model, optimizer, loader = to_schedule("dp=4", gradient_accumulation_steps=2)
+    with pytest.warns(UserWarning, match="21 steps.*13 batches of a loader that has 4") as caught:
+        accelerator.prepare(model, optimizer, loader, get_scheduler("linear", optimizer, 0, 3 * 7))
+    assert __file__ in [each.filename for each in caught]
+
+    accelerator, model, optimizer, loader = to_schedule("tp=4")
+    steps = 5 * accelerator.num_processes
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+    with pytest.warns(UserWarning, match="20 steps.*num_processes=4"):
+        accelerator.prepare(model, optimizer, loader, scheduler)
+
+
+@on_ranks(4)
+def test_a_schedule_that_is_sized_for_one_process_does_not_warn():
+    warnings.filterwarnings("error", "The scheduler's")
+    split = {"dataloader_config": DataLoaderConfiguration(split_batches=True)}
+    for layout, steps, options in [("dp=4", 20, {}), ("tp=4", 52, {}), ("dp=4", 52, split)]:
+        accelerator, model, optimizer, loader = to_schedule(layout, **options)
+        accelerator.prepare(model, optimizer, loader, get_scheduler("linear", optimizer, 0, steps))
+
+    accelerator, model, optimizer, loader = to_schedule("dp=4")
+    assert accelerator.num_processes == 4
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    scheduler = accelerator.prepare(get_scheduler("linear", optimizer, 0, 13 * len(loader)))
+    for _ in range(13 * len(loader)):
+        optimizer.step()
+        scheduler.step()
+    assert scheduler.get_last_lr() == [0]
 
 
 class Shifted(Dataset):

@@ -29,7 +29,7 @@ from shardwise.checkpoint.coordinator import Coordinator
 from shardwise.checkpoint.huggingface import one_writer
 from shardwise.checkpoint.state import random_state
 from shardwise.comm.job import environment
-from shardwise.integrations import free_functions
+from shardwise.integrations import free_functions, schedules
 from shardwise.integrations.classes import mixed_in
 from shardwise.integrations.stock import SHARDS
 from shardwise.models.data.batches import BatchLayout, batch_layout, whole_batches
@@ -120,10 +120,22 @@ class _Resuming(Accelerator):
 class Adapted(_Resuming):
     """The stock class, until it prepares a distributed model."""
 
+    _told_processes = 1  # what the program has read from `num_processes`
+
+    @property
+    def num_processes(self) -> int:
+        self._told_processes = super().num_processes
+        return self._told_processes
+
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         if any(self._take_over(model) for model in args if isinstance(model, nn.Module)):
             return self.prepare(*args, **kwargs)
-        return super().prepare(*args, **kwargs)
+        prepared = super().prepare(*args, **kwargs)
+        if isinstance(self, OneProgram) and self.step_scheduler_with_optimizer and not self.split_batches:
+            pairs = zip(args, prepared if len(args) > 1 else [prepared])
+            schedules.warn_if_too_long(list(pairs), self._told_processes, self.gradient_accumulation_steps)
+        self._told_processes = 1  # a later scheduler may be sized from what is prepared now
+        return prepared
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if self._take_over(model):
