@@ -21,3 +21,14 @@ def lora(model, **options):
 
     config = peft.LoraConfig(r=3, target_modules=["q_proj", "down_proj"], init_lora_weights=False, **options)
     return peft.get_peft_model(model, config)
+
+
+def prompted(model, kind="p-tuning"):
+    import peft
+
+    sizes = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3, "encoder_hidden_size": 6}
+    is_prefix = kind == "prefix"
+    config = (
+        peft.PrefixTuningConfig(prefix_projection=True, **sizes) if is_prefix else peft.PromptEncoderConfig(**sizes)
+    )
+    return peft.get_peft_model(model, config)

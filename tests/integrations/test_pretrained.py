@@ -10,7 +10,7 @@ import torch.distributed as dist
 import shardwise
 from shardwise import ShardwiseError
 from shardwise.checkpoint.huggingface import one_writer
-from tests.integrations.common import LAYOUTS, lora, spread
+from tests.integrations.common import LAYOUTS, lora, prompted, spread
 from tests.models import zoo
 from tests.oracle import same
 from tests.ranks import on_ranks
@@ -82,6 +82,19 @@ def test_adapters_and_diffusers_models_open_again(layout, kind, tmp_path):
     assert_same_files(tmp_path / "export", tmp_path / "plain-safe")
     arguments = (base, tmp_path / "export") if kind == "adapter" else (tmp_path / "export",)
     same(type(reference).from_pretrained(*arguments).state_dict(), reference.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["p-tuning", "prefix"])
+@pytest.mark.parametrize("layout", ["fully_shard", "dp=2,tp=2", "tp=4", "pp=2,dp=2"])
+@on_ranks(4)
+def test_a_prompt_encoder_saves_what_it_computes(layout, kind, tmp_path):
+    reference = prompted(zoo.build("llama"), kind)
+    model = spread(copy.deepcopy(reference), layout)
+    model.save_pretrained(tmp_path / "ours")
+    shardwise.save(model, tmp_path / "export", format="huggingface")
+    save_plain(reference, tmp_path / "plain")
+    got = [contents(tmp_path / name)["adapter_model.safetensors"] for name in ("plain", "ours", "export")]
+    same(got[1:], got[:1] * 2)
 
 
 @on_ranks(4)

@@ -14,11 +14,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from safetensors.torch import load_file
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import shardwise
 from shardwise import ShardwiseError
-from tests.integrations.common import lora
+from tests.integrations.common import lora, prompted
 from tests.integrations.trainers import (
     arguments,
     assert_same_outcome,
@@ -135,6 +136,14 @@ def test_a_run_resumes_on_another_mesh(first, second, options, tmp_path):
     else:
         opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "final")
     same(dict(opened.state_dict()), want["weights"])
+
+
+@pytest.mark.parametrize("layout", ["dp=2,tp=2", "tp=4"])
+def test_a_checkpoint_holds_the_trained_prompt(layout, tmp_path):
+    options = {"wrap": prompted, "max_steps": 2, "save_strategy": "steps", "save_steps": 2}
+    trained(None, tmp_path / "plain", **options)
+    train_on_ranks(layout, tmp_path / "ours", None, options)
+    same(*(load_file(tmp_path / run / "checkpoint-2" / "adapter_model.safetensors") for run in ("ours", "plain")))
 
 
 class WarnedAt(TrainerCallback):

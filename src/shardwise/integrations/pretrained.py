@@ -9,7 +9,7 @@ from typing import Any
 from shardwise.base import formats
 from shardwise.base.errors import ShardwiseRuntimeError
 from shardwise.base.text import listed
-from shardwise.checkpoint.huggingface import deferred, one_writer
+from shardwise.checkpoint.huggingface import deferred, one_writer, prompts
 from shardwise.comm.collectives import ledger
 from shardwise.tensor.inner import held_by, is_whole
 
@@ -37,7 +37,8 @@ def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwar
             del model.should_save_on_this_rank
 
     may_write, folder = options.get("is_main_process", True), options.get("save_directory")
-    return one_writer.run(write, model, options.get("state_dict"), may_write=may_write, folder=folder)
+    with prompts.computed(model, options.get("selected_adapters")):
+        return one_writer.run(write, model, options.get("state_dict"), may_write=may_write, folder=folder)
 
 
 def writes_shards(model: Any, options: Mapping[str, Any]) -> bool:

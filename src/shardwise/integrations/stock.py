@@ -21,7 +21,7 @@ from shardwise.base.text import name_ranks
 from shardwise.checkpoint import loading, saving
 from shardwise.checkpoint.coordinator import Coordinator
 from shardwise.checkpoint.format import manifest
-from shardwise.checkpoint.huggingface import one_writer
+from shardwise.checkpoint.huggingface import one_writer, prompts
 from shardwise.checkpoint.state import objects
 from shardwise.comm.collectives import agreement
 from shardwise.comm.collectives.group import group_of
@@ -122,7 +122,8 @@ def save_weights(original: Callable[..., None], trainer: Any, output_dir: Any = 
         return original(trainer, output_dir, state_dict)
     write = functools.partial(original, trainer, output_dir)
     folder = trainer.args.output_dir if output_dir is None else output_dir
-    one_writer.run(write, trainer.model, state_dict, may_write=trainer.args.should_save, folder=folder)
+    with prompts.computed(objects.unwrapped(trainer.model)):
+        one_writer.run(write, trainer.model, state_dict, may_write=trainer.args.should_save, folder=folder)
 
 
 def _bare(optimizer: Any) -> torch.optim.Optimizer:

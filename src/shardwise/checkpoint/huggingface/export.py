@@ -14,7 +14,7 @@ from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
 from shardwise.checkpoint.coordinator import Coordinator
 from shardwise.checkpoint.format import manifest
 from shardwise.checkpoint.format.folder import Draft
-from shardwise.checkpoint.huggingface import deferred, one_writer, weights
+from shardwise.checkpoint.huggingface import deferred, one_writer, prompts, weights
 from shardwise.checkpoint.state import objects
 from shardwise.checkpoint.state.snapshot import check_plain_data
 
@@ -24,7 +24,7 @@ _MODEL_CARD = "README.md"
 
 def write(model: nn.Module, draft: Draft, coordinator: Coordinator) -> None:
     """Every rank calls it, with what `checked_model` gave."""
-    with contextlib.closing(draft):
+    with contextlib.closing(draft), prompts.computed(model):
         one_writer.run(functools.partial(_write_whole, model, draft), model, coordinator=coordinator)
 
 
