@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
 from shardwise import DeviceMesh, DTensor, Replicate, Shard
-from tests.oracle import check
+from tests.oracle import check, place, same
 from tests.ranks import on_ranks
 from tests.rules import test_indexing, test_rearranging
 
@@ -74,3 +74,24 @@ def test_a_write_through_a_view_joins_the_graph_outside_the_mesh(mesh, name):
         return buffer.redistribute(mesh, [Replicate()]) if isinstance(y, DTensor) else buffer
 
     check(mesh, program, torch.randn(4, requires_grad=True), placements=[(Replicate(),)])
+
+
+RETURNING_VIEWS = {
+    "einsum": lambda x: torch.einsum("abc,cd->abd", x, torch.ones(4, 3)),
+    "a summed dim": lambda x: torch.tensordot(x, torch.ones(2, 3), ([0], [0])),
+    "instance_norm": F.instance_norm,
+    "max_pool1d": lambda x: F.max_pool1d(x, 2),
+}
+
+
+@pytest.mark.parametrize("name", RETURNING_VIEWS)
+@on_ranks(3)
+def test_a_write_drops_the_hooks_of_a_view_on_an_empty_shard_too(mesh, name):
+    def gradient(x):
+        y = RETURNING_VIEWS[name](x * 2)
+        y.register_hook(lambda gradient: gradient * 3)
+        y.mul_(2).sin().sum().backward()
+        return x.grad
+
+    x = torch.randn(2, 3, 4, requires_grad=True)
+    same(gradient(place(x, mesh, Shard(0))), gradient(x), atol=1e-4)

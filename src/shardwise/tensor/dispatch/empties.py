@@ -74,9 +74,12 @@ def padded(
             dims = solution.result_dims(next(indices))
             if id(result) in originals:
                 return originals[id(result)]
+            is_view = torch_private.base_of(result) is not result
             if not contributes:  # -0.0 is the one number that leaves every bit of a sum as it is
                 result = result.masked_fill(result.new_ones((), dtype=torch.bool), -0.0)
-            return trim(result, dims)
+            result = trim(result, dims)
+            # A write to a view drops its hooks, and must do so here as on the ranks that hold something.
+            return result.view_as(result) if is_view and result.requires_grad else result
 
         return map_leaves(finish, out)
 
