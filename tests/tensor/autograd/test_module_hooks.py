@@ -1,4 +1,4 @@
-"""A module's deprecated `register_backward_hook` gets global gradients, or raises where it uses one that is not."""
+"""A module's backward hooks get global gradients. A deprecated one raises where it uses one that is not."""
 
 import copy
 import warnings
@@ -70,3 +70,44 @@ def test_under_fully_shard_it_sees_the_gradients_of_its_own_batch(mesh):
         layer.register_backward_hook(lambda _, leaving, arriving: seen.append([*leaving, *arriving]))
         layer(x).square().sum().backward()
     same(*seen)
+
+
+def through_a_hook(x, register, hook):
+    module = nn.Tanh()
+    if hook is not None:
+        getattr(module, register)(lambda _, gradients, *__: hook(gradients[0]))
+    module(x * 2).square().sum().backward()
+    return x.grad
+
+
+def scale_in_place(gradient):
+    gradient.mul_(3)
+
+
+FULL_HOOKS = ["register_full_backward_hook", "register_full_backward_pre_hook"]
+CHANGES = {
+    "returned": lambda gradient: (gradient * 3,),
+    "in place": scale_in_place,
+    "plain": lambda gradient: (torch.ones(gradient.shape),),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("register", FULL_HOOKS)
+@on_ranks(2)
+def test_a_full_hook_must_change_the_gradient_on_all_ranks(mesh, register, change):
+    x, hook = torch.randn(5, requires_grad=True), CHANGES[change]
+    same(through_a_hook(place(x, mesh, Shard(0)), register, hook), through_a_hook(x, register, hook))
+    with pytest.raises(ShardwiseError, match="parts of different tensors"):
+        through_a_hook(place(x, mesh, Shard(0)), register, hook if mesh.rank else None).full_tensor()
+
+
+@pytest.mark.parametrize("register", FULL_HOOKS)
+@on_ranks(2)
+def test_a_full_hook_may_look_at_the_gradient_on_one_rank(mesh, register):
+    def look(gradient):
+        (gradient * 2).to_local().sum()
+        return (gradient.clone(),)
+
+    x = torch.randn(5, requires_grad=True)
+    same(through_a_hook(place(x, mesh, Shard(0)), register, look if mesh.rank else None), through_a_hook(x, "", None))

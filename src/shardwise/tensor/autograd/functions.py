@@ -221,23 +221,30 @@ def _register_hook(ctx: Any, hook: Any) -> Any:
     edges, outputs = ctx.shardwise_edges, ctx.shardwise_specs[1]
 
     def on_locals(leaving: Any, arriving: Any) -> Any:
-        return _replaced(hook(_wrapped(leaving, edges), _wrapped(arriving, outputs)), edges)
+        given = _wrapped(leaving, edges)
+        return _replaced(hook(given, _wrapped(arriving, outputs)), given, edges)
 
     return torch_private.FunctionBase.register_hook(ctx, on_locals)
 
 
 def _register_prehook(ctx: Any, hook: Any) -> Any:
     outputs = ctx.shardwise_specs[1]
-    return torch_private.FunctionBase.register_prehook(
-        ctx, lambda arriving: _replaced(hook(_wrapped(arriving, outputs)), outputs)
-    )
+
+    def on_locals(arriving: Any) -> Any:
+        given = _wrapped(arriving, outputs)
+        return _replaced(hook(given), given, outputs)
+
+    return torch_private.FunctionBase.register_prehook(ctx, on_locals)
 
 
 def _wrapped(gradients: Any, specs: list[Any]) -> tuple[Any, ...]:
     return tuple(map(wrap_gradient, gradients, specs))
 
 
-def _replaced(gradients: Any, specs: list[Any]) -> tuple[Any, ...] | None:
+def _replaced(gradients: Any, given: Any, specs: list[Any]) -> tuple[Any, ...] | None:
+    """`gradients` is what a hook has returned. Without any, it may have written to those that it was `given`."""
+    for gradient, spec in zip(given if gradients is None else gradients, specs):
+        note_computed(gradient, spec)
     return None if gradients is None else tuple(unwrap_gradient(*pair) for pair in zip(gradients, specs, strict=True))
 
 

@@ -172,10 +172,15 @@ def _keep_in_step(
     )
 
 
-def note_computed(gradient: Any) -> None:
-    """In backward: what the user's code has done to a gradient joins the histories of those that follow."""
+def note_computed(gradient: Any, spec: Spec | None = None) -> None:
+    """In backward: what the user's code has done to a gradient joins the histories of those that follow.
+
+    Given the `spec` of its tensor, so do the values of a plain gradient, which counts as replicated.
+    """
     if isinstance(gradient, DTensor) and history.of(gradient):
         subject.add_source(history.subject_of(gradient))
+    elif spec is not None and type(gradient) is Tensor:
+        subject.add_source((history.of_plain(gradient, spec.mesh), spec.layout.mesh))
 
 
 def register_hook(tensor: DTensor, hook: Callable[[Any], Tensor | None]) -> RemovableHandle:
