@@ -25,8 +25,8 @@ def update(original: Callable[..., None], *lists: Any, **options: Any) -> None:
     *tensors, maxima, steps = lists
     is_fused = bool(options.get("fused"))
     shared = history.of_text(repr([(name, float(value or 0)) for name, value in sorted(options.items())]))
-    # A fused optimizer counts its steps on the device, where reading them would make the host wait.
-    digests = [shared] * len(steps) if is_fused else [shared + hash(step.item() * pi) for step in steps]
+    # A fused optimizer counts its steps on the device. Reading them on an accelerator would make the host wait.
+    digests = [shared + hash(step.item() * pi) if step.is_cpu or not is_fused else shared for step in steps]
 
     def on(given: updates.Lists) -> None:
         original(*given[:4], given[4] if maxima else maxima, steps, **options)

@@ -64,9 +64,10 @@ def test_what_differs_by_rank_shows_in_the_histories(mesh, kind):
         assert agree(mesh, weight) == (not any(flag))
         if "fused" not in kind and flag[1]:
             assert not agree(mesh, optimizer.state[weight]["exp_avg"])
-    if "fused" not in kind:
-        weight, optimizer = trained(mesh, start, **kind)
+    for lr in (0.1, torch.tensor(0.1)) if "fused" in kind else (0.1,):  # a tensor takes the list operator's path
+        weight, optimizer = trained(mesh, start, lr=lr, **kind)
         optimizer.step()
+        assert agree(mesh, weight)
         optimizer.state[weight]["step"] += mesh.rank
         optimizer.step()
         assert not agree(mesh, weight)

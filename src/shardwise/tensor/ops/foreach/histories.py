@@ -73,10 +73,10 @@ def _after_filling(target: Any, source: Any, values: int, zeroes: bool) -> int:
 
 
 def _of_column(column: Column, firsts: Specs, is_fused: bool) -> list[int]:
-    """A fused optimizer's plain scalars are its step counts. Each step is in the history already."""
+    """A fused optimizer's plain scalars are its step counts. Reading those on an accelerator would slow each step."""
     if all(column.specs):
         return column.histories
     return [
-        known if spec or not first or (is_fused and not x.ndim) else history.of_plain(x, first.mesh)
+        known if spec or not first or (is_fused and not (x.ndim or x.is_cpu)) else history.of_plain(x, first.mesh)
         for x, spec, known, first in zip(column.locals, column.specs, column.histories, firsts)
     ]
