@@ -172,6 +172,10 @@ def own(rank):
 COLUMNS = torch.arange(4).expand(5, 4)
 
 
+def product(sparse, x):
+    return torch.mm(sparse, x.t())
+
+
 def along(x, tangent):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(x * forward_ad.make_dual(own(0), tangent)).tangent
@@ -208,10 +212,18 @@ MISTAKES = {
     )[1],
     "a plain tensor that is masked": lambda x, rank: own(rank).masked_fill(x > 3, 0),
     "a plain tensor that is partly overwritten": lambda x, rank: own(rank).scatter(1, COLUMNS[:, :2], x[:, :2]),
+    "a plain tensor and a long source": lambda x, rank: own(rank).scatter(1, COLUMNS[:, :2], x),
+    "a plain tensor under a mask": lambda x, rank: own(rank).masked_scatter(
+        COLUMNS > 1, x.redistribute(placements=[Replicate()])
+    ),
     "a plain tensor that is added to": lambda x, rank: own(rank).index_put((torch.arange(5),), x, accumulate=True),
     "a plain gradient under grad": lambda x, rank: gradient_for_labels(x, own(rank)),
     "a plain gradient under grad of vmap": lambda x, rank: gradient_for_labels(x, own(rank), func.vmap),
     "a plain conjugate": lambda x, rank: x * [z := torch.full((4,), 1j), z.conj()][rank],
+    "sparse values": lambda x, rank: product(own(rank).to_sparse(), x),
+    "sparse indices": lambda x, rank: product(torch.eye(5, 4).roll(rank, 1).to_sparse(), x),
+    "sparse rows": lambda x, rank: product(own(rank).to_sparse_csr(), x),
+    "sparse columns": lambda x, rank: product(own(rank).to_sparse_csc(), x),
     "a plain number": lambda x, rank: x * torch.tensor(1.0 + rank),
     "a plain parameter": lambda x, rank: F.linear(x, nn.Parameter(torch.full((600, 4), float(rank)))),
     "a dtype on the way": lambda x, rank: x.bfloat16().float() if rank else x.clone(),
@@ -417,6 +429,10 @@ CORRECT = {
     "a write to the own shard": lambda x, rank: (x.to_local().add_(rank), x * 2)[1],
     "a plain tensor with other strides": lambda x, rank: x + torch.arange(4.0).repeat_interleave(1 + rank)[:: 1 + rank],
     "a plain tensor that lends its dtype": lambda x, rank: x.type_as(torch.full((1,), rank, dtype=torch.float64)),
+    "sparse entries in another order": lambda x, rank: product(
+        torch.sparse_coo_tensor([[rank, 1 - rank]] * 2, [1.0, 1.0], (5, 4), check_invariants=True), x
+    ),
+    "no sparse entries": lambda x, rank: product(torch.zeros(5, 4).to_sparse(), x),
     "an unread addend": lambda x, rank: torch.addmm(torch.full((4,), float(rank)), x, torch.eye(4), beta=0),
     "a plain tensor that is overwritten": lambda x, rank: own(rank).scatter(1, COLUMNS, x),
     "plain rows that are overwritten": lambda x, rank: own(rank).index_put((torch.arange(5),), x),

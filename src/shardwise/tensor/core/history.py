@@ -20,7 +20,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -46,6 +46,11 @@ LIKENED = ("_as", "_as_", "is_same_size", "is_set_to")  # operators whose second
 PRIME = 2**61 - 1  # cuts are kept below it
 _SAMPLED = 1024  # elements of a plain parameter that seems unchanged. Reading all would double a decoding step.
 _STRIDED = torch.strided
+_SPARSE: dict[torch.layout, Sequence[Callable[[Tensor], Tensor]]] = {
+    torch.sparse_coo: [Tensor.indices],
+    **dict.fromkeys([torch.sparse_csr, torch.sparse_bsr], (Tensor.crow_indices, Tensor.col_indices)),
+    **dict.fromkeys([torch.sparse_csc, torch.sparse_bsc], (Tensor.ccol_indices, Tensor.row_indices)),
+}
 
 _backward_id, _in_dual_level = torch_private.backward_id, torch_private.in_dual_level
 _made: dict[tuple[Any, ...], int] = world.cache()  # a dry run counts apart, since one rank may make it alone
@@ -306,7 +311,7 @@ def _read(tensors: Sequence[Tensor], mesh: DeviceMesh, role: str, axes: Axes | N
     hashes: list[int] = []
     summarized: list[Tensor] = []
     summaries: list[Summary] = []
-    for tensor in map(_bare, tensors):
+    for tensor in [part for whole in tensors for part in _dense_parts(_bare(whole))]:
         if not (state.compares and _has_values(tensor, mesh)):
             continue
         is_large = type(tensor) is nn.Parameter and tensor.numel() > _SAMPLED and tensor.is_contiguous()
@@ -338,6 +343,21 @@ def _bare(tensor: Tensor) -> Tensor:
         return tensor
     with torch_private.DisableTorchFunctionSubclass():
         return without_modes(Tensor.detach, tensor)
+
+
+def _dense_parts(tensor: Tensor) -> Sequence[Tensor]:
+    """The indices and values of a sparse tensor, or else the tensor itself."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout not in _SPARSE or not state.compares:
+        return (tensor,)
+    if tensor.is_meta or captures.under_way:  # coalescing waits for the device
+        return ()
+    return without_modes(_indices_and_values, tensor)
+
+
+def _indices_and_values(sparse: Tensor) -> list[Tensor]:
+    """Coalesced, since the order of the entries may differ between the ranks of a correct program."""
+    sparse = sparse.detach().coalesce() if sparse.is_sparse else sparse.detach()
+    return [*[indices(sparse) for indices in _SPARSE[sparse.layout]], sparse.values()]
 
 
 def _sample(parameter: Tensor) -> Tensor:

@@ -229,7 +229,10 @@ def _may_replace_all(name: str, given: dict[str, Any], operands: list[Tensor]) -
         return False
     if name.endswith("_") or name in ("copy", "fill"):
         return True
-    return not name.endswith("fill") and operands[-1].numel() >= operands[0].numel() > 0
+    if name.endswith("fill") or "mask" in given:  # no shape tells how many elements these write
+        return False
+    written = given["index"] if name == "scatter" else operands[-1]  # its source may be larger than what it takes
+    return written.numel() >= operands[0].numel() > 0
 
 
 def _spelled(value: Any, floats: list[float]) -> str:
