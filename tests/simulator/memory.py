@@ -134,7 +134,8 @@ class _Transfer:
                 return
             is_intact = torch.equal(self.before, _bits(self.pinned))
             if self.arriving is not None:
-                self.pinned.copy_(self.arriving)
+                with torch.inference_mode():  # the thread that waits need not be in the mode that the copy began in
+                    self.pinned.copy_(self.arriving)
             _in_flight.remove(self)
         if not is_intact:
             raise Race(f"The host wrote to pinned memory during a copy on {self.stream}")

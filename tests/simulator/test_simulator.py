@@ -1,6 +1,7 @@
 """Planted faults. Each fails on the simulator, and the same program passes once it is mended."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -154,3 +155,13 @@ def test_a_communicator_starts_at_its_first_use(mesh):
             x = torch.ones(size, device=mesh.device)
             dist.all_gather([x.clone(), x.clone()], x, group)
     assert counts.communicators == [group] and [each.aligned for each in counts.collectives] == [True, False]
+
+
+@on_simulator(2)
+def test_another_thread_may_wait_for_a_copy_from_inference_mode(mesh):
+    with torch.inference_mode():
+        pinned = torch.empty(3, pin_memory=True).copy_(torch.ones(3, device=mesh.device), non_blocking=True)
+        event = torch.simulated.current_stream().record_event()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(event.synchronize).result()
+    assert pinned.tolist() == [1, 1, 1]
