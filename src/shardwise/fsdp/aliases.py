@@ -1,82 +1,28 @@
-"""Weights that are tied by their memory alone, as by `b.weight.data = a.weight.data`.
+"""Ties by memory that are made after `fully_shard`. `parallel/ties.py` has those from before, and guards both kinds.
 
-Sharding gives each its own memory. That changes nothing until one of them is trained, so the optimizer's step raises.
-A later tie may share the shards' memory. If it does not, the same holds, except that a weight which a forward has tied
-to another gets that one's values after each step.
+A later tie may share the shards' memory. If it does not, the optimizer's step raises, except that a weight which a
+forward has tied to another gets that one's values after each step.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import operator
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch import Tensor
 
-from shardwise.base import formats, overlaps, torch_private
-from shardwise.base.errors import ShardwiseRuntimeError
-from shardwise.fsdp import substitutes
+from shardwise.base import overlaps
 from shardwise.fsdp.slots import Slot
+from shardwise.parallel import ties
+from shardwise.parallel.ties import View
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.inner import held_by, local_of, memory_id, share_elements
+from shardwise.tensor.inner import local_of, share_elements
 
-View = Callable[[Tensor], Tensor]
-
-
-class _Place:
-    """It does not refer to its tensor, since PyTorch cannot swap one that has a weak reference."""
-
-    def __init__(self, owner: nn.Module, name: str, tensor: Tensor) -> None:
-        self._owner, self._name, self.key = weakref.ref(owner), name, id(tensor)
-        self.label = f"{type(owner).__name__}.{name}"
-        self.state: object = None
-        self.view: View | None = None  # of it, which the other of its pair takes after a step
-
-    def tensor(self) -> Any:
-        """None once the place holds another."""
-        owner = self._owner()
-        found = None if owner is None else _tensors_of(owner).get(self._name)
-        return found if id(found) == self.key else None
-
-    def has_same_memory(self) -> bool:
-        return (tensor := self.tensor()) is not None and _state_of(tensor) == self.state
-
-
-def _state_of(tensor: Tensor) -> object:
-    """Changes with an assignment to `.data`, which ends the tie on one device too. A forward's write may be one."""
-    memory = memory_id(tensor) if isinstance(tensor, DTensor) else tensor.data_ptr()
-    return memory, substitutes.times_written_back(tensor)
-
-
-# By storage, which lasts until the last unit that has a part of it is sharded.
-_places: weakref.WeakKeyDictionary[Any, list[tuple[_Place, overlaps.Extent]]] = weakref.WeakKeyDictionary()
-_pairs: list[tuple[_Place, _Place]] = []
-
-
-@contextlib.contextmanager
-def watching(owners: Iterable[nn.Module]) -> Iterator[None]:
-    """Around sharding the tensors of `owners`."""
-    tensors = [(owner, name, x) for owner in owners for name, x in _tensors_of(owner).items() if x is not None]
-    for owner, name, x in tensors:
-        is_plain = not (isinstance(x, DTensor) or nn.parameter.is_lazy(x) or formats.is_wrapper(x))
-        if is_plain and x.layout is torch.strided and not (x.is_meta or x.is_nested):
-            place, others = _Place(owner, name, x), _places.setdefault(x.untyped_storage(), [])
-            if all(other.key != place.key for other, _ in others):
-                extent = overlaps.Extent.of(x, overlaps.span_of(x)[0])
-                _pairs.extend((other, place) for other, theirs in others if theirs.meets(extent))
-                others.append((place, extent))
-    yield
-    keys = {id(x) for *_, x in tensors}
-    for place in itertools.chain(*_pairs):
-        _hear_of_steps()
-        if (place.key in keys or place.state is None) and (tensor := place.tensor()) is not None:
-            place.state = _state_of(tensor)
+watching = ties.watching
 
 
 def tied_to(parameter: Tensor, slots: Iterable[Slot]) -> list[Slot]:
@@ -108,52 +54,4 @@ def _strided(geometry: tuple[Any, ...], source: Any) -> Tensor:
 
 def note_tie(source: Slot, target: Slot, view: View | None = None) -> None:
     """Once both are sharded. With a `view`, `source` may be trained, and `target` follows it."""
-    first, second = pair = _settled(source), _settled(target)
-    first.view = view
-    _pairs[:] = [*(old for old in _pairs if (old[0].key, old[1].key) != (first.key, second.key)), pair]
-    _hear_of_steps()
-
-
-def _settled(slot: Slot) -> _Place:
-    parameter: Any = slot.parameter
-    place = _Place(slot.owner, slot.name, parameter)
-    place.state = _state_of(parameter)
-    return place
-
-
-def _tensors_of(owner: nn.Module) -> dict[str, Any]:
-    return {**torch_private.parameters_of(owner), **torch_private.buffers_of(owner)}
-
-
-@functools.cache
-def _hear_of_steps() -> None:
-    register_optimizer_step_pre_hook(_refuse_step)
-    register_optimizer_step_post_hook(_follow_step)
-
-
-def _stepped_by(optimizer: Any) -> set[int]:
-    return {id(x) for group in optimizer.param_groups for x in group["params"]} if _pairs else set()
-
-
-@torch_private.breaks_the_graph
-def _refuse_step(optimizer: Any, *_: Any) -> None:
-    _pairs[:] = [pair for pair in _pairs if all(place.has_same_memory() for place in pair)]
-    stepped = _stepped_by(optimizer)
-    for first, second in _pairs:
-        tensors = first.tensor(), second.tensor()
-        is_trained = any(id(x) in stepped and x.grad is not None for x in tensors[first.view is not None :])
-        if is_trained and not torch_private.is_alias_of(*map(held_by, tensors)):
-            raise ShardwiseRuntimeError(
-                f"{first.label} and {second.label} are two tensors that share memory, which their shards do not, so "
-                "this step would move them apart. To tie them, give both modules one Parameter (b.weight = a.weight), "
-                "or take the transpose in forward. To part them, clone() one."
-            )
-
-
-@torch_private.breaks_the_graph
-@torch.no_grad()
-def _follow_step(optimizer: Any, *_: Any) -> None:
-    stepped = _stepped_by(optimizer)
-    for first, second in _pairs:
-        if first.view is not None and first.key in stepped and first.has_same_memory() and second.has_same_memory():
-            second.tensor().copy_(first.view(first.tensor()))
+    ties.note((source.owner, source.name, source.parameter), (target.owner, target.name, target.parameter), view)

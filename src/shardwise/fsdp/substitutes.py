@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.base import formats, torch_private
 from shardwise.base.errors import ShardwiseRuntimeError
@@ -19,6 +18,7 @@ from shardwise.fsdp import buckets
 from shardwise.fsdp.buckets import Member
 from shardwise.fsdp.policies import MixedPrecisionPolicy
 from shardwise.fsdp.sharding import Sharding
+from shardwise.parallel.ties import written_back
 from shardwise.tensor.core import own_batches
 from shardwise.tensor.core.spec import make_spec
 from shardwise.tensor.dtensor import DTensor
@@ -40,7 +40,6 @@ from shardwise.tensor.inner import (
 _data: Any = Tensor.data
 _grad: Any = Tensor.grad
 _OUR_NAMES = frozenset({*DTensor.__annotations__, "_aliases", "_behind", "_format"})  # on a substitute
-_writes = WeakIdKeyDictionary()  # how often each parameter was written back
 
 
 class _RemembersData(Tensor):
@@ -201,13 +200,9 @@ def write_back(members: Sequence[Member], edited: Sequence[Tensor], tag: int) ->
     return before
 
 
-def times_written_back(parameter: Tensor) -> int:
-    return _writes.get(parameter, 0) if isinstance(parameter, DTensor) else 0
-
-
 def _warn_of_mean(member: Member, total: Tensor, squares: Tensor, count: Tensor) -> None:
     """If the values that make an element of `total` differ by more than rounding."""
-    writes = _writes[member.parameter] = _writes.get(member.parameter, 0) + 1
+    writes = written_back[member.parameter] = written_back.get(member.parameter, 0) + 1
     if total.is_meta or (writes > FIRST_CALLS and not total.is_cpu):
         return
     rounding = max(torch.finfo(member.dtype).eps if member.dtype.is_floating_point else 0, 1e-6)

@@ -15,7 +15,7 @@ from shardwise.base import checks, formats, shardable
 from shardwise.base.dispatch_state import mode_of_weights
 from shardwise.base.errors import ShardwiseTypeError, ShardwiseValueError
 from shardwise.comm.mesh.device_mesh import DeviceMesh
-from shardwise.parallel import buckets
+from shardwise.parallel import buckets, ties
 from shardwise.parallel.styles import ParallelStyle, SequenceParallel
 from shardwise.tensor.api.placing import check_source
 from shardwise.tensor.api.restoring import restore_in_forward
@@ -39,7 +39,7 @@ def parallelize_module(
 
     Each dotted part of a key is a wildcard pattern for one level. Parameters keep their identity, so ties and
     optimizers keep working. Their values are those of the rank at position `src_data_rank`; with None, each rank
-    shards its own.
+    shards its own. Two parameters that only share memory lose that tie, so an optimizer's step on them raises.
     """
     checks.expect("module", module, nn.Module, "an nn.Module")
     tp_mesh = given_or_current(device_mesh)
@@ -50,7 +50,7 @@ def parallelize_module(
     if tp_mesh.ndim != 1:
         raise ShardwiseValueError(f'parallelize_module takes a 1-D mesh, and got {tp_mesh}. Pass a slice: mesh["tp"].')
     steps = checked_steps(module, tp_mesh, parallelize_plan)
-    with mode_of_weights(module.parameters()):
+    with mode_of_weights(module.parameters()), ties.watching(module.modules()):
         for target, style in steps:
             style.src_data_rank = src_data_rank
             style._apply(target, tp_mesh)
