@@ -1,9 +1,12 @@
 """The styles never let weights that are tied by their memory alone be trained apart unnoticed."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 
+import shardwise
 from shardwise import ColwiseParallel, RowwiseParallel, ShardwiseError, fully_shard, parallelize_module
 from tests.fsdp.common import energy, weights
 from tests.oracle import same
@@ -52,3 +55,37 @@ def test_a_tie_that_ends_before_fully_shard(mesh):
     for each in (model, reference):
         each[2].weight.data = each[2].weight.data / 2
     check_step(fully_shard(model, mesh=mesh["dp"]), reference)
+
+
+def sharded(mesh, way):
+    if way == "fsdp":
+        return fully_shard(tied(), mesh=mesh)
+    return parallelize_module(tied(), mesh, BOTH if way == "both" else {"2": RowwiseParallel()})
+
+
+@pytest.mark.parametrize("update", ["in place", "data", "foreach", "one of them"])
+@pytest.mark.parametrize("way", ["fsdp", "both", "one"])
+@on_ranks(2)
+def test_an_update_by_hand_raises(mesh, way, update):
+    model, x = sharded(mesh, way), torch.randn(4, 5)
+    energy(model, x).backward()
+    trained = [model[2].weight] if update == "one of them" else [model[0].weight, model[2].weight]
+    with pytest.raises(ShardwiseError, match="an update has moved them apart"), torch.no_grad():
+        if update == "foreach":
+            torch._foreach_sub_(trained, [p.grad for p in trained])
+        for p in trained if update != "foreach" else ():
+            (p.data if update == "data" else p).sub_(0.1 * p.grad)
+        model(x)
+
+
+@pytest.mark.parametrize("way", ["fsdp", "both", "one"])
+@on_ranks(2)
+def test_a_load_after_backward_is_no_update(mesh, way, tmp_path):
+    model, reference, x = sharded(mesh, way), tied(), torch.randn(4, 5)
+    shardwise.save(model, tmp_path / "first")
+    energy(model, x).backward()
+    nn.init.normal_(reference[0].weight)
+    model.load_state_dict(copy.deepcopy(reference.state_dict()))
+    same(model(x), reference(x))
+    shardwise.load(model, tmp_path / "first")
+    same(model(x), tied()(x))
