@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from shardwise import fully_shard
-from tests.fsdp.common import check_training, energy, twins
+from tests.fsdp.common import Net, check_training, energy, twins
 from tests.ranks import on_ranks
 
 INSIDE = {"backend": "aot_eager", "fullgraph": True}
@@ -59,3 +59,26 @@ class Renamed:
 
     def named_parameters(self):
         return [(name.replace("_orig_mod.", ""), parameter) for name, parameter in self.model.named_parameters()]
+
+
+def reading(net, x):
+    return net.layer(x) + x @ net.layer.weight.data.t()
+
+
+def writing(net, x):
+    net.layer.weight.data.clamp_(-0.2, 0.2)
+    return net.layer(x)
+
+
+def assigning(net, x):
+    net.layer.weight.data = net.layer.weight.data.clamp(-0.2, 0.2)
+    return net.layer(x)
+
+
+@pytest.mark.parametrize(("forward", "fullgraph"), [(reading, True), (writing, True), (assigning, False)])
+@on_ranks(2)
+def test_the_data_of_a_weight(mesh, forward, fullgraph):
+    torch.compiler.reset()
+    model, reference = twins(Net(forward, layer=nn.Linear(5, 3)))
+    fully_shard(model, mesh=mesh).compile(backend="aot_eager", fullgraph=fullgraph)
+    check_training(model, reference, mesh)

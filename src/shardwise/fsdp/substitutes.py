@@ -49,6 +49,8 @@ class _RemembersData(Tensor):
 
     @property
     def data(self) -> Tensor:
+        if torch.compiler.is_dynamo_compiling():  # it would take `_data` for this property again
+            return self.detach()  # whose writes the version counter sees
         alias = _data.__get__(self)
         self._aliases += (alias,)
         return alias
