@@ -74,6 +74,37 @@ def test_unfreezing(mesh, shard):
     same(gradients(model), gradients(reference))
 
 
+def freezing(net, x):
+    net.layer.weight.requires_grad_(False)
+    return net.layer(x)
+
+
+def freezing_after_use(net, x):
+    y = net.layer(x)
+    net.layer.weight.requires_grad = False
+    return y
+
+
+def freezing_for_one_use(net, x):
+    before = net.layer(x)
+    frozen = net.layer.requires_grad_(False)(before.tanh())
+    assert not net.layer.weight.requires_grad
+    return net.layer.requires_grad_()(frozen.tanh())
+
+
+@both_ways
+@pytest.mark.parametrize("forward", [freezing, freezing_after_use, freezing_for_one_use])
+@on_ranks(2, names=("dp",))
+def test_freezing(mesh, forward, shard):
+    (model, reference), x = twins(Net(forward, layer=nn.Linear(5, 5))), torch.randn(4, 5)
+    shard(model, mesh=mesh)
+    for _ in range(2):
+        for each in (model, reference):
+            energy(each, x).backward()
+        same(gradients(model), gradients(reference))
+        assert model.layer.weight.requires_grad == reference.layer.weight.requires_grad
+
+
 def with_its_own_gradient(net, x):
     y = net.layer(x).tanh()
     (gradient,) = torch.autograd.grad(y.square().mean(), net.layer.weight, create_graph=True)

@@ -25,6 +25,7 @@ from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import (
     attributes_of,
     conform,
+    follow_graph,
     held_by,
     history,
     local_of,
@@ -66,6 +67,7 @@ class _Behind:
     def __init__(self, member: Member) -> None:
         self.parameter, self.attributes = member.parameter, attributes_of(member.parameter)
         self.is_in_forward, self._dtype = True, member.dtype
+        self._spare: Tensor | None = None  # the copy's memory with its graph while it is frozen, and the reverse
 
     @property
     def is_lasting(self) -> bool:
@@ -79,8 +81,15 @@ class _Behind:
     def meant_by(self, copy: Tensor) -> Tensor:
         return self.parameter
 
-    def before_requires_grad(self, copy: DTensor, value: bool) -> None:
-        """See `keep_unfrozen`."""
+    def before_requires_grad(self, copy: Tensor, value: bool) -> None:
+        """A trained copy is no leaf, so to freeze it trades places with an alias. For a leaf, see `keep_unfrozen`."""
+        local = held_by(copy)
+        if value != local.requires_grad and not (local.is_leaf and self._spare is None):
+            self.parameter.requires_grad_(value)
+            self._spare = local.detach() if self._spare is None else self._spare
+            torch_private.swap_tensor_impl(local, self._spare)
+            if isinstance(copy, DTensor):
+                follow_graph(copy, local)  # the moves that it remembers have the other graph
 
 
 @formats.ordinary
@@ -107,6 +116,18 @@ class GatheredParameter(_RemembersData, nn.Parameter):
     def register_hook(self, hook: Any) -> Any:
         parameter = self._meant()
         return Tensor.register_hook(self, hook) if parameter is None else parameter.register_hook(hook)
+
+    def requires_grad_(self, requires_grad: bool = True) -> GatheredParameter:
+        if self._behind is not None and not torch_private.current_compilation():
+            self._behind.before_requires_grad(self, requires_grad)
+        Tensor.requires_grad_(self, requires_grad)
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":  # not a property, which Dynamo would have to trace at each read
+            self.requires_grad_(value)
+        else:
+            super().__setattr__(name, value)
 
 
 @functools.cache
