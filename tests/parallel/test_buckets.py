@@ -67,3 +67,24 @@ def with_hook_on_weight(model, x):
 def test_a_hook_on_an_alias_gets_the_whole_gradient_of_its_parameter(mesh):
     (model, reference), x = normed_blocks(mesh), torch.randn(2, 3, 4)
     same(with_hook_on_weight(model, place(x, mesh, Shard(1))), with_hook_on_weight(reference, x))
+
+
+def annotate(module, args):
+    weight = module.weight
+    weight.calls = getattr(weight, "calls", 0) + 1
+    vars(weight).pop("is_fresh", None)
+    if not hasattr(weight, "row"):
+        weight.row = weight[None]
+    return args[0] * weight.calls + weight.row
+
+
+@on_ranks(2)
+def test_attributes_that_forward_sets_on_an_alias_are_its_parameters(mesh):
+    (model, reference), x = normed_blocks(mesh), torch.randn(2, 3, 4)
+    for each, given in ((model, place(x, mesh, Shard(1))), (reference, x)):
+        each[0][0].weight.is_fresh = True
+        each[0][0].register_forward_pre_hook(annotate)
+        for _ in range(3):
+            each(given).square().sum().backward()
+        assert each[0][0].weight.calls == 3 and not hasattr(each[0][0].weight, "is_fresh")
+    same(*[[p.grad for p in each.parameters()] for each in (model, reference)])

@@ -75,12 +75,14 @@ class Bucket:
         aliases = _reduced_aliases(list({id(parameter): parameter for *_, parameter in taken}.values()), self.mesh)
         swaps = [(owner, name, aliases[id(parameter)]) for owner, name, parameter in taken]
         memories = [memory_id(alias) for *_, alias in swaps]
+        attributes = [attributes_of(alias) for *_, alias in swaps]
         try:  # not `swapped`: where this frame runs under `torch.compile`, Dynamo would compile those of contextlib
             swap_in(swaps)
             return forward(*args, **kwargs)
         finally:
             swap_out(swaps)
-            for (*_, parameter), (*_, alias), before in zip(taken, swaps, memories):
+            for (*_, parameter), (*_, alias), before, given in zip(taken, swaps, memories, attributes):
+                _keep_attributes(parameter, alias, given)
                 if memory_id(alias) is not before:  # the forward has assigned to `.data`
                     parameter.data = alias.data
 
@@ -100,6 +102,17 @@ class Bucket:
             return False
         spec = spec_of(parameter)
         return not any(spec.layout.shardings) and _reduced(spec, self.mesh.key) is not None
+
+
+def _keep_attributes(parameter: DTensor, alias: DTensor, given: dict[str, Any]) -> None:
+    """Passes on what forward has set or deleted, but no view with a graph: that leads to this call's bucket."""
+    attributes = attributes_of(alias)
+    for name in given.keys() - attributes.keys():
+        vars(parameter).pop(name, None)
+    for name, value in attributes.items():
+        is_new = name not in given or given[name] is not value
+        if is_new and not (isinstance(value, DTensor) and value.requires_grad and memory_id(value) is memory_id(alias)):
+            vars(parameter)[name] = value
 
 
 @functools.lru_cache(4096)
