@@ -453,3 +453,18 @@ def test_an_output_that_an_earlier_hook_keeps_sees_later_writes(mesh, way):
         rows = RowwiseParallel(output_layouts=Shard(1) if way == "sequence" else None)
         shardwise.parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": rows})
     same(run(model), run(reference))
+
+
+@pytest.mark.parametrize("is_plain", [True, False])
+@on_ranks(2)
+def test_a_later_write_to_a_prepared_input_that_the_module_keeps(mesh, is_plain):
+    def run(module, x):
+        hidden = x * 2
+        module(hidden)
+        module.seen[0].relu_()
+        return hidden, torch.autograd.grad(hidden.square().sum(), x)
+
+    reference = Applying(lambda module, x: module.seen.append(x) or x + 1)
+    style = PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Shard(1))
+    module, x = shardwise.parallelize_module(copy.deepcopy(reference), mesh, style), torch.randn(2, 3).requires_grad_()
+    same(run(module, x if is_plain else place(x, mesh, Shard(0))), run(reference, x))

@@ -62,7 +62,8 @@ class PrepareModuleInput(ParallelStyle):
             if change[0] is None or not isinstance(value, Tensor) or self.use_local_output:
                 return _changed(value, change, tp_mesh, self.use_local_output)
             x = distributed(value, tp_mesh, change[0])
-            return write_back.in_place_of(module, x, _changed(x, change, tp_mesh, False, reduced=True))
+            moved = _changed(x, change, tp_mesh, False, reduced=True)
+            return write_back.in_place_of(module, x, moved, may_keep=True)
 
         if self._positional:
             _check_count(module, "positional inputs", args, self._positional)
