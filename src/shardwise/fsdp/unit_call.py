@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from shardwise.base import containers, swapping
 from shardwise.base.dispatch_state import in_backward
-from shardwise.fsdp import aliases, buckets, casting, graph, restoring, substitutes, tables
+from shardwise.fsdp import aliases, buckets, casting, graph, kept, restoring, substitutes, tables
 from shardwise.fsdp.buckets import Member
 from shardwise.fsdp.schedule import schedule
 from shardwise.fsdp.unit import Unit
@@ -45,6 +45,7 @@ def _enter(stack: contextlib.ExitStack[Any], unit: Unit, module: nn.Module, args
     call.swap_in()
     call.note_stamps()
     stack.callback(call.leave_forward, module)
+    kept.bring_up_to_date(unit.modules, call.members, call.gathered)
     schedule.prefetch_forward(unit)
     if call.members and unit.reshard_after_forward is not False and torch.is_grad_enabled() and not in_backward():
         # Saved-tensor hooks that are in force stay in charge. A checkpoint around the unit saves nothing anyway, and
@@ -195,9 +196,10 @@ class UnitCall:
 
     def _keep_replaced(self, edited: list[int]) -> None:
         """The write-back has ended the values that a weight had before an assignment to its `.data`."""
-        for index in self._replaced.keys() & edited:
+        for index in edited:
             if _memory(self._substitutes[index]) is not _memory(self.gathered[index]):
-                self._replaced[index][:] = [self.gathered[index]]
+                kept.forget(self.members[index].parameter)
+                self._replaced.get(index, [])[:] = [self.gathered[index]]
 
     def _note_ties(self, edited: set[int]) -> None:
         """As by `b.weight.data = a.weight.data` in forward. The shards get its values, but not the tie."""
