@@ -276,17 +276,36 @@ def test_what_cannot_be_adapted_is_refused(tmp_path):
 
 @on_ranks(4)
 def test_a_trainers_arguments_give_another_trainer_the_same_batches(tmp_path):
-    args = trainer_for("dp=2,tp=2", tmp_path).args
+    first = trainer_for("dp=2,tp=2", tmp_path)
+    first.save_model(tmp_path)
+    args, saved = first.args, torch.load(tmp_path / "training_args.bin", weights_only=False)
+    assert saved.per_device_train_batch_size == 2
     assert type(pickle.loads(pickle.dumps(args)).per_device_train_batch_size) is int
     for remake, want in [
         (copy.copy, [4, 4]),
         (copy.deepcopy, [4, 4]),
         (dataclasses.replace, [4, 4]),
+        (lambda args: dataclasses.replace(copy.deepcopy(args)), [4, 4]),
+        (lambda _: saved, [4, 4]),
+        (lambda _: dataclasses.replace(saved), [4, 4]),
         (functools.partial(dataclasses.replace, per_device_eval_batch_size=3), [4, 6]),
     ]:
         second = shardwise.adapt(Trainer)(model_for("dp=2,tp=2"), remake(args), collate, texts(13), texts(7))
         loaders = second.get_train_dataloader(), second.get_eval_dataloader()
         assert [len(next(iter(loader))["labels"]) for loader in loaders] == want
+
+
+@on_ranks(4)
+def test_a_subclass_may_assign_the_arguments_again(tmp_path):
+    class Own(shardwise.adapt(Trainer)):
+        def __init__(self, model, args, *rest):
+            super().__init__(model, args, *rest)
+            self.args = args
+
+    args = arguments(TrainingArguments, tmp_path, "dp=2,tp=2")
+    trainer = Own(model_for("dp=2,tp=2"), args, collate, texts(13), texts(7))
+    assert len(next(iter(trainer.get_eval_dataloader()))["labels"]) == 4
+    assert (trainer.args.world_size, args.per_device_eval_batch_size) == (1, 2)
 
 
 def trained_after_changes(layout, folder):

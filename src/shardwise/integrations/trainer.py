@@ -37,11 +37,15 @@ class _WholeBatch(int):
     ranks: int
 
     def __reduce__(self) -> Any:
-        return int, (int(self),)  # saved arguments open without Shardwise
+        return int, (int(self),)  # what is saved opens without Shardwise
+
+    def __deepcopy__(self, memo: Any) -> _WholeBatch:
+        return self
 
 
-def _whole_batch(rows: int, counted_ranks: int, ranks: int) -> int:
-    whole = _WholeBatch(rows * ranks // getattr(rows, "ranks", counted_ranks))
+def _whole_batch(rows: int, ranks: int) -> int:
+    """`rows` are those of one rank, unless an adapted trainer has counted them."""
+    whole = _WholeBatch(rows * ranks // getattr(rows, "ranks", 1))
     whole.ranks = ranks
     return whole
 
@@ -62,6 +66,7 @@ def _as_one_program(name: str) -> Any:
 class Adapted(Trainer):
     _layout: BatchLayout | None = None
     _copies: tuple[_Copy, ...] = ()
+    _own_args: Any
     gather_function: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -70,7 +75,8 @@ class Adapted(Trainer):
         if self._layout is None:
             super().__init__(*args, **kwargs)
             return
-        copies = {id(x): _Copy(x) for x in (*args, *kwargs.values()) if isinstance(x, TrainingArguments)}
+        given = (x for x in (*args, *kwargs.values()) if isinstance(x, TrainingArguments))
+        copies = {id(x): _Copy(x, self._layout.parts) for x in given}
 
         def own(value: Any) -> Any:
             return copies[id(value)].args if id(value) in copies else value
@@ -90,6 +96,13 @@ class Adapted(Trainer):
 
     @args.setter
     def args(self, value: Any) -> None:
+        """A subclass may assign its arguments again after `super().__init__`."""
+        if self._layout is not None and "accelerator" in vars(self) and value is not self._own_args:
+            self._copies = (_Copy(value, self._layout.parts),)
+            value = self._copies[0].args
+            self._count_whole_batches(value, self._layout)
+            with accelerate.as_one_process():
+                _keep_one_process(value)
         self._own_args = value
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -100,9 +113,7 @@ class Adapted(Trainer):
         self._count_whole_batches(self.args, self._layout)
         super().create_accelerator_and_postprocess()
         accelerate.take_over(self.accelerator, self._layout, _TrainersAccelerator)
-        # The batch sizes stay those of one process outside `train`, so `world_size` must too. Taking turns is by rank.
-        self.args.main_process_first = copy.copy(self.args).main_process_first
-        self.args.distributed_state = copy.copy(self.args.distributed_state)
+        _keep_one_process(self.args)
         options = getattr(self.gather_function, "keywords", {})
         self.gather_function = functools.partial(self.accelerator.gather_for_metrics, **options)
 
@@ -113,9 +124,8 @@ class Adapted(Trainer):
                 "The model's mesh says how the work is split, so leave fsdp, deepspeed, parallelism_config and "
                 "auto_find_batch_size out of the arguments."
             )
-        before, args._data_ranks = getattr(args, "_data_ranks", 1), layout.parts
-        for name in _BATCH_SIZES:  # they may be those of another adapted trainer
-            setattr(args, name, _whole_batch(getattr(args, name), before, layout.parts))
+        for name in _BATCH_SIZES:
+            setattr(args, name, _whole_batch(getattr(args, name), layout.parts))
         args._n_gpu, args._setup_devices = min(args.n_gpu, 1), layout.mesh.device
         args.log_on_each_node = args.save_on_each_node = False
 
@@ -168,6 +178,17 @@ class Adapted(Trainer):
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return self.accelerator.skip_first_batches(dataloader, num_batches)
 
+    def _save(self, *args: Any, **kwargs: Any) -> None:
+        """`training_args.bin` has the batch sizes that the user gave, so that a run from it is the same run."""
+        own = self.args
+        self._own_args = copy.copy(own)
+        try:
+            for name in _BATCH_SIZES:
+                setattr(self._own_args, name, _whole_batch(getattr(own, name), 1))
+            super()._save(*args, **kwargs)
+        finally:
+            self._own_args = own
+
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         super()._save_checkpoint(*args, **kwargs)
         if self._layout is not None:
@@ -199,12 +220,18 @@ class Adapted(Trainer):
         return True
 
 
+def _keep_one_process(args: Any) -> None:
+    """The batch sizes stay those of one process outside `train`, so `world_size` must too. Taking turns is by rank."""
+    args.main_process_first = copy.copy(args).main_process_first
+    args.distributed_state = copy.copy(args.distributed_state)
+
+
 class _Copy:
     """A trainer's own arguments. It changes them, and the caller may use the original again."""
 
-    def __init__(self, original: TrainingArguments) -> None:
+    def __init__(self, original: TrainingArguments, ranks: int) -> None:
         self.args: Any = copy.copy(original)
-        self._original, self._seen = original, dict(vars(original))
+        self._original, self._seen, self._ranks = original, dict(vars(original)), ranks
 
     def catch_up(self) -> None:
         """Takes over what has been assigned to the original since the last time."""
@@ -213,7 +240,5 @@ class _Copy:
             return
         for name, value in now.items():
             if name not in _SET_BY_MESH and not (name in self._seen and self._seen[name] is value):
-                if name in _BATCH_SIZES:
-                    value = _whole_batch(value, now.get("_data_ranks", 1), getattr(self.args, "_data_ranks", 1))
-                setattr(self.args, name, value)
+                setattr(self.args, name, _whole_batch(value, self._ranks) if name in _BATCH_SIZES else value)
         self._seen = dict(now)
