@@ -225,3 +225,31 @@ def check_samplers(want):
 
 def test_a_batch_sampler_keeps_its_epochs_its_seed_and_drop_last():
     check_samplers(batches_of_samplers(None))
+
+
+def averaged(layout, folder, resume):
+    accelerator = new_accelerator(shardwise.adapt(Accelerator))
+    model = accelerator.prepare(model_for(layout))
+    average, counter = torch.optim.swa_utils.AveragedModel(model), torch.nn.Linear(1, 1)
+    accelerator.register_for_checkpointing(counter, average)
+    if resume:
+        accelerator.load_state(folder)
+    else:
+        for parameter in (*average.parameters(), *counter.parameters()):
+            parameter.data.mul_(3)
+        accelerator.save_state(folder)
+        accelerator.save(accelerator.get_state_dict(average), folder / "average.pt")
+        accelerator.wait_for_everyone()
+    return whole([dict(average.state_dict()), dict(counter.state_dict())])
+
+
+@on_ranks(4)
+def check_average(folder):
+    want = averaged("dp=2,tp=2", folder, resume=False)
+    same(torch.load(folder / "average.pt"), want[0])
+    same(averaged("dp=4", folder, resume=True), want)
+
+
+def test_a_registered_object_and_a_saved_state_dict_may_hold_shards(tmp_path):
+    check_average(tmp_path)
+    same(averaged(None, tmp_path, resume=True)[0], torch.load(tmp_path / "average.pt"))

@@ -26,12 +26,13 @@ from torch.utils.data import DataLoader, IterableDataset
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.checkpoint import loading, saving
 from shardwise.checkpoint.coordinator import Coordinator
+from shardwise.checkpoint.gathering import full_state_dict
 from shardwise.checkpoint.huggingface import one_writer
 from shardwise.checkpoint.state import random_state
 from shardwise.comm.job import environment
 from shardwise.integrations import free_functions, schedules
 from shardwise.integrations.classes import mixed_in
-from shardwise.integrations.stock import SHARDS
+from shardwise.integrations.stock import SHARDS, has_shards
 from shardwise.models.data.batches import BatchLayout, batch_layout, whole_batches
 from shardwise.models.data.loader import DistributedLoader, seed_workers_alike, with_merged_batches
 from shardwise.tensor.dtensor import DTensor
@@ -77,11 +78,33 @@ def _in_one_process(name: str) -> Any:
     return functools.update_wrapper(method, getattr(Accelerator, name))
 
 
+class _Registered:
+    """Stands for an object of `register_for_checkpointing`. If it holds shards, Accelerate's file only says so."""
+
+    def __init__(self, held: Any) -> None:
+        self.held, self.is_sharded = held, False
+
+    def state_dict(self) -> Any:
+        state = self.held.state_dict()
+        self.is_sharded = has_shards(state)
+        return SHARDS if self.is_sharded else state
+
+    def load_state_dict(self, state: Any) -> None:
+        self.is_sharded = isinstance(state, str) and state == SHARDS
+        if not self.is_sharded:
+            self.held.load_state_dict(state)
+
+
+def _sharded(registered: list[_Registered], folder: Any) -> Iterator[tuple[Any, Path]]:
+    return ((x.held, Path(folder, f"{SHARDS}_{index}")) for index, x in enumerate(registered) if x.is_sharded)
+
+
 class _Resuming(Accelerator):
     """Loads states with shards and stock ones, whether or not its own models are distributed."""
 
     _models: list[nn.Module]
     _optimizers: list[Any]
+    _custom_objects: list[Any]
     step: int
 
     def load_state(self, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -94,6 +117,8 @@ class _Resuming(Accelerator):
         with self._without_shards(self._load_model_state_pre_hook, with_weights=False) as state:
             loading.load(state, folder / SHARDS)
             super().load_state(os.fspath(folder), *args, **kwargs)
+            for held, path in _sharded(self._custom_objects, folder):
+                loading.load(held, path, random_state=False)
         self.step = state["step"]
 
     def _load_stock_state(self, *args: Any, **kwargs: Any) -> None:
@@ -102,18 +127,18 @@ class _Resuming(Accelerator):
     @contextlib.contextmanager
     def _without_shards(self, hooks: dict[int, Any], with_weights: bool) -> Iterator[dict[str, Any]]:
         """Hides the models and optimizers from Accelerate, though not from its users' hooks, and yields them."""
-        models, optimizers, given = self._models, self._optimizers, dict(hooks)
+        models, optimizers, custom, given = self._models, self._optimizers, self._custom_objects, dict(hooks)
 
         def with_models(hook: Any, *arguments: Any) -> None:
             weights = [[model.state_dict() for model in models]] if with_weights else []
             hook(list(models), *weights, arguments[-1])
 
-        self._models, self._optimizers = [], []
+        self._models, self._optimizers, self._custom_objects = [], [], list(map(_Registered, custom))
         hooks.update({key: functools.partial(with_models, hook) for key, hook in given.items()})
         try:
             yield {"models": models, "optimizers": [each.optimizer for each in optimizers], "step": self.step}
         finally:
-            self._models, self._optimizers = models, optimizers
+            self._models, self._optimizers, self._custom_objects = models, optimizers, custom
             hooks.update(given)
 
 
@@ -250,6 +275,13 @@ class OneProgram(_Resuming):
             prepared.base_dataloader = _CountingLoader(prepared, layout) if counts else DistributedLoader(inner, layout)
         return prepared
 
+    def save(self, obj: Any, *args: Any, **kwargs: Any) -> None:
+        if not has_shards(obj) or isinstance(obj, nn.Module):  # a module's state dict is not what was asked for
+            return super().save(obj, *args, **kwargs)
+        whole = full_state_dict(obj)
+        if self.is_main_process:
+            super().save(whole, *args, **kwargs)
+
     def save_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
         stock = functools.partial(super().save_model, model, *args, **kwargs)
         folder = args[0] if args else kwargs.get("save_directory")
@@ -260,6 +292,8 @@ class OneProgram(_Resuming):
         self.wait_for_everyone()
         with self._without_shards(self._save_model_state_pre_hook, with_weights=True) as state:
             folder = super().save_state(output_dir, *args, **kwargs)
+            for held, path in _sharded(self._custom_objects, folder):
+                saving.save(held, path)
         saving.save(state, Path(folder, SHARDS))
         return folder
 

@@ -91,13 +91,13 @@ def note_generation_batch(original: Callable[..., None], config: Any) -> None:
 # Saving
 
 
-def _has_shards(state: Any) -> bool:
+def has_shards(state: Any) -> bool:
     return not all(is_whole(part) for x in objects.leaves(state) if isinstance(x, Tensor) for part in formats.parts(x))
 
 
 def refuse_to_save_shards(original: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
     """For a function that every rank calls, and that writes the first rank's `state`."""
-    if _has_shards(state):
+    if has_shards(state):
         raise ShardwiseRuntimeError(
             "This would save the first rank's shards alone, and nobody could load them. "
             f"{_WAY_OUT} Then call its save_state, save_model or save_checkpoint, or call shardwise.save."
