@@ -29,6 +29,7 @@ from shardwise.models.data.loader import distribute_loader
 from shardwise.models.ep.recognition import register_expert_stack
 from shardwise.models.forward_backward import forward_backward
 from shardwise.parallel.apply import loss_parallel, parallelize_module
+from shardwise.parallel.modules import distribute_module
 from shardwise.parallel.prepare import PrepareModuleInput, PrepareModuleInputOutput, PrepareModuleOutput
 from shardwise.parallel.styles import ColwiseParallel, ParallelStyle, RowwiseParallel, SequenceParallel
 from shardwise.planner.dry_run import dry_run
@@ -37,7 +38,7 @@ from shardwise.tensor import self_check as _self_check
 from shardwise.tensor.api.factories import empty, full, ones, rand, randn, zeros
 from shardwise.tensor.api.local_map import local_map
 from shardwise.tensor.api.map_whole import map_whole
-from shardwise.tensor.api.placing import distribute_module, distribute_tensor
+from shardwise.tensor.api.placing import distribute_tensor
 from shardwise.tensor.api.transfer import transfer
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.ops.random.stream import set_random_mode

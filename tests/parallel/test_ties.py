@@ -36,6 +36,14 @@ def test_the_step_raises(mesh, plan, is_transposed):
         torch.optim.SGD(model.parameters(), lr=0.1).step()
 
 
+@on_ranks(2)
+def test_so_it_does_after_distribute_module(mesh):
+    model = shardwise.distribute_module(tied(), mesh)
+    energy(model, torch.randn(4, 5)).backward()
+    with pytest.raises(ShardwiseError, match="share memory"):
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+
 def check_step(model, reference):
     x = torch.randn(4, 5)
     for each in (model, reference):
@@ -89,3 +97,12 @@ def test_a_load_after_backward_is_no_update(mesh, way, tmp_path):
     same(model(x), reference(x))
     shardwise.load(model, tmp_path / "first")
     same(model(x), tied()(x))
+
+
+@pytest.mark.parametrize("way", ["fsdp", "both", "one"])
+@on_ranks(2)
+def test_a_load_of_only_one_of_them_raises_at_the_next_forward(mesh, way):
+    model = sharded(mesh, way)
+    model.load_state_dict({"2.weight": torch.ones(5, 5)}, strict=False)
+    with pytest.raises(ShardwiseError, match="moved them apart"):
+        model(torch.randn(4, 5))

@@ -59,7 +59,7 @@ def _state_of(tensor: Tensor) -> object:
 # By storage, which lasts until the last unit that has a part of it is sharded.
 _places: weakref.WeakKeyDictionary[Any, list[tuple[_Place, overlaps.Extent]]] = weakref.WeakKeyDictionary()
 _pairs: list[tuple[_Place, _Place]] = []
-# Pairs that were written to while they had a gradient: which of the two were, and the hooks that will compare them.
+# Pairs that were written to: which of the two were, and the hooks that will compare them.
 _unsettled: dict[tuple[_Place, _Place], tuple[set[_Place], list[Any]]] = {}
 _depth = 0  # of `watching`
 
@@ -134,8 +134,8 @@ def _refuse_step(optimizer: Any, *_: Any) -> None:
 def _refusal(first: _Place, second: _Place, effect: str) -> ShardwiseRuntimeError:
     return ShardwiseRuntimeError(
         f"{first.label} and {second.label} are two tensors that share memory, which their shards do not, so {effect}. "
-        "To tie them, give both modules one Parameter (b.weight = a.weight), or take the transpose in forward. To "
-        "part them, clone() one."
+        "To tie them, give both modules one Parameter (b.weight = a.weight), also after load_state_dict(assign=True), "
+        "or take the transpose in forward. To part them, clone() one."
     )
 
 
@@ -155,17 +155,16 @@ def _hear_of_writes(pair: tuple[_Place, _Place]) -> None:
 
 
 def _on_write(pair: tuple[_Place, _Place], place: _Place, writes: int) -> None:
-    """A load writes one after the other. So they are compared once both are written, or else at the next forward."""
+    """A load writes one after the other. So they are compared at the next forward, or once both are updated."""
     if not _lasts(pair) or writes_to(place.tensor()) == writes:  # listeners also hear of an assignment to `.data`
         return
     _hear_of_writes(pair)
     if pair not in _unsettled:
-        if all(held_by(each.tensor()).grad is None for each in pair if held_by(each.tensor()).is_leaf):
-            return
         owners: list[Any] = [each.owner() for each in pair]
         _unsettled[pair] = set(), [owner.register_forward_pre_hook(_before_forward) for owner in owners]
     _unsettled[pair][0].add(place)
-    if len(_unsettled[pair][0]) == len(pair):
+    is_trained = any(local.is_leaf and local.grad is not None for local in (held_by(x.tensor()) for x in pair))
+    if is_trained and len(_unsettled[pair][0]) == len(pair):
         _settle(pair)
 
 
