@@ -282,6 +282,14 @@ def test_loaders_that_differ_by_rank_are_refused(mesh):
         shardwise.distribute_loader(model, DataLoader(data))
 
 
+class Noted(Texts):
+    def __init__(self):
+        super().__init__(100)
+
+    def __getitem__(self, index):
+        return super().__getitem__(index)[:3]
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 @on_ranks(2, names=("dp",))
 def test_a_dataset_that_each_rank_has_split_otherwise_is_refused(mesh, workers):
@@ -290,10 +298,13 @@ def test_a_dataset_that_each_rank_has_split_otherwise_is_refused(mesh, workers):
     model, rank, data = shardwise.parallelize(nn.Linear(2, 2), mesh), mesh.get_rank(), torch.arange(100.0)
     for dataset in (
         torch.utils.data.random_split(data, [80, 20], torch.Generator().manual_seed(rank))[0],
+        torch.utils.data.random_split(Noted(), [80, 20], torch.Generator().manual_seed(rank))[0],
         datasets.Dataset.from_dict({"x": data.tolist()}).train_test_split(seed=rank)["train"],
     ):
         with pytest.raises(ShardwiseError, match="seed any split"):
             next(iter(shardwise.distribute_loader(DataLoader(dataset, 4, num_workers=workers), model)))
+    with_paths = DataLoader([(x, f"/scratch/{rank}/{x}") for x in data], 4, num_workers=workers)
+    same(next(iter(shardwise.distribute_loader(with_paths, model)))[0], data[:4])
     unseeded = Noise(lambda: torch.tensor(np.random.default_rng().random(2)))  # in one process too, no run repeats it
     assert next(iter(shardwise.distribute_loader(DataLoader(unseeded, 4, num_workers=workers), model))).shape == (4, 2)
 

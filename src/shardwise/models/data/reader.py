@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import xxhash
-from torch.utils.data import default_collate, get_worker_info
+from torch import Tensor
+from torch.utils.data import Subset, default_collate, get_worker_info
 
 from shardwise.models.data import generators, read_order
 from shardwise.models.data import rows as row_data
@@ -128,14 +129,20 @@ class Reader:
     def _first_sample(self, request: Request) -> bytes | None:
         """Ranks that read only their own rows would never see that they have split or shuffled the dataset otherwise.
 
-        It is left alone if reading changes it.
+        If reading changes the dataset, only the index of a `random_split` is compared.
         """
         is_first, self._is_first = self._is_first, False
-        return self.sample(request) if is_first and self._trials and not self._trials.is_suspect() else None
+        if not (is_first and self._trials):
+            return None
+        if not self._trials.is_suspect():
+            return self.sample(request)
+        return row_data.digest(self.dataset.indices[request.indices[0]]) if type(self.dataset) is Subset else None
 
     def sample(self, request: Request) -> bytes:
+        """Of its tensors alone, if it has any. A file's path beside them may be in a folder of this host."""
         with generators.seeded(0):
-            return row_data.digest(self._read(request.indices[:1]))
+            row = self._read(request.indices[:1])
+        return row_data.digest([x for _, x in row_data.fields(row) if isinstance(x, Tensor)] or row)
 
     def _depends_on_order(self, request: Request, rows: list[Any]) -> bool:
         indices = request.indices[request.own]
