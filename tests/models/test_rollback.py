@@ -1,8 +1,11 @@
 """A probe or a trial runs the program's code, and must leave no trace in its state."""
 
+import collections
 import copy
+import dataclasses
 import functools
 import random
+import types
 
 import pytest
 import torch
@@ -11,7 +14,7 @@ from torch import nn
 
 import shardwise
 from shardwise.models.rollback import rolled_back
-from shardwise.models.tp import probe
+from shardwise.models.tp import pairing, probe
 from tests.oracle import same, whole
 from tests.ranks import on_ranks
 
@@ -89,3 +92,42 @@ def test_a_metric_counts_only_the_real_microbatches():
     loss = shardwise.forward_backward(model, x, 4, loss_fn)
     assert metric.total == x.numel()
     same(metric.compute(), loss)
+
+
+@dataclasses.dataclass(slots=True)
+class Counter:
+    count: int = 0
+
+    def __enter__(self):
+        AUXILIARY.append(None)
+
+    def __exit__(self, *_):
+        pass
+
+
+def test_slots_context_managers_and_other_modules_are_put_back():
+    counter, layers, notes = Counter(), [{} for _ in range(40)], collections.UserDict()
+    teacher, average = nn.Linear(2, 2), torch.zeros(2)
+    weight = teacher.weight
+    AUXILIARY.clear()
+
+    def function():
+        with counter:
+            counter.count += 1
+        layers[-1]["seen"] = notes["seen"] = True
+        average.data = average.data + 1
+        teacher.to("meta").register_forward_hook(lambda *_: torch.zeros(2))
+
+    with rolled_back(nn.Identity(), function):
+        function()
+    assert (counter.count, layers[-1], dict(notes), AUXILIARY) == (0, {}, {}, [])
+    assert teacher.weight is weight and not average.any()
+    same(teacher(average), teacher.bias)
+
+
+def test_a_model_may_hold_an_open_file_and_results_with_a_graph(tmp_path):
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4)), torch.ones(2, 4)
+    with open(tmp_path / "log", "w") as file:
+        model.logger, model.last = types.SimpleNamespace(file=file), {"losses": [model(x).mean()]}
+        shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+        assert set(pairing.choose(probe.follow(model, x), shapes, 2).dims) == {"0.weight", "0.bias", "1.weight"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-from collections import OrderedDict
+from collections import ChainMap, OrderedDict
 from collections.abc import Callable
 from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
@@ -31,12 +31,14 @@ def copy_without_weights(module: M, substitute: Callable[[Tensor], Tensor], *, d
         for value in (*part.parameters(recurse=False), *part.buffers(recurse=False), *vars(part).values()):
             if isinstance(value, Tensor) and id(value) not in memo:
                 memo[id(value)] = substitute(value)
-            elif deep and not isinstance(value, Tensor | dict) and not _can_copy(value):
-                memo[id(value)] = value
     if deep:
-        twin = copy.deepcopy(module, memo)
+        try:
+            twin = copy.deepcopy(module, done := dict(memo))
+        except Exception:
+            _spare([vars(part) for part in parts.values()], memo, ChainMap(memo, parts), substitute)
+            twin = copy.deepcopy(module, done := memo)
         for part in twin.modules():
-            _rebind_in(vars(part), memo)
+            _rebind_in(vars(part), done)
         return twin
 
     def shallow(value: Any) -> Any:
@@ -84,12 +86,18 @@ def _rebound(value: Any, memo: dict[int, Any]) -> Any:
     return memo[id(value)]
 
 
-def _can_copy(value: Any) -> bool:
-    """A lock, an open file or a process group is shared with the copy instead."""
-    if value is None or callable(value) or isinstance(value, int | float | str | list | tuple | set):
-        return True
-    try:
-        copy.copy(value)
-    except Exception:
-        return False
-    return True
+def _spare(value: Any, memo: dict[int, Any], known: ChainMap[int, Any], substitute: Callable[[Tensor], Tensor]) -> None:
+    """Notes in `memo` what `deepcopy` refuses. A lock, an open file or what holds one is shared with the copy."""
+    if id(value) in known:
+        return
+    if isinstance(value, Tensor) and not value.is_leaf:
+        memo[id(value)] = substitute(value)
+    elif isinstance(value, dict | list | tuple):
+        inner = known.new_child({id(value): value})  # it may contain itself
+        for item in value.values() if isinstance(value, dict) else value:
+            _spare(item, memo, inner, substitute)
+    else:
+        try:
+            copy.deepcopy(value, known.new_child())  # type: ignore[arg-type]
+        except Exception:
+            memo[id(value)] = value

@@ -130,6 +130,9 @@ class Watch(Walk):
         stamps: The objects that can change otherwise than in their entries, each with its `stamp_of`.
     """
 
+    implicit: tuple[str, ...] = _IMPLICIT
+    followed = WIDTH  # items of a container
+
     def __init__(
         self,
         roots: Sequence[Any],
@@ -140,11 +143,11 @@ class Watch(Walk):
         small: int = SMALL_ARRAY,
     ) -> None:
         self._by_name, self._width, self._small = by_name, width, small
-        self._names, self._fewest_used = dict.fromkeys(_IMPLICIT), 0.0
+        self._names, self._fewest_used = dict.fromkeys(self.implicit), 0.0
         while self._fewest_used < len(self._names):  # code that is found late may name attributes of an earlier object
             super().__init__(may_open)
             self._fewest_used, self._classes = math.inf, set[int]()
-            self._search([(root, "") for root in roots], DEPTH, WIDTH)
+            self._search([(root, "") for root in roots], DEPTH, self.followed)
         self.stamps = [(x, stamp) for x in self.objects if (stamp := self.stamp_of(x)) is not None]
 
     def path_in(self, table: Table, key: Any) -> str:
@@ -215,7 +218,7 @@ class Watch(Walk):
                 continue
             names = self._named(base, path).read() if self._by_name else vars(base)
             keys = [x for x in names if not x.startswith("__") and (is_own or isinstance(names[x], _SHARED))]
-            yield Table(base, path, [*keys, *_IMPLICIT])
+            yield Table(base, path, [*keys, *self.implicit])
 
     def stamp_of(self, value: Any) -> Any:
         """Something that a write to `value` changes, other than one to an entry. None if there is no such write."""
