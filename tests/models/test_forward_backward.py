@@ -1105,3 +1105,75 @@ def test_halving_the_features_is_no_cause_for_a_warning():
     reference = nn.Linear(3, 4)
     with warnings.catch_warnings(action="error"):
         check(copy.deepcopy(reference), reference, torch.randn(8, 3), 2, loss_fn=loss_fn)
+
+
+class AddLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, auxiliary):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, torch.ones((), dtype=gradient.dtype)
+
+
+class Injecting(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return AddLoss.apply(y, 0.1 * y.square().mean())
+
+
+def popped(model, part):
+    labels = part.pop("labels")
+    return F.cross_entropy(model(part["x"]), labels)
+
+
+def scaled_in_place(model, part):
+    part["x"] *= 0.5
+    return model(part["x"]).square().mean()
+
+
+def check_habits(parallelize=lambda model: model):
+    for kind, loss_fn in [(Injecting, popped), (nn.Linear, popped), (nn.Linear, scaled_in_place)]:
+        reference = nn.Sequential(nn.Linear(3, 5), *(kind(5, 5) for _ in range(4)))
+        model, batch = parallelize(copy.deepcopy(reference)), labelled_rows()
+        given = copy.deepcopy(batch)
+        for _ in range(2):
+            check(model, reference, dict(batch), 3, given, loss_fn=loss_fn)
+            same(given, batch)
+
+
+def test_a_loss_may_pop_its_labels_write_to_its_rows_or_be_injected_into_backward():
+    check_habits()
+
+
+@pytest.mark.parametrize(("axis", "options"), [("dp", {}), ("tp", {}), ("pp", {}), ("pp", {"stages_per_rank": 2})])
+@on_ranks(2)
+def test_so_it_may_on_a_mesh(axis, options):
+    mesh = shardwise.init_device_mesh("cpu", (2,), mesh_dim_names=(axis,))
+    check_habits(lambda model: shardwise.parallelize(model, mesh, **options))
+
+
+def test_a_count_for_the_whole_batch_loses_no_part_that_looks_empty():
+    reference, batch = zoo.build("llama"), zoo.batch("llama")
+    ids = batch["input_ids"]
+    batch = {"input_ids": ids, "labels": ids.clone(), "shift_labels": ids.roll(-1, 1), "num_items_in_batch": 21}
+    batch["labels"][0, 1:] = -100
+    check(copy.deepcopy(reference), reference, batch, 3)
+
+    def loss_fn(model, part):
+        return F.cross_entropy(model(part["x"]), part["other"], reduction="sum") / part["num_items_in_batch"]
+
+    labels, count = torch.tensor([-100, -100, 1, 2]), torch.tensor(4)
+    batch = {"x": torch.randn(4, 3), "labels": labels, "other": labels.clamp(min=0), "num_items_in_batch": count}
+    with pytest.raises(ShardwiseError, match="has another term"):
+        forward_backward(nn.Linear(3, 5), batch, 2, loss_fn)
+
+
+def test_a_cross_entropy_whose_classes_are_the_other_rows_warns():
+    def loss_fn(model, part):
+        queries, keys = model(part["x"]), model(part["x"].flip(1))
+        return F.cross_entropy(torch.cat([(queries * keys).sum(1, True), queries @ keys.T], 1), part["labels"])
+
+    with pytest.warns(UserWarning, match="not give the whole batch's loss"):
+        forward_backward(nn.Linear(3, 5), {"x": torch.randn(8, 3), "labels": torch.zeros(8).long()}, 2, loss_fn)

@@ -19,6 +19,7 @@ from shardwise.models import inputs
 from shardwise.models.accumulation import Accumulation
 from shardwise.models.blocks import usual_batch_dim
 from shardwise.models.data import generators
+from shardwise.models.data.handouts import Handouts
 from shardwise.models.data.microbatches import Part, named, split
 from shardwise.models.entry import entered, entry_of
 from shardwise.models.losses import labels
@@ -109,6 +110,7 @@ class _Run:
         self.model, self.pipeline, self.parts, self.loss_fn, self.shares = model, pipeline, parts, loss_fn, shares
         self.kind, self._divide = shares.kind, divide
         self._accumulation = Accumulation(model if len(parts) > 1 and not reshard else None)
+        self._handouts = Handouts(shares.batch)
         self._strayed: list[int] = []
         self._streams: Streams | None = None
         self._keeps_graph = any(x.grad_fn is not None for _, x in inputs.tensors_in(named(shares.batch)))
@@ -134,6 +136,7 @@ class _Run:
                 self.shares.check_repeat()
             self._streams = None  # a trial draws from the user's generators, and puts them back
             self._trials.run(has_rule=not is_repeated)
+        self._handouts.pass_on_writes()
         if len(self._obstacles) > 1:
             warnings.warn(
                 f"forward_backward ran the microbatches one after another, since the model {self._obstacles[-1]}. The "
@@ -200,7 +203,8 @@ class _Run:
         """And what `Shares.weigh` needs of it."""
         if self._streams is not None:
             self._streams.start(index)
-        with self.shares.watching(index, given or self.parts[index]) as part:
+        batch, rows = given or self.parts[index]
+        with self._handouts.copy_of(batch, index == TRIAL) as own, self.shares.watching(index, Part(own, rows)) as part:
             loss = self.loss_fn(self.model, part)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             shown = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
@@ -218,7 +222,7 @@ class _Run:
         self.shares.forget(index)
         losses = self._loss(index) if self.pipeline is None else self._explore(self.pipeline, index, is_last)
         if shows_rule := self.shares.values is None:
-            self.shares.learn(index, self.parts[index].batch)
+            self.shares.learn(index, self._handouts.last)
             if self._trials.guesses():
                 self._make_uneven(index)
         if is_last:

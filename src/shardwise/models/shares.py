@@ -28,7 +28,7 @@ from torch import Tensor, nn
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.models import inputs
 from shardwise.models.data.microbatches import Part, named
-from shardwise.models.losses import checking, labels, means
+from shardwise.models.losses import checking, injected, labels, means
 from shardwise.models.losses.checking import agree, cannot_tell, shown
 from shardwise.models.losses.labels import normalized
 from shardwise.models.losses.pieces import varying
@@ -143,6 +143,8 @@ class Shares:
             recorder.follower.marks.note_count(part[_WHOLE_COUNT])
         with contextlib.ExitStack() as stack:
             stack.enter_context(uncompiled(self.values is None or index == TRIAL))
+            if index != TRIAL and len(self._parts) > 1:
+                stack.enter_context(injected.weighted(lambda: self._row_shares[index]))
             if self._checks:
                 stack.enter_context(seen_by_modes())
                 stack.enter_context(recorder.recording())
@@ -275,8 +277,9 @@ class Shares:
         for record in self.read(indices) if indices else ():
             if (found := sum(piece.is_by_rows for piece in record.pieces)) < expected:
                 raise cannot_tell(checking.NO_MEAN, is_late=True)
-            amounts = (x.amount for x in record.addends if not (x.is_by_rows or x.value in penalties))
-            if found > expected or any(x and math.isfinite(x) for x in amounts):
+            others = (x for x in record.addends if not (x.is_by_rows or x.value in penalties))
+            amounts = (x.amount if self._whole_count is None else x.value for x in others)  # its share of that is 0
+            if found > expected or any(x and not math.isnan(x) for x in amounts):
                 raise cannot_tell(checking.OTHER_TERMS, is_late=True)
 
     def check_repeat(self) -> None:

@@ -171,10 +171,10 @@ class Trials:
         by_rule = shares.rule.shares(shares.batch, shares.dim, [part.rows for part in parts])
         per_row = [share / len(part.rows) for share, part in zip(by_rule, parts)]
         gaps = {i: abs(a - b) for i, (a, b) in enumerate(itertools.pairwise(per_row)) if a and b}
-        example = shares.seen[0][1]
+        rows, example = shares.seen[0]
         is_moot = not (has_rule and gaps) or len(pairs) != len(parts) - 1 or not isinstance(example.loss, float)
         is_moot = is_moot or bool(self._advanced()) or any(map(has_users_hooks, self._model.modules()))  # they may log
-        is_moot, is_needed = self.on_any_rank(is_moot, is_moot or not _is_simple(example))
+        is_moot, is_needed = self.on_any_rank(is_moot, is_moot or not _is_simple(example, rows))
         if is_moot or not is_needed:
             return
         index = max(gaps, key=gaps.__getitem__)  # where weights by labels and by rows differ most
@@ -233,11 +233,14 @@ class Trials:
         return [part._replace(batch=batch) for batch in batches]
 
 
-def _is_simple(record: Record) -> bool:
-    """Whether the loss is one cross-entropy of labels from the batch, or a fused one, which has had its trial."""
+def _is_simple(record: Record, rows: int) -> bool:
+    """Whether the loss is one cross-entropy of tokens from the batch, or a fused one, which has had its trial.
+
+    With one or two labels for each row it may be contrastive, and its classes the other rows.
+    """
     if all(x.kind == "opaque" for x in record.pieces):
         return True
-    is_entropy = [term.has_labels and term.reduction != "none" for term in record.terms] == [True]
+    is_entropy = [x.has_labels and x.reduction != "none" and x.size > 2 * rows for x in record.terms] == [True]
     return is_entropy and len(record.pieces) == 1 and agree([record.pieces[0].amount], [record.loss])
 
 

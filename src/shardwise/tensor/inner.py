@@ -33,6 +33,7 @@ from torch import Tensor
 from shardwise.base import torch_private, transforms
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Axes
+from shardwise.tensor.autograd.functions import listeners as function_listeners
 from shardwise.tensor.autograd.functions import observers as function_observers
 from shardwise.tensor.autograd.graph import set_grad
 from shardwise.tensor.core import aliasing, history, leaf_hooks, reading
@@ -64,6 +65,7 @@ __all__ = [
     "conform",
     "exposed",
     "follow_graph",
+    "function_listeners",
     "function_observers",
     "grad_keeper_of",
     "has_gradient_hooks",

@@ -121,10 +121,12 @@ def is_named(batch: Any, rule: Rule) -> bool:
 
 def rule_by_name(batch: Any, model: nn.Module) -> Rule:
     """For a loss that shows nothing, as a fused one does."""
-    found = (
-        i for i, (name, x) in enumerate(_tensors(batch)) if name == "labels" and x.ndim and not x.is_floating_point()
-    )
-    index = next(found, None)
+    found = {
+        name: i for i, (name, x) in reversed([*enumerate(_tensors(batch))]) if x.ndim and not x.is_floating_point()
+    }
+    if "shift_labels" in found:  # Transformers prefers these
+        return Rule(found["shift_labels"])
+    index = found.get("labels")
     return Rule(index, int(index is not None and _is_causal(model)))
 
 

@@ -31,9 +31,17 @@ from shardwise.tensor.dtensor import DTensor, is_dynamos, wrap
 
 # While the `tp` probe runs, its function that takes each call on plain tensors, as `(apply, cls, args, kwargs)`.
 observers: list[Callable[..., Any]] = []
+listeners: list[Callable[..., None]] = []  # they hear `(cls, args, result)` after each call
 
 
 def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    result = _apply(cls, args, kwargs)
+    for listener in listeners:
+        listener(cls, args, result)
+    return result
+
+
+def _apply(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if transforms.has_levels() and issubclass(cls, Function):  # each transform comes back with a function of its own
         return native_apply.__get__(None, cls)(*args, **kwargs)
     for arg in (*args, *kwargs.values()):
