@@ -8,41 +8,50 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from shardwise.base import containers, formats, torch_private, transforms
 from shardwise.fsdp.buckets import Member
-from shardwise.tensor.inner import held_by, memory_id, stamp_of, writing
-
-# By `memory_id`, which parts of one buffer share, and the parameter's id: the storages of its copies that are still
-# alive, each with the parameter's stamp from when it was filled.
-_copies: weakref.WeakKeyDictionary[Any, dict[int, weakref.WeakKeyDictionary[Any, Any]]] = weakref.WeakKeyDictionary()
+from shardwise.tensor.inner import held_by, state_of, writing
 
 
-def bring_up_to_date(modules: Sequence[nn.Module], members: Sequence[Member], gathered: Sequence[Tensor]) -> None:
+class _State(NamedTuple):
+    memory: int
+    version: int
+    writes: int
+
+
+# By unit, its earlier copies: a weak reference to the storage, the parameter's id, and its state when that was filled.
+_copies: weakref.WeakKeyDictionary[Any, list[tuple[weakref.ref[Any], int, _State]]] = weakref.WeakKeyDictionary()
+
+
+def bring_up_to_date(unit: Any, members: Sequence[Member], gathered: Sequence[Tensor]) -> None:
     """Before a forward. The modules are searched only if a copy has outlived a write to its shard."""
-    stale: dict[Any, tuple[Tensor, Any, tuple[Any, ...]]] = {}
-    for member, whole in zip(members, gathered):
-        if member.extension is None and not torch_private.is_alias_of(whole, held_by(member.parameter)):
-            copies = _copies_of(member.parameter)
-            stamp = copies[whole.untyped_storage()] = stamp_of(member.parameter)
-            if len(copies) > 1:
-                stale |= {storage: (whole, copies, stamp) for storage, then in copies.items() if then != stamp}
-    for view, storage in _kept_by(modules) if stale else ():
+    alive = {storage: (key, state) for held, key, state in _copies.get(unit, ()) if (storage := held()) is not None}
+    now = {id(x.parameter): (whole, _state(x.parameter)) for x, whole in zip(members, gathered) if not x.extension}
+    alive |= {whole.untyped_storage(): (key, state) for key, (whole, state) in now.items()}
+    stale = {storage for storage, (key, then) in alive.items() if key in now and _is_written(then, now[key][1])}
+    for view, storage in _kept_by(unit.modules) if stale else ():
         if storage in stale:
-            whole, copies, stamp = stale.pop(storage)
-            _fill(view, whole, is_counted=copies[storage][1] != stamp[1])
-            copies[storage] = stamp
+            key, then = alive[storage]
+            whole, state = now[key]
+            _fill(view, whole, is_counted=then.version != state.version)
+            alive[storage] = key, state
+            stale.remove(storage)
+    _copies[unit] = [(weakref.ref(storage), *entry) for storage, entry in alive.items()]
 
 
-def _copies_of(parameter: Any) -> weakref.WeakKeyDictionary[Any, Any]:
-    by_id = _copies.setdefault(memory_id(parameter), {})
-    if id(parameter) not in by_id:
-        by_id[id(parameter)] = weakref.WeakKeyDictionary()
-    return by_id[id(parameter)]
+def _state(parameter: Tensor) -> _State:
+    _, version, cell, writes = state_of(parameter)
+    return _State(id(cell), version, writes)  # the cell itself may lead to the unit, and keep it alive
+
+
+def _is_written(then: _State, now: _State) -> bool:
+    """And not given other memory, which the earlier views would not follow on one device."""
+    return then != now and then.memory == now.memory
 
 
 def _kept_by(modules: Sequence[nn.Module]) -> Iterator[tuple[Tensor, Any]]:
@@ -63,6 +72,6 @@ def _fill(view: Tensor, whole: Tensor, is_counted: bool) -> None:
             target.as_strided(whole.shape, whole.stride(), whole.storage_offset()).copy_(whole)
 
 
-def forget(parameter: Any) -> None:
+def forget(unit: Any, parameter: Tensor) -> None:
     """After a forward's assignment to its `.data`, which the earlier views do not follow on one device either."""
-    _copies_of(parameter).clear()
+    _copies[unit] = [entry for entry in _copies.get(unit, ()) if entry[1] != id(parameter)]
