@@ -1134,17 +1134,41 @@ def scaled_in_place(model, part):
 
 
 def check_habits(parallelize=lambda model: model):
-    for kind, loss_fn in [(Injecting, popped), (nn.Linear, popped), (nn.Linear, scaled_in_place)]:
-        reference = nn.Sequential(nn.Linear(3, 5), *(kind(5, 5) for _ in range(4)))
+    for loss_fn in (popped, scaled_in_place):
+        reference = nn.Sequential(nn.Linear(3, 5), *(nn.Linear(5, 5) for _ in range(4)))
         model, batch = parallelize(copy.deepcopy(reference)), labelled_rows()
         given = copy.deepcopy(batch)
         for _ in range(2):
             check(model, reference, dict(batch), 3, given, loss_fn=loss_fn)
             same(given, batch)
+    model = parallelize(nn.Sequential(nn.Linear(3, 5), *(Injecting(5, 5) for _ in range(4))))
+    with pytest.raises(ShardwiseError, match="AddLoss passes a tensor on"):
+        forward_backward(model, labelled_rows(), 3, popped)
 
 
-def test_a_loss_may_pop_its_labels_write_to_its_rows_or_be_injected_into_backward():
+def test_a_loss_may_pop_its_labels_or_write_to_its_rows_but_not_be_injected_into_backward():
     check_habits()
+
+
+def test_an_injected_loss_is_found_in_a_reentrant_checkpoint_and_warns_beside_a_weight_fn():
+    def loss_fn(model, part):
+        return torch.utils.checkpoint.checkpoint(model[1], model[0](part), use_reentrant=True).square().mean()
+
+    model, x = nn.Sequential(nn.Linear(3, 5), Injecting(5, 5)), torch.randn(4, 3)
+    with pytest.raises(ShardwiseError, match="AddLoss passes a tensor on"):
+        forward_backward(model, x, 2, loss_fn)
+    with pytest.warns(UserWarning, match="AddLoss passes a tensor on"):
+        forward_backward(model, x, 2, loss_fn, weight_fn=len)
+
+
+def test_a_loss_may_reshape_its_rows_in_place_but_not_write_to_what_all_parts_share():
+    def loss_fn(model, part):
+        return F.mse_loss(model(part["x"]), part["y"].unsqueeze_(1))
+
+    reference, batch = nn.Linear(3, 1), {"x": torch.randn(6, 3), "y": torch.randn(6), "step": torch.zeros(1)}
+    check(copy.deepcopy(reference), reference, copy.deepcopy(batch), 2, batch, loss_fn=loss_fn)
+    with pytest.raises(ShardwiseError, match="wrote in place to 'step'"):
+        forward_backward(reference, batch, 2, lambda model, part: model(part["x"] + part["step"].add_(1)).mean(), len)
 
 
 @pytest.mark.parametrize(("axis", "options"), [("dp", {}), ("tp", {}), ("pp", {}), ("pp", {"stages_per_rank": 2})])

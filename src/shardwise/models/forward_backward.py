@@ -110,7 +110,7 @@ class _Run:
         self.model, self.pipeline, self.parts, self.loss_fn, self.shares = model, pipeline, parts, loss_fn, shares
         self.kind, self._divide = shares.kind, divide
         self._accumulation = Accumulation(model if len(parts) > 1 and not reshard else None)
-        self._handouts = Handouts(shares.batch)
+        self._handouts = Handouts(shares.batch, len(parts))
         self._strayed: list[int] = []
         self._streams: Streams | None = None
         self._keeps_graph = any(x.grad_fn is not None for _, x in inputs.tensors_in(named(shares.batch)))
@@ -228,7 +228,8 @@ class _Run:
         if is_last:
             self._accumulation.before_last_backward([self.model])
         if (loss := self.shares.weigh(index, *losses)) is not None:
-            with uncompiled(shows_rule):  # a checkpoint's recomputation must save what its forward saved
+            # A checkpoint's recomputation must save what its forward saved.
+            with uncompiled(shows_rule), self.shares.noticing_injected_losses():
                 loss.backward(retain_graph=self._keeps_graph and not is_last)
             self.total = self.total + _as_plain(loss)
 

@@ -143,12 +143,14 @@ class Shares:
             recorder.follower.marks.note_count(part[_WHOLE_COUNT])
         with contextlib.ExitStack() as stack:
             stack.enter_context(uncompiled(self.values is None or index == TRIAL))
-            if index != TRIAL and len(self._parts) > 1:
-                stack.enter_context(injected.weighted(lambda: self._row_shares[index]))
+            stack.enter_context(self.noticing_injected_losses())
             if self._checks:
                 stack.enter_context(seen_by_modes())
                 stack.enter_context(recorder.recording())
             yield part
+
+    def noticing_injected_losses(self) -> Any:
+        return injected.noticed(is_refused=self._checks) if len(self._parts) > 1 else contextlib.nullcontext()
 
     def _count(self, batch: Any) -> float:
         return sum(self.rule.counts(batch, self.dim) or [1])

@@ -323,6 +323,19 @@ def test_a_kernel_of_the_users_that_is_chosen_afterwards_sees_all_tokens(mesh):
         del ALL_EXPERTS_FUNCTIONS["centred"]
 
 
+@pytest.mark.parametrize("axis", ["dp", "ep"])
+@on_ranks(2)
+def test_a_hook_inside_stock_experts_sees_all_tokens(axis):
+    batch, totals = zoo.batch("mixtral"), []
+    for model in twins(zoo.build("mixtral", num_hidden_layers=1), mesh_of(**{axis: 2})):
+        seen = []
+        hook = lambda _, args, y, seen=seen: seen.append(float(y.detach().abs().sum()))  # noqa: E731
+        model.model.layers[0].mlp.experts.act_fn.register_forward_hook(hook)
+        model(**batch)
+        totals.append(torch.tensor(sum(seen)))
+    same(*totals)
+
+
 @on_ranks(2, names=("ep",))
 def test_a_choice_of_no_expert_is_refused_on_every_rank(mesh):
     model = shardwise.parallelize(Mixture(shift=-1, shunned=(2, 3)), mesh)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.base.errors import ShardwiseValueError
 from shardwise.models import inputs
 from shardwise.models.data.microbatches import named
 from shardwise.tensor.inner import writes_to
@@ -23,9 +24,9 @@ class Handouts:
         last: The copy of the last run as that left it, with the entries that it has popped.
     """
 
-    def __init__(self, batch: Any) -> None:
+    def __init__(self, batch: Any, parts: int) -> None:
         self._batch, self.last = batch, batch
-        self._undivided = {id(x) for _, x in inputs.tensors_in(named(batch))}
+        self._whole = {id(x): (name, x, writes_to(x)) for name, x in inputs.tensors_in(named(batch)) if parts > 1}
         self._written: dict[int, tuple[Tensor, Tensor]] = {}
 
     @contextlib.contextmanager
@@ -33,9 +34,10 @@ class Handouts:
         copies: list[tuple[Tensor, Tensor, int]] = []
 
         def clone(x: Tensor) -> Tensor:
-            if id(x) in self._undivided or x.requires_grad or x.is_meta:
+            if id(x) in self._whole or x.requires_grad or x.is_meta:
                 return x
-            copies.append((x, copy := x.clone(), writes_to(copy)))
+            copy = x.clone()
+            copies.append((x, copy.detach(), writes_to(copy)))  # an alias keeps the shape after a `squeeze_`
             return copy
 
         given = part if part is self._batch else inputs.with_tensors(clone, part)
@@ -49,6 +51,11 @@ class Handouts:
 
     def pass_on_writes(self) -> None:
         """Once, after the last run. A part is mostly a view of the caller's batch."""
+        if written := [name for name, x, before in self._whole.values() if writes_to(x) != before]:
+            raise ShardwiseValueError(
+                f"The loss wrote in place to {written[0]!r} of the whole batch, and so once for each microbatch. Write "
+                "out of place. The microbatches have added to .grad already, so call zero_grad() before you go on."
+            )
         with torch.no_grad():
             for original, copy in self._written.values():
                 original.copy_(copy)

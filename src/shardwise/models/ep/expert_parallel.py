@@ -22,6 +22,7 @@ from shardwise.models.ep import draws, expert_stacks, recognition
 from shardwise.models.ep.plan import StackPlan
 from shardwise.parallel import expert
 from shardwise.parallel.activations import REPLICATE, arranged, distributed, on_mesh
+from shardwise.parallel.write_back import has_users_hooks
 from shardwise.tensor.core.spec import make_spec
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import adopt, history, layout_of, local_of, relayout, spec_of, wrap
@@ -89,6 +90,8 @@ class _Layer:
         if not _is_routing(arguments) or recognition.has_foreign_kernel(module):  # which may be chosen at any time
             return self.kind.forward(module, *args, **kwargs)
         if transforms.is_active():  # where a token goes would differ from sample to sample
+            return self.kind.forward(module, *args, **kwargs)
+        if not self.is_registered and any(map(has_users_hooks, module.children())):  # they must see all tokens
             return self.kind.forward(module, *args, **kwargs)
         arguments = list(map(self._on_mesh, arguments))
         home = layout_of(arguments[0]).shardings[0]

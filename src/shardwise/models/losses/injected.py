@@ -1,40 +1,54 @@
-"""An auxiliary loss that an `autograd.Function` adds to the graph, and not to the loss, as DeepSeek's routers do.
+"""An auxiliary loss that an `autograd.Function` adds to the graph, and not to the loss, as some routers do.
 
     forward(ctx, x, auxiliary)  returns x
     backward(ctx, gradient)     returns gradient, and 1 for the auxiliary loss
 
-Scaling the loss does not reach that 1, so every microbatch would add its auxiliary loss in full.
+A microbatch's weight does not reach that 1, so each would add its auxiliary loss in full. Nothing shows whether that
+loss is a mean or a sum, or whether the program has scaled it already.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import warnings
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise.base import torch_private, transforms
+from shardwise.base.errors import ShardwiseValueError
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import function_listeners, held_by
 
+_INJECTS = (
+    "{} passes a tensor on, and takes a number with a gradient, as if to add an auxiliary loss in backward. "
+    "forward_backward cannot weigh that, so each microbatch adds it in full. Add it to the loss in loss_fn. Or scale "
+    "it by the microbatch's share yourself, and pass weight_fn=."
+)
+_compared: weakref.WeakSet[type] = weakref.WeakSet()  # once, since that makes the host wait
+
 
 @contextlib.contextmanager
-def weighted(share: Callable[[], float]) -> Iterator[None]:
-    """Around a microbatch's forward. Any other gradient than 1 stays: the program has scaled that itself."""
+def noticed(is_refused: bool) -> Iterator[None]:
+    """Around a microbatch's forward, and its backward, where a reentrant checkpoint makes its graph."""
 
     def listen(cls: type, args: tuple[Any, ...], result: Any) -> None:
-        if cls.__module__.startswith("shardwise.") or not _has_graph(result) or not result.ndim:
+        if cls.__module__.startswith(("shardwise.", "torch.")) or not _has_graph(result) or result.numel() == 1:
             return
         tensors = list(filter(_has_graph, args))
-        numbers = [x for x in tensors if not (x.ndim or x.is_leaf)]
-        if numbers and any(x.ndim and torch_private.is_alias_of(held_by(x), held_by(result)) for x in tensors):
-            for number in numbers:
-                number.register_hook(weigh)
-
-    def weigh(gradient: Tensor | None) -> Tensor | None:
-        return None if gradient is None else torch.where(gradient == 1, gradient * share(), gradient)
+        if not any(x.numel() == 1 and not x.is_leaf for x in tensors):
+            return
+        alike = [x for x in tensors if x.shape == result.shape and x is not result]  # that one it has written to
+        is_passed_on = any(torch_private.is_alias_of(held_by(x), held_by(result)) for x in alike)
+        if is_passed_on and is_refused:
+            raise ShardwiseValueError(_INJECTS.format(cls.__name__))
+        if cls not in _compared and not result.is_meta:
+            _compared.add(cls)
+            if is_passed_on or any(torch.equal(x, result) for x in alike):
+                warnings.warn(_INJECTS.format(cls.__name__), stacklevel=1)
 
     function_listeners.append(listen)
     try:

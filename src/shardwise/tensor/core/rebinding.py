@@ -249,8 +249,8 @@ def refuse_as_plain_data(original: Any, tensor: Tensor, value: Tensor) -> bool:
     """Wraps the operator that C++ asks, and nothing else, before it does `tensor.data = value`."""
     if isinstance(value, DTensor) and not isinstance(tensor, DTensor):
         raise ShardwiseRuntimeError(
-            f"A plain tensor cannot take a DTensor of shape {tuple(value.shape)} as its .data. To shard a "
-            "parameter, assign module.weight = nn.Parameter(dtensor). To take the values, use full_tensor()."
+            f"A plain tensor cannot take a DTensor of shape {tuple(value.shape)} as its .data. To take the "
+            "values, use copy_() or full_tensor(). To shard a parameter, assign module.weight = nn.Parameter(dtensor)."
         )
     if type(value) in formats.GO_FIRST and type(tensor) is not type(value):  # it has no memory either
         raise ShardwiseRuntimeError(
