@@ -1201,3 +1201,24 @@ def test_a_cross_entropy_whose_classes_are_the_other_rows_warns():
 
     with pytest.warns(UserWarning, match="not give the whole batch's loss"):
         forward_backward(nn.Linear(3, 5), {"x": torch.randn(8, 3), "labels": torch.zeros(8).long()}, 2, loss_fn)
+
+
+@on_ranks(2, names=("dp",))
+def test_a_block_that_takes_a_mean_is_compiled_while_the_loss_is_watched(mesh):
+    class Tripled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 3 * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 3 * gradient
+
+    class Block(nn.Linear):
+        def forward(self, x):
+            y = F.linear(x, self.weight, self.bias)
+            return Tripled.apply(y) + 0 * y.square().mean()
+
+    reference = nn.Sequential(nn.Linear(3, 5), Block(5, 5), Block(5, 5))
+    model = shardwise.parallelize(copy.deepcopy(reference), mesh, compile="aot_eager")
+    check(model, reference, labelled_rows(), 3, loss_fn=lambda model, part: popped(model, dict(part)))

@@ -151,6 +151,11 @@ def is_making_fx() -> bool:
     return __getattr__("dispatch_mode_of")(__getattr__("DispatchModeKey").PROXY) is not None
 
 
+def has_fake_mode() -> bool:
+    own = sys.modules[__name__]  # its attributes are looked up only once
+    return own.dispatch_mode_of(own.DispatchModeKey.FAKE) is not None
+
+
 def schema(op: Any) -> Any:
     return op._schema
 

@@ -141,7 +141,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             self.follower = before
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or torch_private.has_fake_mode():  # a backend may trace at the first call
             return func(*args, **(kwargs or {}))
         if func in _WEIGHTED and kwargs and kwargs.get("weight") is not None and _reduction_in(kwargs) == "mean":
             with self:
