@@ -22,9 +22,11 @@ def update(
     columns = params, grads, *rest
     for index in apart:
         gradient: Any = grads[index]
+        given = [*(each[index] if isinstance(each, list) else each for each in rest), *options.values()]
+        source = history.mix(history.of(gradient), *(_of_setting(x, gradient) for x in given))
         with contextlib.ExitStack() as stack:
             shards = [
-                [stack.enter_context(_shard(each[index], gradient))] if isinstance(each, list) else each
+                [stack.enter_context(_shard(each[index], gradient, source))] if isinstance(each, list) else each
                 for each in columns
             ]
             original(*shards, **options)
@@ -32,8 +34,15 @@ def update(
     return original(*others, **options)
 
 
+def _of_setting(value: Any, gradient: DTensor) -> int:
+    """Of an option or a count of steps."""
+    if type(value) is Tensor and not value.ndim:
+        return history.of_plain(value, gradient.device_mesh)
+    return history.of_numbers([value]) if isinstance(value, int | float) else 0
+
+
 @contextlib.contextmanager
-def _shard(value: Any, gradient: DTensor) -> Iterator[Any]:
+def _shard(value: Any, gradient: DTensor, source: int) -> Iterator[Any]:
     """The part of a parameter or of its state that lies beside this rank's part of the gradient, to be written."""
     spec = spec_of(gradient)
     if value is gradient:
@@ -43,8 +52,8 @@ def _shard(value: Any, gradient: DTensor) -> Iterator[Any]:
     elif isinstance(value, DTensor) and (value.device_mesh, spec_of(value).layout) == (spec.mesh, spec.layout):
         with writing(value) as local:
             yield local
-        history.rewrite(value, history.mix(history.of(value), history.of(gradient)))
+        history.rewrite(value, history.mix(history.of(value), source))
     else:  # as the sums of an Adagrad that was made before the model was sharded
         yield (local := conform(value, spec).clone())
-        changed = wrap(local, spec.holding(local))
+        changed = history.give(wrap(local, spec.holding(local)), source)
         value.copy_(changed if isinstance(value, DTensor) else changed.full_tensor())

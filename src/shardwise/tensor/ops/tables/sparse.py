@@ -59,8 +59,10 @@ def _are_alike(tensors: list[Tensor]) -> bool:
 def _on_shards(func: Any, name: str, writes: bool, args: Args, kwargs: Kwargs) -> Any:
     tensors = leaves((args, kwargs), DTensor)
     first = next(x for x in tensors if x.ndim)
-    numbers = [x for x in (*args, *kwargs.values()) if type(x) is float]
-    made = history.mix(history.of_text(name), history.of_numbers(numbers), *history.of_each(tensors))
+    given = [] if name in ("to", "cuda") else [*args, *kwargs.values()]  # a device's index differs by rank
+    numbers = [x for x in given if type(x) in (int, float)]
+    plain = [history.of_plain(x, first.device_mesh) for x in given if type(x) is Tensor]
+    made = history.mix(history.of_text(name), history.of_numbers(numbers), *history.of_each(tensors), *plain)
     args, kwargs = map_leaves(lambda x: reading.local_of(x) if x.ndim else reading.whole(x), (args, kwargs), DTensor)
     if name.strip("_") in ("add", "sub") and [getattr(x, "is_sparse", None) for x in args[:2]] == [True, False]:
         args = args[0], args[1].to_sparse(1) if args[1].ndim else args[1], *args[2:]  # a momentum that was loaded
