@@ -1,5 +1,6 @@
 import itertools
 import random
+import types
 import warnings
 
 import pytest
@@ -253,3 +254,34 @@ def check_average(folder):
 def test_a_registered_object_and_a_saved_state_dict_may_hold_shards(tmp_path):
     check_average(tmp_path)
     same(averaged(None, tmp_path, resume=True)[0], torch.load(tmp_path / "average.pt"))
+
+
+@on_ranks(2)
+def test_hooks_decide_which_models_a_state_holds(tmp_path):
+    def popping(models, *rest):
+        (rest[0] if len(rest) == 2 else models).pop()
+
+    accelerator = new_accelerator(shardwise.adapt(Accelerator))
+    mesh = shardwise.init_device_mesh("cpu", (2,), mesh_dim_names=("dp",))
+    student, teacher = (shardwise.parallelize(torch.nn.Linear(4, 4), mesh) for _ in range(2))
+    accelerator.prepare(student, teacher, torch.optim.SGD(student.parameters(), 0.1))
+    accelerator.register_save_state_pre_hook(popping)
+    accelerator.register_load_state_pre_hook(popping)
+    accelerator.register_load_state_pre_hook(lambda models, _: models[0].bias.data.zero_())
+    accelerator.save_state(tmp_path / "state")
+    teacher.bias.data.add_(1)
+    want = [x.bias.full_tensor().detach().clone() for x in (student, teacher)]
+    accelerator.load_state(tmp_path / "state")
+    same([student.bias, teacher.bias], want)
+
+    accelerator.register_save_state_pre_hook(lambda models, weights, _: weights[0].pop("bias"))
+    with pytest.raises(ShardwiseError, match="changed a state dict"):
+        accelerator.save_state(tmp_path / "other")
+    for state in (student, {"model": student}):
+        with pytest.raises(ShardwiseError, match="Save its state_dict"):
+            accelerator.save(state, tmp_path / "model.pt")
+    accelerator.save(types.SimpleNamespace(weights=student.state_dict(), head=torch.nn.ReLU()), tmp_path / "both.pt")
+    accelerator.wait_for_everyone()
+    saved = torch.load(tmp_path / "both.pt", weights_only=False)
+    assert type(saved.weights["bias"]) is torch.Tensor and isinstance(saved.head, torch.nn.ReLU)
+    same(saved.weights["bias"], want[0])

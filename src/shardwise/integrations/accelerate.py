@@ -11,7 +11,7 @@ import contextlib
 import copy
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +23,20 @@ from accelerate.utils import find_batch_size, recursively_apply
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from shardwise.base import containers
 from shardwise.base.errors import ShardwiseValueError
 from shardwise.checkpoint import loading, saving
 from shardwise.checkpoint.coordinator import Coordinator
 from shardwise.checkpoint.gathering import full_state_dict
 from shardwise.checkpoint.huggingface import one_writer
-from shardwise.checkpoint.state import random_state
+from shardwise.checkpoint.state import objects, random_state
 from shardwise.comm.job import environment
 from shardwise.integrations import free_functions, schedules
 from shardwise.integrations.classes import mixed_in
 from shardwise.integrations.stock import SHARDS, has_shards
 from shardwise.models.data.batches import BatchLayout, batch_layout, whole_batches
 from shardwise.models.data.loader import DistributedLoader, seed_workers_alike, with_merged_batches
+from shardwise.models.inputs import with_tensors
 from shardwise.tensor.dtensor import DTensor
 
 
@@ -114,32 +116,63 @@ class _Resuming(Accelerator):
         folder = Path(input_dir or "").expanduser()
         if input_dir is None or not (folder / SHARDS).exists():
             return self._load_stock_state(input_dir, *args, **kwargs)
-        with self._without_shards(self._load_model_state_pre_hook, with_weights=False) as state:
-            loading.load(state, folder / SHARDS)
+        strict = kwargs.get("strict", True)
+
+        def load(hooks: list[Any], given: Any) -> None:
+            for hook in hooks:  # one that loads a model itself pops it
+                hook(state["models"], given)
+            loading.load(state, folder / SHARDS, strict=strict)
+
+        with self._without_shards() as state, _in_place_of_hooks(self._load_model_state_pre_hook, load):
             super().load_state(os.fspath(folder), *args, **kwargs)
             for held, path in _sharded(self._custom_objects, folder):
-                loading.load(held, path, random_state=False)
+                loading.load(held, path, strict=strict, random_state=False)
         self.step = state["step"]
 
     def _load_stock_state(self, *args: Any, **kwargs: Any) -> None:
         super().load_state(*args, **kwargs)
 
     @contextlib.contextmanager
-    def _without_shards(self, hooks: dict[int, Any], with_weights: bool) -> Iterator[dict[str, Any]]:
-        """Hides the models and optimizers from Accelerate, though not from its users' hooks, and yields them."""
-        models, optimizers, custom, given = self._models, self._optimizers, self._custom_objects, dict(hooks)
-
-        def with_models(hook: Any, *arguments: Any) -> None:
-            weights = [[model.state_dict() for model in models]] if with_weights else []
-            hook(list(models), *weights, arguments[-1])
-
+    def _without_shards(self) -> Iterator[dict[str, Any]]:
+        """Hides the models and optimizers from Accelerate, and yields them as a state."""
+        models, optimizers, custom = self._models, self._optimizers, self._custom_objects
         self._models, self._optimizers, self._custom_objects = [], [], list(map(_Registered, custom))
-        hooks.update({key: functools.partial(with_models, hook) for key, hook in given.items()})
         try:
-            yield {"models": models, "optimizers": [each.optimizer for each in optimizers], "step": self.step}
+            yield {"models": list(models), "optimizers": [each.optimizer for each in optimizers], "step": self.step}
         finally:
             self._models, self._optimizers, self._custom_objects = models, optimizers, custom
-            hooks.update(given)
+
+
+@contextlib.contextmanager
+def _in_place_of_hooks(hooks: dict[int, Any], call: Callable[[list[Any], Any], None]) -> Iterator[None]:
+    """Where Accelerate would run the user's hooks, `call` gets them and the folder."""
+    given = dict(hooks)
+    hooks.clear()
+    hooks[-1] = lambda *arguments: call(list(given.values()), arguments[-1])
+    try:
+        yield
+    finally:
+        hooks.clear()
+        hooks.update(given)
+
+
+def _left_by_hooks(models: list[nn.Module], hooks: list[Any], folder: Any) -> list[nn.Module]:
+    """A hook that saves a model itself takes its state dict out of `weights`."""
+    weights = [model.state_dict() for model in models] if hooks else []
+    before = {id(each): (model, each, dict(each)) for model, each in zip(models, weights)}
+    shown = list(models)
+    for hook in hooks:
+        hook(shown, weights, folder)
+    for each in weights:
+        entries = before[id(each)][2] if id(each) in before else {}
+        if [(key, id(x)) for key, x in each.items()] != [(key, id(x)) for key, x in entries.items()] or id(
+            each
+        ) not in before:
+            raise ShardwiseValueError(
+                "A hook of save_state has changed a state dict in `weights`, and shards are saved from the model "
+                "itself. Let the hook pop that entry, and save it with accelerator.save."
+            )
+    return [before[id(each)][0] for each in weights] if hooks else models
 
 
 class Adapted(_Resuming):
@@ -276,11 +309,16 @@ class OneProgram(_Resuming):
         return prepared
 
     def save(self, obj: Any, *args: Any, **kwargs: Any) -> None:
-        if not has_shards(obj) or isinstance(obj, nn.Module):  # a module's state dict is not what was asked for
+        if has_shards([x for x in objects.leaves(obj) if objects.is_stateful(x)]):
+            raise ShardwiseValueError(
+                "A pickled module or optimizer would hold one rank's shards. Save its state_dict()."
+            )
+        if not has_shards(obj):
             return super().save(obj, *args, **kwargs)
-        whole = full_state_dict(obj)
+        tensors = containers.tensors_in(obj)
+        whole: dict[int, Any] = dict(zip(map(id, tensors), full_state_dict(tensors)))
         if self.is_main_process:
-            super().save(whole, *args, **kwargs)
+            super().save(with_tensors(lambda x: whole.get(id(x), x), obj), *args, **kwargs)
 
     def save_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
         stock = functools.partial(super().save_model, model, *args, **kwargs)
@@ -290,7 +328,11 @@ class OneProgram(_Resuming):
 
     def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         self.wait_for_everyone()
-        with self._without_shards(self._save_model_state_pre_hook, with_weights=True) as state:
+
+        def choose(hooks: list[Any], folder: Any) -> None:
+            state["models"] = _left_by_hooks(state["models"], hooks, folder)
+
+        with self._without_shards() as state, _in_place_of_hooks(self._save_model_state_pre_hook, choose):
             folder = super().save_state(output_dir, *args, **kwargs)
             for held, path in _sharded(self._custom_objects, folder):
                 saving.save(held, path)

@@ -92,7 +92,14 @@ def note_generation_batch(original: Callable[..., None], config: Any) -> None:
 
 
 def has_shards(state: Any) -> bool:
-    return not all(is_whole(part) for x in objects.leaves(state) if isinstance(x, Tensor) for part in formats.parts(x))
+    """Also within a module, an optimizer or a dataclass, which a pickle would hold."""
+    found = [*objects.leaves(state), *tensors_in(state)]
+    for owner in found[:]:
+        if isinstance(owner, nn.Module):
+            found += (*owner.parameters(), *owner.buffers())
+        elif isinstance(owner, torch.optim.Optimizer):
+            found += tensors_in(owner.param_groups)
+    return not all(is_whole(part) for x in found if isinstance(x, Tensor) for part in formats.parts(x))
 
 
 def refuse_to_save_shards(original: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
