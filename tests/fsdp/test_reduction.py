@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+import shardwise
 from shardwise import FullyShardedDataParallel, ShardwiseError, fully_shard, parallelize, trace
+from shardwise.tensor.inner import history
 from tests.fsdp.common import Net, energy, gradients, mlp, shard_layers, sharded_twins, twins, weights
 from tests.oracle import kinds, same
 from tests.ranks import on_accelerator, on_ranks
@@ -271,3 +273,23 @@ def test_a_hook_misses_earlier_microbatches_in_zero_stage_1(mesh, later):
         for batch in batches[1 : 1 + later]:
             energy(each, batch).backward()
     same(gradients(model), gradients(reference))
+
+
+@pytest.mark.parametrize("mistake", ["zero_grad", "backward", "scale"])
+@pytest.mark.parametrize(("axis", "stage"), [("dp", 1), ("dp", 2), ("dp_replicate", 3)])
+@on_ranks(2)
+def test_passes_that_send_nothing_count_in_the_weights_history(axis, stage, mistake):
+    mesh = shardwise.init_device_mesh("cpu", (2,), mesh_dim_names=(axis,))
+    model = shardwise.parallelize(torch.nn.Linear(4, 4), mesh, **({"zero_stage": stage} if axis == "dp" else {}))
+    optimizer, x = torch.optim.SGD(model.parameters(), 0.1), torch.randn(4, 4)
+    for errs in (False, bool(mesh.rank)):
+        assert len(set(mesh.everyone.exchange(str(history.of(model.weight)).encode()))) == 1
+        if not (errs and mistake == "zero_grad"):
+            optimizer.zero_grad()
+        for is_last in (False, True):
+            model.set_requires_gradient_sync(is_last)
+            loss = model(x).square().mean() / (2 if errs and mistake == "scale" and not is_last else 1)
+            if is_last or not (errs and mistake == "backward"):
+                loss.backward()
+        optimizer.step()
+    assert len(set(mesh.everyone.exchange(str(history.of(model.weight)).encode()))) == 2

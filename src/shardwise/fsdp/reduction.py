@@ -15,7 +15,7 @@ from shardwise.base import torch_private
 from shardwise.comm.collectives import background
 from shardwise.fsdp import buckets, deferred
 from shardwise.fsdp.buckets import Gradients, Member
-from shardwise.tensor.inner import has_gradient_hooks, held_by, spec_of
+from shardwise.tensor.inner import has_gradient_hooks, held_by, note_deferred_gradient, spec_of
 
 # By id of the parameter. None is an entry too, so that all ranks agree on whether a flush is due.
 Accumulated = dict[int, Tensor | None]
@@ -87,6 +87,7 @@ class Reduction:
                 job = self.job(members, [None] * len(members), [True] * len(members), flushes=True)
                 for member, gradient in zip(members, self.start(job, members)()):
                     _add_to_grad(held_by(member.parameter), gradient, runs_hooks=id(member.parameter) not in early)
+                    note_deferred_gradient(member.parameter)  # autograd would take this for local work
 
     def _older_than_hooks(self) -> set[int]:
         """The parameters whose accumulated gradients were in `.grad`, on one device, before they got a hook."""
@@ -114,6 +115,8 @@ class Reduction:
                     self._reached.discard(id(member.parameter))
                 self._deferred[id(member.parameter)] = member
                 deferred.note(member.parameter, self)
+                if not member.sharding.own_batches:  # nothing is sent now, so the gradient's history tells of this pass
+                    note_deferred_gradient(member.parameter)
                 if waits:
                     self._unheard.add(id(member.parameter))
         elif self._deferred:

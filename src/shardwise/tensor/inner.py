@@ -165,6 +165,12 @@ def note_gradient(leaf: DTensor) -> None:
         leaf._grad_history.add()
 
 
+def note_deferred_gradient(leaf: DTensor) -> None:
+    """For one that reaches `.grad` outside its backward pass. A leaf that is followed by hand has heard of it."""
+    if leaf._grad_history is not None and not leaf._grad_history.is_by_hand:
+        leaf._grad_history.add()
+
+
 def exposed(tensor: DTensor) -> Tensor:
     """`local_of`, for code that keeps the shard and may write to it at any time."""
     local = reading.local_of(tensor)
