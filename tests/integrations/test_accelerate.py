@@ -285,3 +285,29 @@ def test_hooks_decide_which_models_a_state_holds(tmp_path):
     saved = torch.load(tmp_path / "both.pt", weights_only=False)
     assert type(saved.weights["bias"]) is torch.Tensor and isinstance(saved.head, torch.nn.ReLU)
     same(saved.weights["bias"], want[0])
+
+
+@on_ranks(2)
+def test_a_state_loads_into_fewer_objects_and_strict_is_about_a_models_keys(tmp_path):
+    def prepared(*layers, with_optimizer=False):
+        accelerator = new_accelerator(shardwise.adapt(Accelerator))
+        model = accelerator.prepare(shardwise.parallelize(torch.nn.Sequential(*layers), mesh))
+        return accelerator, model, accelerator.prepare(torch.optim.Adam(model.parameters())) if with_optimizer else None
+
+    mesh = shardwise.init_device_mesh("cpu", (2,), mesh_dim_names=("dp",))
+    accelerator, saved, optimizer = prepared(torch.nn.Linear(4, 4), with_optimizer=True)
+    saved(torch.ones(2, 4)).sum().backward()
+    optimizer.step()
+    accelerator.save_state(tmp_path)
+    for extra, strict in (([], True), ([torch.nn.Linear(4, 2)], False)):
+        accelerator, model, _ = prepared(torch.nn.Linear(4, 4), *extra)
+        accelerator.load_state(tmp_path, strict=strict)
+        same(model[0].weight, whole(saved[0].weight))
+    with pytest.raises(ShardwiseError, match="Missing from the checkpoint"):
+        accelerator.load_state(tmp_path)
+    with pytest.raises(ShardwiseError, match="does not fit"):
+        prepared(torch.nn.Linear(4, 2))[0].load_state(tmp_path, strict=False)
+
+    accelerator.register_save_state_pre_hook(lambda models, weights, _: mesh.rank or weights.pop())
+    with pytest.raises(ShardwiseError, match="on only some ranks"):
+        accelerator.save_state(tmp_path / "other")

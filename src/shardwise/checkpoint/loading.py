@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from shardwise.checkpoint.locating import locate
 from shardwise.checkpoint.progress import Progress
 from shardwise.checkpoint.state import buffers, objects, targets, unset
 from shardwise.checkpoint.state import random_state as generators
-from shardwise.checkpoint.state.matching import Matcher
+from shardwise.checkpoint.state.matching import NO_LAYOUT, Matcher
 from shardwise.comm.job.faults import CommunicationError
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import held_by, history, refuse_crossed_writes, writing
@@ -73,6 +74,13 @@ def load(state: Any, path: str | os.PathLike[str], *, strict: bool = True, rando
     reads one whole weight at a time.
     """
     checks.expect_flags(strict=strict, random_state=random_state)
+    return load_some(state, path, strict, random_state)
+
+
+def load_some(
+    state: Any, path: Any, strict: bool, random_state: bool, may_skip: Callable[[str], bool] = lambda _: False
+) -> LoadResult:
+    """`load`, which is not `strict` about a key that only one side has and that it `may_skip`."""
     failure = wait_for_background_save()
     coordinator = Coordinator(purpose="for loading a checkpoint")
     if failure is not None:
@@ -80,7 +88,7 @@ def load(state: Any, path: str | os.PathLike[str], *, strict: bool = True, rando
     for tries_left in reversed(range(_TRIES)):
         files_seen = _Files()
         try:
-            job, result = _fill(state, path, strict, files_seen, coordinator)
+            job, result = _fill(state, path, strict, may_skip, files_seen, coordinator)
             break
         except CommunicationError:
             raise
@@ -113,10 +121,12 @@ class _Files:
 
 
 @torch.no_grad()
-def _fill(state: Any, path: Any, strict: bool, seen: _Files, coordinator: Coordinator) -> tuple[_Load, LoadResult]:
+def _fill(
+    state: Any, path: Any, strict: bool, may_skip: Callable[[str], bool], seen: _Files, coordinator: Coordinator
+) -> tuple[_Load, LoadResult]:
     """Gives the state's tensors their values."""
     job = coordinator.attempt(_Load, state, path, seen, coordinator)
-    result = _compare(job, coordinator, strict)
+    result = _compare(job, coordinator, strict, may_skip)
     filled = [tensor for tensor, _ in job.matcher.fills.values()]
     coordinator.attempt(refuse_crossed_writes, filled, filled, "load")
     with contextlib.ExitStack() as writes:
@@ -301,7 +311,7 @@ def _refuse_forks(job: _Load, coordinator: Coordinator) -> None:
         )
 
 
-def _compare(job: _Load, coordinator: Coordinator, strict: bool) -> LoadResult:
+def _compare(job: _Load, coordinator: Coordinator, strict: bool, may_skip: Callable[[str], bool]) -> LoadResult:
     matcher = job.matcher
     strict = any(coordinator.exchange(bool(strict)))  # all ranks raise, or none
     if len(coordinator.distinct(job.saved.version and [file.name for file in job.saved.files])) > 1:
@@ -311,6 +321,8 @@ def _compare(job: _Load, coordinator: Coordinator, strict: bool) -> LoadResult:
     unwanted_by_all = set.intersection(*(set(view[1]) for view in views))
     unexpected = [key for key in views[0][1] if key in unwanted_by_all]
     mismatched = {key: text for view in views for key, text in view[2].items()}
+    missing, unexpected = ([key for key in keys if not may_skip(key)] for keys in (missing, unexpected))
+    mismatched = {key: text for key, text in mismatched.items() if text != NO_LAYOUT or not may_skip(key)}
     if strict and (missing or unexpected or mismatched):
         lines = [f"{key!r} {text}." for key, text in list(mismatched.items())[:_KEYS_SHOWN]]
         lines += [f"{len(mismatched) - _KEYS_SHOWN} more keys do not match."] * (len(mismatched) > _KEYS_SHOWN)
@@ -327,6 +339,6 @@ def _compare(job: _Load, coordinator: Coordinator, strict: bool) -> LoadResult:
         warnings.warn(
             f"These values differed among the {job.saved.ranks} ranks that saved {job.source}, so this job of "
             f"{coordinator.size} gets the first rank's: {listed(job.saved.forks)}.",
-            stacklevel=5,
+            stacklevel=6,
         )
     return LoadResult(missing, unexpected, list(mismatched))

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from accelerate.utils import find_batch_size, recursively_apply
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from shardwise.base import containers
@@ -38,6 +38,7 @@ from shardwise.models.data.batches import BatchLayout, batch_layout, whole_batch
 from shardwise.models.data.loader import DistributedLoader, seed_workers_alike, with_merged_batches
 from shardwise.models.inputs import with_tensors
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.inner import memory_id
 
 
 @contextlib.contextmanager
@@ -121,12 +122,12 @@ class _Resuming(Accelerator):
         def load(hooks: list[Any], given: Any) -> None:
             for hook in hooks:  # one that loads a model itself pops it
                 hook(state["models"], given)
-            loading.load(state, folder / SHARDS, strict=strict)
+            loading.load_some(state, folder / SHARDS, True, True, functools.partial(_may_skip, state, strict))
 
         with self._without_shards() as state, _in_place_of_hooks(self._load_model_state_pre_hook, load):
             super().load_state(os.fspath(folder), *args, **kwargs)
             for held, path in _sharded(self._custom_objects, folder):
-                loading.load(held, path, strict=strict, random_state=False)
+                loading.load(held, path, random_state=False)
         self.step = state["step"]
 
     def _load_stock_state(self, *args: Any, **kwargs: Any) -> None:
@@ -158,21 +159,41 @@ def _in_place_of_hooks(hooks: dict[int, Any], call: Callable[[list[Any], Any], N
 
 def _left_by_hooks(models: list[nn.Module], hooks: list[Any], folder: Any) -> list[nn.Module]:
     """A hook that saves a model itself takes its state dict out of `weights`."""
-    weights = [model.state_dict() for model in models] if hooks else []
-    before = {id(each): (model, each, dict(each)) for model, each in zip(models, weights)}
-    shown = list(models)
+    if not hooks:
+        return models
+    weights, shown = [model.state_dict() for model in models], list(models)
+    given = weights[:]
+    before = [(_memories(each), _memories(model.state_dict(keep_vars=True))) for each, model in zip(given, models)]
     for hook in hooks:
         hook(shown, weights, folder)
-    for each in weights:
-        entries = before[id(each)][2] if id(each) in before else {}
-        if [(key, id(x)) for key, x in each.items()] != [(key, id(x)) for key, x in entries.items()] or id(
-            each
-        ) not in before:
+    left = [next((index for index, x in enumerate(given) if x is each), None) for each in weights]
+    if len(Coordinator(purpose="of Accelerate's hooks").distinct(left)) > 1:
+        raise ShardwiseValueError(
+            "A hook of save_state has popped from `weights` on only some ranks. Take its `if "
+            "accelerator.is_main_process:` away: every rank calls save_pretrained, and only the first writes."
+        )
+    for index in left:
+        now = index is not None and (_memories(given[index]), _memories(models[index].state_dict(keep_vars=True)))
+        if index is None or now != before[index]:
             raise ShardwiseValueError(
-                "A hook of save_state has changed a state dict in `weights`, and shards are saved from the model "
-                "itself. Let the hook pop that entry, and save it with accelerator.save."
+                "A hook of save_state has changed a state dict in `weights` or replaced a model's tensors, and shards "
+                "are saved from the model itself. Let the hook pop that entry, and save it with accelerator.save."
             )
-    return [before[id(each)][0] for each in weights] if hooks else models
+    return [models[index] for index in left if index is not None]
+
+
+def _memories(state: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Equal for as long as no entry is replaced, not even by an assignment to its `.data`."""
+    tensors = ((key, x) for key, x in state.items() if isinstance(x, DTensor) or type(x) in (Tensor, nn.Parameter))
+    return [(key, memory_id(x) if isinstance(x, DTensor) else x.data_ptr()) for key, x in tensors]
+
+
+def _may_skip(state: dict[str, Any], strict: bool, key: str) -> bool:
+    """As in Accelerate: what has not been prepared is not loaded, and `strict` is about a model's own keys."""
+    kind, index, *inner = *key.split("."), ""
+    if kind not in ("models", "optimizers") or not index.isdigit():
+        return False
+    return int(index) >= len(state[kind]) or (kind == "models" and not strict and any(inner))
 
 
 class Adapted(_Resuming):

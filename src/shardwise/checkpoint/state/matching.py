@@ -270,7 +270,7 @@ class Matcher:
             self.made.append((make(stored), saved.name))
             return self.made[-1][0]
         if self._ranks > 1 and stored.is_sharded:
-            self.mismatch(path, _NO_LAYOUT)
+            self.mismatch(path, NO_LAYOUT)
         elif origin["class"] not in (_TENSOR, _PARAMETER):
             self.mismatch(path, f"was saved as a {origin['class']}. Put one of type {show_type(stored)} there to fill")
         elif saved.name not in self._built:
@@ -323,7 +323,7 @@ def _as_example(value: Any) -> Any:
 
 
 _TENSOR, _PARAMETER = classes.name_of(Tensor), classes.name_of(nn.Parameter)
-_NO_LAYOUT = (
+NO_LAYOUT = (
     "was saved in shards, and the state has no tensor there to give it a layout. Put one there; for an optimizer, "
     "put the optimizer itself in the state, not its state dict"
 )
