@@ -109,7 +109,7 @@ def _make_units(
     options: dict[str, Any] = {
         "shard_axes": plan.shard_axes,
         "ignored_params": ignored,
-        "shard_placement_fn": expert_parallel.resting_placement,
+        "shard_placement_fn": functools.partial(expert_parallel.resting_placement, mesh.grid.size(plan.shard_axes)),
         "replica_axes": functools.partial(_replica_axes, plan.replica_axes),
     }
     outer = plan.precision

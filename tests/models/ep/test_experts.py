@@ -357,3 +357,11 @@ def test_an_unused_parameter_has_no_gradient_on_a_rank_without_experts():
         each(x)["loss"].backward()
     assert model.mixture.spare.grad is None
     same(*[[p.grad for p in each.parameters()] for each in (model, reference)])
+
+
+@on_ranks(4, names=("dp",))
+def test_more_ranks_than_experts_each_hold_an_equal_share(mesh):
+    model, reference = twins(zoo.build("mixtral", num_hidden_layers=1, num_local_experts=2), mesh)
+    stack = model.model.layers[0].mlp.experts.gate_up_proj
+    assert stack.to_local().numel() * 4 == stack.numel()
+    check_training(model, reference, [zoo.batch("mixtral")])

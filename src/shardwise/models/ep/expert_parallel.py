@@ -39,13 +39,12 @@ def shard_stacks(model: nn.Module, mesh: DeviceMesh, stacks: Sequence[StackPlan]
         layer.install(module)
 
 
-def resting_placement(parameter: nn.Parameter) -> Shard | None:
-    """Where `dp` shards a parameter: within each expert if they are dealt out, since a rank may hold only one."""
-    return (
-        Shard(1)
-        if isinstance(parameter, DTensor) and parameter.ndim == 3 and layout_of(parameter).shardings[0]
-        else None
-    )
+def resting_placement(ranks: int, parameter: nn.Parameter) -> Shard | None:
+    """Where so many `ranks` shard a stack: within each expert if those are dealt out, or too few to go round."""
+    if parameter.ndim != 3:
+        return None
+    is_dealt = isinstance(parameter, DTensor) and layout_of(parameter).shardings[0]
+    return Shard(1) if is_dealt or 1 < len(parameter) < ranks <= parameter.shape[1] else None
 
 
 class _Layer:
