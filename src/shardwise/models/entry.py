@@ -201,7 +201,22 @@ class Entry:
             args, kwargs = tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :]))
         searching = self.pipeline.searching() if self.pipeline else contextlib.nullcontext()
         with _Entered(self, _named((), args, kwargs)), _set(_generating, True), searching:
-            return _whole(method(*args, **kwargs))
+            result = _whole(method(*args, **kwargs))
+        self._compare_tokens(result)
+        return result
+
+    @scoped(lambda self, _: Scope(mesh=self.mesh))
+    def _compare_tokens(self, result: Any) -> None:
+        """A pipeline's first stage alone reads each token, so a rank with other options could go its own way."""
+        found = (x for _, x in inputs.tensors_in([("", result)]) if type(x) is Tensor)
+        tokens = [x for x in found if not (x.is_floating_point() or x.is_meta)]
+        if self.pipeline is None or not state.compares:
+            return
+        if differing := agreement.dissenters(inputs.digest(tokens), self.mesh.everyone, "of generated tokens"):
+            raise ShardwiseValueError(
+                f"generate chose other tokens on ranks {differing} than on rank {self.mesh.grid.ranks[0]}. Pass the "
+                "same options, such as the temperature, on every rank."
+            )
 
     @scoped(lambda self, _: Scope(mesh=self.mesh))
     def compare(self, tensors: Sequence[Tensor]) -> None:

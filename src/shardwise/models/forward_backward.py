@@ -234,7 +234,7 @@ class _Run:
             self.total = self.total + _as_plain(loss)
 
     def _explore(self, pipeline: Pipeline, index: int, is_last: bool) -> Any:
-        glue, loss = Glue(pipeline, self.loss_fn), functools.partial(self._loss, index)
+        glue, loss = Glue(pipeline, self.loss_fn, self._handouts.writes), functools.partial(self._loss, index)
         has_more = not (is_last or self._keeps_graph or self.kind in pipeline.routes)
         losses, route = step.explore(pipeline, glue, loss, index in self._strayed, has_more)
         if isinstance(route, Route):
@@ -248,7 +248,7 @@ class _Run:
         """Returns those that have to run again."""
         assert self._streams is not None
         losses = [functools.partial(self._weighted_loss, index) for index in indices]
-        glue, route = Glue(pipeline, self.loss_fn), pipeline.routes[self.kind]
+        glue, route = Glue(pipeline, self.loss_fn, self._handouts.writes), pipeline.routes[self.kind]
         before_last = self._accumulation.before_last_backward
         total, strayed = step.Step(pipeline, glue, route, losses, before_last, self._streams).run()
         if strayed and (name := self._advanced()):

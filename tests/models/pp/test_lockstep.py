@@ -248,3 +248,11 @@ def test_what_a_pipeline_cannot_follow_is_refused(mesh):
         model(**batch)["loss"].backward(create_graph=True)
     with pytest.raises(ShardwiseError, match="cannot be unsharded"):
         model.blocks[0].unshard()
+
+
+@on_ranks(2, names=("pp",))
+def test_generating_with_another_option_on_one_rank_raises(mesh):
+    model, ids = shardwise.parallelize(zoo.build("llama").eval(), mesh), torch.tensor([[5, 7, 9]])
+    banned = [token for token in range(zoo.VOCABULARY) if token % 2 == mesh.rank]
+    with pytest.raises(ShardwiseError, match="chose other tokens"):
+        model.generate(ids, max_new_tokens=3, min_new_tokens=3, do_sample=False, suppress_tokens=banned)

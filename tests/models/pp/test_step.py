@@ -620,3 +620,44 @@ def test_stages_that_freeze_different_parameters_raise(mesh):
     list(model.parameters())[3].requires_grad_(mesh.rank == 0)
     with pytest.raises(ShardwiseError, match="Freeze the same parameters"):
         forward_backward(model, programs.batch(), 2)
+
+
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.rows, self.load = 0, torch.zeros(4)
+
+    def forward(self, x):
+        if self.counts == "number":
+            self.rows += len(x)
+        elif self.counts == "tensor":
+            self.load += (x > 0).sum(0)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("stages_per_rank", [1, 2])
+@pytest.mark.parametrize("effect", ["number", "tensor", "hook", "batch"])
+@on_ranks(2, names=("pp",))
+def test_what_a_later_stage_leaves_behind_reaches_every_rank(mesh, effect, stages_per_rank):
+    def loss_fn(model, part):
+        errors = model(part["x"]).square().mean(1)
+        if effect == "batch":
+            part["errors"].copy_(errors.detach())
+        return errors.mean()
+
+    def effects(model):
+        batch, log = {"x": x, "errors": torch.zeros(8)}, []
+        for block in model:
+            block.counts = effect
+            if effect == "hook":
+                block.register_forward_hook(lambda _, args, y: log.append(y.detach().sum().item()))
+        for _ in range(2):
+            shardwise.forward_backward(model, batch, 4, loss_fn, weight_fn=lambda part: 1)
+        return [(block.rows, block.load) for block in model], log, batch["errors"]
+
+    reference, x = nn.Sequential(*(Counting() for _ in range(4))), torch.randn(8, 4)
+    reference.apply(lambda module: setattr(module, "counts", None))
+    model = shardwise.parallelize(copy.deepcopy(reference), mesh, stages_per_rank=stages_per_rank)
+    with pytest.warns(UserWarning, match="one after another"):
+        found = effects(model)
+    same(found, effects(reference))

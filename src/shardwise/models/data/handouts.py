@@ -27,11 +27,12 @@ class Handouts:
     def __init__(self, batch: Any, parts: int) -> None:
         self._batch, self.last = batch, batch
         self._whole = {id(x): (name, x, writes_to(x)) for name, x in inputs.tensors_in(named(batch)) if parts > 1}
+        self._copies: list[tuple[Tensor, Tensor, int]] = []  # of the last run, with their writes when they were made
         self._written: dict[int, tuple[Tensor, Tensor]] = {}
 
     @contextlib.contextmanager
     def copy_of(self, part: Any, is_trial: bool) -> Iterator[Any]:
-        copies: list[tuple[Tensor, Tensor, int]] = []
+        copies = self._copies = []
 
         def clone(x: Tensor) -> Tensor:
             if id(x) in self._whole or x.requires_grad or x.is_meta:
@@ -48,6 +49,10 @@ class Handouts:
             self.last = given if entries is None else {key: given.get(key, x) for key, x in entries.items()}
             if not is_trial:
                 self._written |= {id(x): (x, copy) for x, copy, before in copies if writes_to(copy) != before}
+
+    def writes(self) -> int:
+        """Of the present or last run."""
+        return sum(writes_to(copy) - before for _, copy, before in self._copies)
 
     def pass_on_writes(self) -> None:
         """Once, after the last run. A part is mostly a view of the caller's batch."""

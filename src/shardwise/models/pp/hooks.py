@@ -31,6 +31,10 @@ def _foreign(table: dict[int, Any]) -> list[int]:
     return [key for key, hook in table.items() if package(hook).partition(".")[0] not in _PART_OF_THE_MODULE]
 
 
+def of(module: nn.Module) -> list[Callable[..., Any]]:
+    return [table[key] for table in torch_private.call_hooks_of(module)[:2] for key in _foreign(table)]
+
+
 @contextlib.contextmanager
 def relayed(modules: dict[str, nn.Module], relay: Callable[..., Any]) -> Iterator[None]:
     """Within the block, `relay(place, hook, module, ...)` runs in place of each hook."""

@@ -104,7 +104,9 @@ class Pipeline:
         """What all stages must have alike. Weights stay at home, so no collective of theirs would compare it."""
         tensors = [weight.tensor for weight in self.weights if isinstance(weight.tensor, DTensor)]
         made, grid = history.of_all(tensors, self.stages.mesh.grid)
-        return history.mix(made, self.model.training), grid
+        device = self.stages.mesh.device.type
+        casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        return history.mix(made, self.model.training, casts), grid
 
     def relatives(self, family: Key, run: Pass) -> list[Remote]:
         return [x for x in (run.made if family[0] == run.number else self.remotes).values() if x.family == family]
