@@ -256,3 +256,23 @@ def test_generating_with_another_option_on_one_rank_raises(mesh):
     banned = [token for token in range(zoo.VOCABULARY) if token % 2 == mesh.rank]
     with pytest.raises(ShardwiseError, match="chose other tokens"):
         model.generate(ids, max_new_tokens=3, min_new_tokens=3, do_sample=False, suppress_tokens=banned)
+
+
+class Renormed(nn.Sequential):
+    def forward(self, ids):
+        self[-1].weight.data = self[-1].weight.data.renorm(2, 0, 0.2)
+        return super().forward(ids)
+
+
+@pytest.mark.parametrize("kind", ["SGD", "Adagrad"])
+@on_ranks(2, names=("pp",))
+def test_a_sparse_table_and_a_weight_that_forward_replaces(mesh, kind):
+    reference = Renormed(nn.Embedding(20, 4, sparse=True), *(nn.Linear(4, 4) for _ in range(4)))
+    model, ids = shardwise.parallelize(copy.deepcopy(reference), mesh), torch.randint(20, (4, 3))
+    for each in (model, reference):
+        optimizer = getattr(torch.optim, kind)(each.parameters(), 0.1)
+        for _ in range(3):
+            each(ids).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    same(dict(model.state_dict()), dict(reference.state_dict()))

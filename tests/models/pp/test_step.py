@@ -661,3 +661,24 @@ def test_what_a_later_stage_leaves_behind_reaches_every_rank(mesh, effect, stage
     with pytest.warns(UserWarning, match="one after another"):
         found = effects(model)
     same(found, effects(reference))
+
+
+@on_ranks(2, names=("pp",))
+def test_a_metric_in_the_loss_hears_of_every_microbatch_on_every_rank(mesh):
+    import torchmetrics
+
+    def loss_fn(model, part):
+        scores = model(part["x"])
+        loss = nn.functional.cross_entropy(scores, part["labels"])
+        mean.update(loss.detach())
+        accuracy.update(scores.detach(), part["labels"])
+        return loss
+
+    reference = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
+    model, batch = shardwise.parallelize(copy.deepcopy(reference), mesh), {"x": torch.randn(8, 4)}
+    batch["labels"] = torch.randint(4, (8,))
+    mean, accuracy = torchmetrics.MeanMetric(), torchmetrics.Accuracy("multiclass", num_classes=4)
+    with pytest.warns(UserWarning, match="one after another"):
+        losses = [shardwise.forward_backward(model, batch, 4, loss_fn) for _ in range(2)]
+    right = (reference(batch["x"]).argmax(1) == batch["labels"]).float().mean()
+    same([mean.compute(), accuracy.compute(), mean.update_count], [losses[0], right, 8])

@@ -16,6 +16,7 @@ from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseValueError
 from shardwise.integrations.stock import refuse_to_save_shards
 from shardwise.integrations.strategies import folders
 from shardwise.models.data.loader import DistributedLoader
+from shardwise.models.pp.remote import Remote
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import is_whole
 
@@ -77,7 +78,7 @@ def wrap_update(original: Callable[..., Any], metric: Any, update: Callable[...,
     def with_global_values(*args: Any, **kwargs: Any) -> Any:
         is_one_program = _one_program is not None and _one_program() is not None
         find = leaves if torch.compiler.is_dynamo_compiling() else tensors_in  # torch 2.11 cannot trace the second
-        if is_one_program or any(isinstance(x, DTensor) for x in find((args, kwargs))):
+        if is_one_program or any(isinstance(x, DTensor | Remote) for x in find((args, kwargs))):
             keep_to_itself(metric)
             args, kwargs = plain((args, kwargs))
         return update(*args, **kwargs)

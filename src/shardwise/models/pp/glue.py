@@ -18,7 +18,7 @@ from shardwise.models.changes import entries_of, global_streams
 from shardwise.models.pp import hooks
 from shardwise.models.pp.passes import Pass
 from shardwise.models.pp.pipeline import Pipeline
-from shardwise.models.pp.reach import Reach, Snapshot, first_change
+from shardwise.models.pp.reach import Snapshot, WideReach, first_change
 
 
 class Glue(torch.overrides.TorchFunctionMode):
@@ -30,7 +30,8 @@ class Glue(torch.overrides.TorchFunctionMode):
         self._modules = {name: module for module, name in pipeline.names.items() if module not in placed}
         self._placed = {name: module for module, name in pipeline.names.items() if module in placed}
         relayed = [hook for module in self._placed.values() for hook in hooks.of(module)]
-        self._reach, self._writes_to_part = Reach([loss_fn, *self._modules.values(), *relayed], placed), writes_to_part
+        self._reach = WideReach([loss_fn, *self._modules.values(), *relayed], placed)
+        self._writes_to_part = writes_to_part
         self.interleaves = len(pipeline.placement.plan.stages) > pipeline.stages.ranks
 
     def watch(self, run: Pass) -> None:

@@ -258,7 +258,7 @@ class Pipeline:
             args, kwargs = replace_operands(
                 lambda x: x.weight.tensor if isinstance(x, Remote) else x, None, args, kwargs
             )
-            return function(*args, **kwargs)
+            return _as_method(function)(*args, **kwargs)
         if function is Tensor.register_hook:
             return _register_hook(run, *args, **kwargs)
         return run.call(name_of(function), run.active, _as_method(function), None, args, kwargs)
@@ -318,6 +318,8 @@ torch_private.skip_frames(Pipeline.run.__code__, and_callees=True)
 def _as_method(function: Any) -> Any:
     """A DTensor has methods of its own in place of some of Tensor's."""
     name = getattr(function, "__name__", "")
+    if name == "__set__":  # of a property such as `data`
+        return lambda tensor, value: setattr(tensor, function.__self__.__name__, value)
     if getattr(Tensor, name, None) is not function:
         return function
     return lambda tensor, *args, **kwargs: getattr(tensor, name)(*args, **kwargs)

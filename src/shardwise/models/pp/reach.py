@@ -10,8 +10,9 @@ from typing import Any
 from torch import nn
 
 from shardwise.base.arguments import leaves
+from shardwise.comm.job.caller import is_users_module
 from shardwise.models.pp.remote import Remote
-from shardwise.models.walk import WIDTH, Watch
+from shardwise.models.walk import WIDTH, Table, Watch
 
 Snapshot = dict[tuple[str, int], tuple[Any, Any]]  # by a name and the id of its holder: a value, and its stamp
 
@@ -39,6 +40,15 @@ class Reach(Watch):
     def stamp_of(self, value: Any) -> Any:
         """An iterator does not tell, so it always counts as advanced."""
         return object() if isinstance(value, Iterator) and not isinstance(value, io.IOBase) else super().stamp_of(value)
+
+
+class WideReach(Reach):
+    """Also into a library's module, such as a metric, whose state is in attributes that the program never names."""
+
+    def _tables_of(self, value: Any, path: str) -> Iterator[Table]:
+        yield from super()._tables_of(value, path)
+        if isinstance(value, nn.Module) and path and not is_users_module(type(value).__module__):
+            yield Table(value, path)
 
 
 def first_change(before: Snapshot, after: Snapshot) -> str | None:

@@ -40,6 +40,7 @@ from shardwise.tensor.inner import (
 
 Slot = tuple[nn.Module, str]
 
+_SPARSE = 2
 _OF_THE_LAYOUT = ("_on_stage", "_sharding")  # attributes of a parameter
 
 
@@ -156,7 +157,11 @@ class Weight:
 def share_gradients(weights: Sequence[Weight], stages: Stages, hooks: gradient_hooks.GradientHooks) -> None:
     """After a backward: a parameter has a gradient on all stages or on none, so that their optimizers act alike."""
     trained = [weight for weight in weights if weight.tensor.requires_grad]
-    own = bytes(weight.tensor.requires_grad for weight in weights), bytes(map(_has_gradient, trained)), hooks.report()
+    own = (
+        bytes(weight.tensor.requires_grad for weight in weights),
+        bytes(map(_kind_of_gradient, trained)),
+        hooks.report(),
+    )
     heard = stages.line.exchange(pickle.dumps(own), "of which parameters have a gradient")
     choices, flags, reports = zip(*map(pickle.loads, heard))
     if len(set(choices)) > 1:
@@ -164,22 +169,26 @@ def share_gradients(weights: Sequence[Weight], stages: Stages, hooks: gradient_h
             f"The stages of a pipeline train different parameters: {[sum(each) for each in choices]} of them require "
             "a gradient. Freeze the same parameters on every rank, whichever stage holds them."
         )
-    reached = [weight for index, weight in enumerate(trained) if flags[weight.home][index]]
-    for weight in reached:
+    kinds = [(weight, kind) for index, weight in enumerate(trained) if (kind := flags[weight.home][index])]
+    reached = [weight for weight, _ in kinds]
+    for weight, kind in kinds:
         tensor, local = weight.tensor, held_by(weight.tensor)
         if weight.is_everywhere and stages.plays(weight.home):
             _ = tensor.grad  # which reduces what has accumulated without sync
         if local.grad is None and not stages.plays(weight.home):
-            local.grad = torch.zeros_like(local)
+            zeros = torch.zeros_like(local)
+            local.grad = zeros.to_sparse(1) if kind == _SPARSE and not weight.is_everywhere else zeros
         if isinstance(tensor, DTensor):
             note_gradient(tensor)
     _copy_from_home([weight for weight in reached if weight.is_everywhere], lambda local: local.grad, stages)
     gradient_hooks.check(list(reports))
 
 
-def _has_gradient(weight: Weight) -> bool:
-    tensor = weight.tensor
-    return held_by(tensor).grad is not None or (isinstance(tensor, DTensor) and deferred.has_gradient(tensor))
+def _kind_of_gradient(weight: Weight) -> int:
+    """0 for none, and 1 for a dense one."""
+    if (gradient := held_by(weight.tensor).grad) is not None:
+        return _SPARSE if gradient.is_sparse else 1
+    return isinstance(weight.tensor, DTensor) and deferred.has_gradient(weight.tensor)
 
 
 class CopiedBuffers:
