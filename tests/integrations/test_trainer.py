@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+import yaml
 from safetensors.torch import load_file
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
@@ -274,12 +275,19 @@ def test_what_cannot_be_adapted_is_refused(tmp_path):
         shardwise.adapt(Trainer)(args=args, model_init=lambda: model_for("dp=4"))
 
 
+def halved(args):
+    args = copy.deepcopy(args)
+    args.per_device_train_batch_size //= 2
+    return args
+
+
 @on_ranks(4)
 def test_a_trainers_arguments_give_another_trainer_the_same_batches(tmp_path):
     first = trainer_for("dp=2,tp=2", tmp_path)
     first.save_model(tmp_path)
     args, saved = first.args, torch.load(tmp_path / "training_args.bin", weights_only=False)
     assert saved.per_device_train_batch_size == 2
+    assert yaml.safe_dump([args.per_device_train_batch_size]) == "- 4\n"
     assert type(pickle.loads(pickle.dumps(args)).per_device_train_batch_size) is int
     for remake, want in [
         (copy.copy, [4, 4]),
@@ -287,6 +295,8 @@ def test_a_trainers_arguments_give_another_trainer_the_same_batches(tmp_path):
         (dataclasses.replace, [4, 4]),
         (lambda args: dataclasses.replace(copy.deepcopy(args)), [4, 4]),
         (lambda _: saved, [4, 4]),
+        (lambda args: pickle.loads(pickle.dumps(args)), [4, 4]),
+        (halved, [2, 4]),
         (lambda _: dataclasses.replace(saved), [4, 4]),
         (functools.partial(dataclasses.replace, per_device_eval_batch_size=3), [4, 6]),
     ]:

@@ -163,7 +163,7 @@ def _left_by_hooks(models: list[nn.Module], hooks: list[Any], folder: Any) -> li
         return models
     weights, shown = [model.state_dict() for model in models], list(models)
     given = weights[:]
-    before = [(_memories(each), _memories(model.state_dict(keep_vars=True))) for each, model in zip(given, models)]
+    before = [(_memories(each), _memories(_tensors_of(model))) for each, model in zip(given, models)]
     for hook in hooks:
         hook(shown, weights, folder)
     left = [next((index for index, x in enumerate(given) if x is each), None) for each in weights]
@@ -173,13 +173,17 @@ def _left_by_hooks(models: list[nn.Module], hooks: list[Any], folder: Any) -> li
             "accelerator.is_main_process:` away: every rank calls save_pretrained, and only the first writes."
         )
     for index in left:
-        now = index is not None and (_memories(given[index]), _memories(models[index].state_dict(keep_vars=True)))
+        now = index is not None and (_memories(given[index]), _memories(_tensors_of(models[index])))
         if index is None or now != before[index]:
             raise ShardwiseValueError(
                 "A hook of save_state has changed a state dict in `weights` or replaced a model's tensors, and shards "
                 "are saved from the model itself. Let the hook pop that entry, and save it with accelerator.save."
             )
     return [models[index] for index in left if index is not None]
+
+
+def _tensors_of(model: nn.Module) -> dict[str, Any]:
+    return dict((*model.named_parameters(), *model.named_buffers()))
 
 
 def _memories(state: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
 
@@ -24,7 +24,8 @@ def warn_if_too_long(pairs: list[tuple[Any, Any]], told_processes: int, accumula
             if isinstance(given, DataLoader) and (before := len(given)) > (after := len(prepared)):
                 cause = f"the {before} batches of a loader that has {after} once it is prepared"
                 units |= dict.fromkeys((before, before // accumulation, -(-before // accumulation)), cause)
-    counts = [count for given, _ in pairs if isinstance(given, LRScheduler) for count in _counts(given)]
+    planned = (x for x, _ in pairs if isinstance(x, LRScheduler) and not isinstance(x, ReduceLROnPlateau))
+    counts = [count for scheduler in planned for count in _counts(scheduler)]
     fits = [(count, unit) for count in counts for unit in units if count >= unit > 1 and count % unit == 0]
     if fits:
         count, unit = max(fits)

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import yaml  # type: ignore[import-untyped]
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
@@ -28,7 +29,7 @@ from shardwise.integrations import accelerate
 from shardwise.models.data.batches import BatchLayout, batch_layout, whole_batches
 
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size")
-_SET_BY_MESH = ("_n_gpu", "_setup_devices", "distributed_state", "log_on_each_node", "save_on_each_node")
+_SET_BY_MESH = ("_data_ranks", "_n_gpu", "_setup_devices", "distributed_state", "log_on_each_node", "save_on_each_node")
 
 
 class _WholeBatch(int):
@@ -43,9 +44,14 @@ class _WholeBatch(int):
         return self
 
 
-def _whole_batch(rows: int, ranks: int) -> int:
-    """`rows` are those of one rank, unless an adapted trainer has counted them."""
-    whole = _WholeBatch(rows * ranks // getattr(rows, "ranks", 1))
+for _dumper in (yaml.SafeDumper, yaml.Dumper):  # for `args.to_dict()`
+    _dumper.add_representer(_WholeBatch, _dumper.represent_int)
+
+
+def _whole_batch(args: Any, name: str, ranks: int) -> int:
+    """The size in `args` is that of one rank, unless an adapted trainer has marked it, or all of `args`."""
+    rows = getattr(args, name)
+    whole = _WholeBatch(rows * ranks // getattr(rows, "ranks", getattr(args, "_data_ranks", 1)))
     whole.ranks = ranks
     return whole
 
@@ -125,7 +131,8 @@ class Adapted(Trainer):
                 "auto_find_batch_size out of the arguments."
             )
         for name in _BATCH_SIZES:
-            setattr(args, name, _whole_batch(getattr(args, name), layout.parts))
+            setattr(args, name, _whole_batch(args, name, layout.parts))
+        args._data_ranks = layout.parts
         args._n_gpu, args._setup_devices = min(args.n_gpu, 1), layout.mesh.device
         args.log_on_each_node = args.save_on_each_node = False
 
@@ -184,7 +191,8 @@ class Adapted(Trainer):
         self._own_args = copy.copy(own)
         try:
             for name in _BATCH_SIZES:
-                setattr(self._own_args, name, _whole_batch(getattr(own, name), 1))
+                setattr(self._own_args, name, _whole_batch(own, name, 1))
+            self._own_args._data_ranks = 1
             super()._save(*args, **kwargs)
         finally:
             self._own_args = own
@@ -240,5 +248,7 @@ class _Copy:
             return
         for name, value in now.items():
             if name not in _SET_BY_MESH and not (name in self._seen and self._seen[name] is value):
-                setattr(self.args, name, _whole_batch(value, self._ranks) if name in _BATCH_SIZES else value)
+                setattr(
+                    self.args, name, _whole_batch(self._original, name, self._ranks) if name in _BATCH_SIZES else value
+                )
         self._seen = dict(now)
