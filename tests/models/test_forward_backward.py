@@ -1133,6 +1133,12 @@ def scaled_in_place(model, part):
     return model(part["x"]).square().mean()
 
 
+def guarded(model, part):
+    loss = F.cross_entropy(model(part["x"]), part["labels"])
+    assert loss.isfinite()
+    return loss
+
+
 def check_habits(parallelize=lambda model: model):
     for loss_fn in (popped, scaled_in_place):
         reference = nn.Sequential(nn.Linear(3, 5), *(nn.Linear(5, 5) for _ in range(4)))
@@ -1141,6 +1147,9 @@ def check_habits(parallelize=lambda model: model):
         for _ in range(2):
             check(model, reference, dict(batch), 3, given, loss_fn=loss_fn)
             same(given, batch)
+    batch["labels"][2:6] = -100
+    for _ in range(2):
+        check(model, reference, batch, 4, loss_fn=guarded)
     model = parallelize(nn.Sequential(nn.Linear(3, 5), *(Injecting(5, 5) for _ in range(4))))
     with pytest.raises(ShardwiseError, match="AddLoss passes a tensor on"):
         forward_backward(model, labelled_rows(), 3, popped)

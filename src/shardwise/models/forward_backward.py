@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.base import checks
-from shardwise.base.errors import ShardwiseRuntimeError, ShardwiseTypeError, ShardwiseValueError
+from shardwise.base.errors import ShardwiseError, ShardwiseRuntimeError, ShardwiseTypeError, ShardwiseValueError
 from shardwise.comm.collectives import agreement
 from shardwise.comm.mesh.device_mesh import DeviceMesh
 from shardwise.models import inputs
@@ -220,7 +220,13 @@ class _Run:
 
     def _alone(self, index: int, is_last: bool) -> None:
         self.shares.forget(index)
-        losses = self._loss(index) if self.pipeline is None else self._explore(self.pipeline, index, is_last)
+        try:
+            losses = self._loss(index) if self.pipeline is None else self._explore(self.pipeline, index, is_last)
+        except (ArithmeticError, AssertionError, RuntimeError, ValueError) as error:
+            # A loss need not cope with a part without labels: it may divide by their count, or refuse a NaN.
+            if isinstance(error, ShardwiseError) or self.shares.values is None or self.shares.values[index]:
+                raise
+            return self.shares.forget(index)
         if shows_rule := self.shares.values is None:
             self.shares.learn(index, self._handouts.last)
             if self._trials.guesses():

@@ -8,6 +8,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import xxhash
 from torch import Tensor
 from torch.utils.data import Subset, default_collate, get_worker_info
@@ -139,10 +140,10 @@ class Reader:
         return row_data.digest(self.dataset.indices[request.indices[0]]) if type(self.dataset) is Subset else None
 
     def sample(self, request: Request) -> bytes:
-        """Of its tensors alone, if it has any. A file's path beside them may be in a folder of this host."""
+        """Of its tensors and arrays alone, if it has any. A file's path beside them may be in a folder of this host."""
         with generators.seeded(0):
             row = self._read(request.indices[:1])
-        return row_data.digest([x for _, x in row_data.fields(row) if isinstance(x, Tensor)] or row)
+        return row_data.digest([x for _, x in row_data.fields(row) if isinstance(x, Tensor | np.ndarray)] or row)
 
     def _depends_on_order(self, request: Request, rows: list[Any]) -> bool:
         indices = request.indices[request.own]
