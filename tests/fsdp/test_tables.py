@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 
@@ -108,3 +109,10 @@ def test_an_assignment_to_the_data_of_a_table_reaches_the_shard(mesh):
     reference = Summing(nn.Embedding(ROWS, WIDTH))
     reference.table.register_forward_pre_hook(normalize)
     check_step(sharded(reference, mesh), reference, [(ids_of(3),), (ids_of(2),)], mesh.get_rank())
+
+
+@on_ranks(2)
+def test_an_option_of_a_lookup_that_differs_by_rank_raises(mesh):
+    table = shardwise.fully_shard(nn.Embedding(8, 2, sparse=True, max_norm=1.0 + mesh.rank), mesh=mesh)
+    with pytest.raises(shardwise.ShardwiseError, match="ranks disagree"):
+        table(torch.tensor([1, 6]))

@@ -164,7 +164,7 @@ class _Lookup:
         self.has_own_batch = own_batches.is_shared(table.weight) and (
             not isinstance(ids, DTensor) or own_batches.has_activation([table.weight, ids])
         )
-        self.history = history.of(table.weight)
+        self.history = history.mix(history.of(table.weight), history.of_text(repr(options)))
 
     def on_gathered(self, function: Callable[..., Tensor], *args: Any) -> Any:
         return NotImplemented if self.table.gather is None else function(self.ids, self.table.gather(), *args)
