@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -30,15 +29,9 @@ def own_parameter(owner: nn.Module, name: str) -> Tensor | None:
     return stack[0] if stack else torch_private.parameters_of(owner).get(name)
 
 
-def _table(owner: nn.Module, name: str) -> dict[str, Any]:
-    """A pipeline swaps buffers too."""
-    parameters = torch_private.parameters_of(owner)
-    return parameters if name in parameters or name not in (buffers := torch_private.buffers_of(owner)) else buffers
-
-
 def swap_in(swaps: Iterable[Swap]) -> None:
     for owner, name, substitute in swaps:
-        table = _table(owner, name)
+        table = torch_private.table_of(owner, name)
         _stacks.setdefault((owner, name), [table[name]]).append(substitute)
         table[name] = substitute
 
@@ -46,7 +39,7 @@ def swap_in(swaps: Iterable[Swap]) -> None:
 def swap_out(swaps: Iterable[Swap]) -> None:
     """Ends swaps that `swap_in` began. A parameter that was assigned to the module meanwhile stays."""
     for owner, name, substitute in swaps:
-        stack, table = _stacks.get((owner, name)), _table(owner, name)
+        stack, table = _stacks.get((owner, name)), torch_private.table_of(owner, name)
         if stack is None:  # an interrupt cut `swap_in` short
             continue
         if table.get(name) is not stack[-1]:

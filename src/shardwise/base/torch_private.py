@@ -221,6 +221,11 @@ def hooks_of(tensor: Any) -> tuple[Any, Any]:
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 
 
+def table_of(module: Any, name: str) -> dict[str, Any]:
+    """Its buffers if `name` is one, and else its parameters."""
+    return module._parameters if name in module._parameters or name not in module._buffers else module._buffers
+
+
 def buffers_of(module: Any) -> dict[str, Any]:
     return module._buffers
 

@@ -8,50 +8,39 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardwise.base import containers, formats, torch_private, transforms
-from shardwise.fsdp.buckets import Member
-from shardwise.tensor.inner import held_by, state_of, writing
+from shardwise.tensor.inner import held_by, writing
 
-
-class _State(NamedTuple):
-    memory: int
-    version: int
-    writes: int
-
-
+# Of a shard: the id of its memory, its version and its writes. The memory itself could keep the unit alive.
+_State = tuple[int, int, int]
 # By unit, its earlier copies: a weak reference to the storage, the parameter's id, and its state when that was filled.
 _copies: weakref.WeakKeyDictionary[Any, list[tuple[weakref.ref[Any], int, _State]]] = weakref.WeakKeyDictionary()
 
 
-def bring_up_to_date(unit: Any, members: Sequence[Member], gathered: Sequence[Tensor]) -> None:
+def bring_up_to_date(unit: Any, gathered: Sequence[Tensor]) -> None:
     """Before a forward. The modules are searched only if a copy has outlived a write to its shard."""
     alive = {storage: (key, state) for held, key, state in _copies.get(unit, ()) if (storage := held()) is not None}
-    now = {id(x.parameter): (whole, _state(x.parameter)) for x, whole in zip(members, gathered) if not x.extension}
+    now = {
+        key: (whole, (id(memory), version, writes))
+        for (key, _, extension, (_, version, memory, writes)), whole in zip(unit.stamps_of_copy, gathered)
+        if not extension
+    }
     alive |= {whole.untyped_storage(): (key, state) for key, (whole, state) in now.items()}
-    stale = {storage for storage, (key, then) in alive.items() if key in now and _is_written(then, now[key][1])}
+    # If a shard has been given other memory, the earlier views would not follow on one device.
+    stale = {x for x, (key, then) in alive.items() if key in now and then != now[key][1] and then[0] == now[key][1][0]}
     for view, storage in _kept_by(unit.modules) if stale else ():
         if storage in stale:
             key, then = alive[storage]
             whole, state = now[key]
-            _fill(view, whole, is_counted=then.version != state.version)
+            _fill(view, whole, is_counted=then[1] != state[1])
             alive[storage] = key, state
             stale.remove(storage)
     _copies[unit] = [(weakref.ref(storage), *entry) for storage, entry in alive.items()]
-
-
-def _state(parameter: Tensor) -> _State:
-    _, version, cell, writes = state_of(parameter)
-    return _State(id(cell), version, writes)  # the cell itself may lead to the unit, and keep it alive
-
-
-def _is_written(then: _State, now: _State) -> bool:
-    """And not given other memory, which the earlier views would not follow on one device."""
-    return then != now and then.memory == now.memory
 
 
 def _kept_by(modules: Sequence[nn.Module]) -> Iterator[tuple[Tensor, Any]]:

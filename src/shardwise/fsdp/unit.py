@@ -329,6 +329,11 @@ class Unit:
                 self._copy = _Copy(stamps, self.start(job, members, background.MAIN_LANE))
         return self._copy.get
 
+    @property
+    def stamps_of_copy(self) -> Any:
+        """For each member of the last `request`, how it was then."""
+        return () if self._copy is None else self._copy.stamps
+
     def release(self) -> None:
         """Lets go of the copy, unless it is swapped in."""
         if not self.users:

@@ -45,7 +45,7 @@ def _enter(stack: contextlib.ExitStack[Any], unit: Unit, module: nn.Module, args
     call.swap_in()
     call.note_stamps()
     stack.callback(call.leave_forward, module)
-    kept.bring_up_to_date(unit, call.members, call.gathered)
+    kept.bring_up_to_date(unit, call.gathered)
     schedule.prefetch_forward(unit)
     if call.members and unit.reshard_after_forward is not False and torch.is_grad_enabled() and not in_backward():
         # Saved-tensor hooks that are in force stay in charge. A checkpoint around the unit saves nothing anyway, and
