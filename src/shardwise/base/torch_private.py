@@ -148,12 +148,16 @@ def in_dual_level(forward_ad: Any) -> bool:
 
 
 def is_making_fx() -> bool:
-    return __getattr__("dispatch_mode_of")(__getattr__("DispatchModeKey").PROXY) is not None
+    return _has_mode("PROXY")
 
 
 def has_fake_mode() -> bool:
+    return _has_mode("FAKE")
+
+
+def _has_mode(key: str) -> bool:
     own = sys.modules[__name__]  # its attributes are looked up only once
-    return own.dispatch_mode_of(own.DispatchModeKey.FAKE) is not None
+    return own.dispatch_mode_of(getattr(own.DispatchModeKey, key)) is not None
 
 
 def schema(op: Any) -> Any:

@@ -22,8 +22,6 @@ from shardwise.parallel.ties import View
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.inner import local_of, share_elements
 
-watching = ties.watching
-
 
 def tied_to(parameter: Tensor, slots: Iterable[Slot]) -> list[Slot]:
     """Those that hold another parameter with some of its memory."""

@@ -13,7 +13,7 @@ from shardwise.base.dispatch_state import mode_of_weights
 from shardwise.base.errors import ShardwiseAssertionError, ShardwiseTypeError, ShardwiseValueError
 from shardwise.comm.job import world
 from shardwise.comm.mesh.device_mesh import DeviceMesh, current_mesh, init_device_mesh
-from shardwise.fsdp import aliases, extensions
+from shardwise.fsdp import extensions
 from shardwise.fsdp.census import Census
 from shardwise.fsdp.first_values import take_first
 from shardwise.fsdp.module import FSDPModule, enlist
@@ -23,6 +23,7 @@ from shardwise.fsdp.sharding import PlacementFn, Scheme, root_axes_of
 from shardwise.fsdp.slots import Slot
 from shardwise.fsdp.unit import Unit, move_buffers
 from shardwise.layout.mesh import Axes
+from shardwise.parallel import ties
 from shardwise.tensor.core.meshes import given_or_current
 
 _FULL_PRECISION, _NO_OFFLOAD = MixedPrecisionPolicy(), OffloadPolicy()
@@ -141,7 +142,7 @@ def shard_modules(
     if own_batches:
         take_first(scheme.not_yet_sharded([parameter for _, parameter in named]), mesh)
     packed = [Packed(owner, name, scheme, mp_policy) for owner, name, _ in wrappers]
-    with aliases.watching(owners):
+    with ties.watching(owners):
         for _, _, parameter in found:
             scheme.apply(parameter, shardings[id(parameter)])
         for owner in owners:

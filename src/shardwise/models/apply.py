@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shardwise.base import formats, torch_private
 from shardwise.comm.mesh.device_mesh import DeviceMesh
-from shardwise.fsdp import aliases, zero
+from shardwise.fsdp import zero
 from shardwise.fsdp.api import shard_modules
 from shardwise.fsdp.module import FSDPModule
 from shardwise.fsdp.policies import MixedPrecisionPolicy
@@ -25,7 +25,7 @@ from shardwise.models.pp.placement import Placement
 from shardwise.models.pp.stages import Stages
 from shardwise.models.recompute import recompute_blocks
 from shardwise.models.tp import tensor_parallel
-from shardwise.parallel import buckets
+from shardwise.parallel import buckets, ties
 from shardwise.parallel.styles import ParallelStyle
 from shardwise.tensor.api.restoring import restore_in_forward
 from shardwise.tensor.dtensor import DTensor
@@ -34,7 +34,7 @@ from shardwise.tensor.inner import take_over
 
 def apply_plan(model: nn.Module, mesh: DeviceMesh, plan: ParallelPlan, styles: Mapping[str, ParallelStyle]) -> None:
     """Changes `model` in place. `plan` was made for it and a mesh like `mesh`, with `styles` among its overrides."""
-    with aliases.watching(model.modules()):
+    with ties.watching(model.modules()):
         _apply_steps(model, mesh, plan, styles)
 
 

@@ -208,10 +208,10 @@ class Entry:
     @scoped(lambda self, _: Scope(mesh=self.mesh))
     def _compare_tokens(self, result: Any) -> None:
         """A pipeline's first stage alone reads each token, so a rank with other options could go its own way."""
-        found = (x for _, x in inputs.tensors_in([("", result)]) if type(x) is Tensor)
-        tokens = [x for x in found if not (x.is_floating_point() or x.is_meta)]
         if self.pipeline is None or not state.compares:
             return
+        found = (x for _, x in inputs.tensors_in([("", result)]) if type(x) is Tensor)
+        tokens = [x for x in found if not (x.is_floating_point() or x.is_meta)]
         if differing := agreement.dissenters(inputs.digest(tokens), self.mesh.everyone, "of generated tokens"):
             raise ShardwiseValueError(
                 f"generate chose other tokens on ranks {differing} than on rank {self.mesh.grid.ranks[0]}. Pass the "
